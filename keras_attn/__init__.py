@@ -1,3 +1,35 @@
-"""Attention layers for Keras 3."""
+"""Attention layers for Keras 3. Importing the package registers every class for loading."""
+
+from keras_attn.layers.bahdanau import BahdanauAttention
+from keras_attn.layers.cross_attention import MultiHeadCrossAttention
+from keras_attn.layers.decoder import AttentionDecoder
+from keras_attn.layers.hard import HardAttention
+from keras_attn.layers.hierarchical import HierarchicalAttention
+from keras_attn.layers.local import LocalAttention
+from keras_attn.layers.luong import LuongAttention
+from keras_attn.layers.multi_dimensional import MultiDimensionalAttention
+from keras_attn.layers.pooling import AttentionPooling
+from keras_attn.layers.positional_encoding import PositionalEncoding
+from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
+from keras_attn.layers.self_attention import MultiHeadSelfAttention
+from keras_attn.layers.structured import StructuredSelfAttention
+from keras_attn.layers.transformer_block import TransformerBlock
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "AttentionDecoder",
+    "AttentionPooling",
+    "BahdanauAttention",
+    "HardAttention",
+    "HierarchicalAttention",
+    "LocalAttention",
+    "LuongAttention",
+    "MultiDimensionalAttention",
+    "MultiHeadCrossAttention",
+    "MultiHeadSelfAttention",
+    "PositionalEncoding",
+    "RecurrentMemoryAttention",
+    "StructuredSelfAttention",
+    "TransformerBlock",
+]

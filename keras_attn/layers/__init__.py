@@ -1,0 +1,1 @@
+"""The layers, one mechanism a module. `keras_attn` itself exports their names."""

@@ -1,0 +1,1 @@
+"""Pure tensor functions: no weights, no state, any Keras backend."""

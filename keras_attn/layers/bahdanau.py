@@ -1,0 +1,28 @@
+"""Additive attention."""
+
+from typing import Any
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import register
+from keras_attn.layers.scored import ScoredAttention
+from keras_attn.layers.scores import AdditiveScore
+
+
+@register
+class BahdanauAttention(ScoredAttention):
+    """Scores `wᵀ tanh(W q + U k + b)` (Bahdanau, Cho and Bengio 2015, appendix A.1.2).
+
+    `layer(query, value)` gives `(batch, queries, value width)`, and weights
+    `(batch, queries, keys)`. `QueryAttention` describes the call.
+
+    Args:
+        units: The width of the hidden layer. None means the key's width.
+        **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+    """
+
+    config_keys = (*ScoredAttention.config_keys, "units")
+
+    def __init__(self, units: int | None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units = checks.optional_size("units", units)
+        self.scorer = AdditiveScore(self.units, dtype=self.dtype_policy, name="score")

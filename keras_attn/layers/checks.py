@@ -1,0 +1,178 @@
+"""Refusals of wrong arguments. Each names the argument, what came and what would do."""
+
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+from keras import ops
+
+from keras_attn.ops.tensors import Shape, Tensor, dtype_of
+
+
+def size(name: str, value: Any) -> int:
+    """A whole number of at least 1."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(f"`{name}` must be an integer of at least 1. Received: {name}={value!r}")
+    return int(value)
+
+
+def optional_size(name: str, value: Any) -> int | None:
+    """None, or a whole number of at least 1."""
+    return None if value is None else size(name, value)
+
+
+def non_negative(name: str, value: Any, below: float = float("inf")) -> float:
+    """A number from 0 up to, but not including, `below`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value < below:
+        raise ValueError(f"`{name}` must be a number in [0, {below}). Received: {name}={value!r}")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    """A number above 0."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not value > 0:
+        raise ValueError(f"`{name}` must be a number above 0. Received: {name}={value!r}")
+    return float(value)
+
+
+def rate(name: str, value: Any) -> float:
+    """A dropout rate."""
+    return non_negative(name, value, below=1)
+
+
+def option(name: str, value: Any, choices: Collection[Any]) -> Any:
+    """One of `choices`."""
+    if value not in list(choices):
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"`{name}` must be one of {listed}. Received: {name}={value!r}")
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    """True or False."""
+    return bool(option(name, value, (True, False)))
+
+
+def divides(name: str, value: int, what: str, total: int, otherwise: str = "") -> None:
+    """`value` goes into `total` a whole number of times."""
+    if total % value:
+        raise ValueError(
+            f"`{name}` must divide {what}, {total}{otherwise}. Received: {name}={value}"
+        )
+
+
+def not_ragged(name: str, x: Any) -> None:
+    """A dense tensor, real or symbolic."""
+    if getattr(x, "ragged", False) or hasattr(x, "row_splits"):
+        raise ValueError(
+            f"`{name}` is a ragged tensor. Pad it with `{name}.to_tensor()` and pass a mask of "
+            "the real steps, or let `Embedding(mask_zero=True)` make the mask."
+        )
+
+
+def layout(name: str, shape: Shape, *layouts: str) -> int:
+    """The shape has the rank of one of `layouts` and a known width, which is returned."""
+    shape = tuple(shape)
+    if any(isinstance(n, (list, tuple)) for n in shape):
+        raise ValueError(
+            f"`{name}` must be one tensor, but is a list of shapes {shape}. Pass tensors as "
+            "separate arguments: `layer(query, value)`, not `layer([query, value])`."
+        )
+    if len(shape) not in [axes.count(",") + 1 for axes in layouts] or shape[-1] is None:
+        wanted = " or ".join(f"({axes})" for axes in layouts)
+        raise ValueError(
+            f"`{name}` must have shape {wanted}, with a known width. Received: shape {shape}"
+        )
+    return shape[-1]
+
+
+def tensor(name: str, x: Tensor, width: int, *layouts: str) -> None:
+    """A dense tensor in one of `layouts`, as wide as the layer was built for."""
+    not_ragged(name, x)
+    if layout(name, x.shape, *layouts) != width:
+        raise ValueError(
+            f"`{name}` must have width {width}, which the layer was built for. "
+            f"Received: shape {tuple(x.shape)}"
+        )
+
+
+def fits(shape: Shape, wanted: Shape) -> bool:
+    """Whether two shapes agree wherever both are known."""
+    return len(shape) == len(wanted) and all(
+        not (isinstance(a, int) and isinstance(b, int)) or a == b
+        for a, b in zip(shape, wanted, strict=True)
+    )
+
+
+def same_axes(name: str, shape: Shape, other: str, other_shape: Shape, axes: str) -> None:
+    """The leading axes of two arguments agree."""
+    if not fits(tuple(shape), tuple(other_shape)):
+        raise ValueError(
+            f"`{name}` and `{other}` must agree in {axes}. "
+            f"Received: {tuple(shape)} for `{name}` and {tuple(other_shape)} for `{other}`"
+        )
+
+
+def _boolean(name: str, mask: Any) -> Tensor:
+    not_ragged(name, mask)
+    if not hasattr(mask, "dtype"):
+        raise ValueError(
+            f"`{name}` must be a boolean tensor or NumPy array. Received: a {type(mask).__name__}"
+        )
+    if "float" in dtype_of(mask):
+        raise ValueError(
+            f"`{name}` must be boolean or integer, True where to attend, but is floating-point "
+            f"({dtype_of(mask)}). For ones and zeros pass `{name} > 0`; for an additive "
+            f"0 / -1e9 mask pass `{name} == 0`."
+        )
+    return ops.cast(ops.convert_to_tensor(mask), "bool")
+
+
+def padding_mask(name: str, mask: Any, x: Tensor) -> Tensor | None:
+    """None, or a boolean mask with one entry for each vector of `x`."""
+    if mask is None:
+        return None
+    mask = _boolean(name, mask)
+    if not fits(tuple(mask.shape), tuple(x.shape)[:-1]):
+        raise ValueError(
+            f"`{name}` must have shape {tuple(x.shape)[:-1]}, one entry for each vector of an "
+            f"input of shape {tuple(x.shape)}. Received: shape {tuple(mask.shape)}"
+        )
+    return mask
+
+
+def attention_mask(mask: Any, wanted: Shape, one_step: bool = False) -> Tensor | None:
+    """None, or the mask as 4-D, to broadcast to `wanted`: `(batch, heads, queries, keys)`."""
+    if mask is None:
+        return None
+    mask = _boolean("attention_mask", mask)
+    received = tuple(mask.shape)
+    if one_step and len(received) == 2:
+        mask = ops.expand_dims(mask, 1)
+    if len(mask.shape) == 3:
+        mask = ops.expand_dims(mask, 1)
+    shape = tuple(mask.shape)
+    if not fits((*(None if n == 1 else n for n in shape[:-1]), *shape[-1:]), wanted):
+        batch, _, queries, keys = wanted
+        raise ValueError(
+            f"`attention_mask` must have shape (batch, queries, keys) = {(batch, queries, keys)} "
+            f"or (batch, heads, queries, keys) = {wanted}; all axes but the last may be 1. Write "
+            "one (queries, keys) mask for every row as `mask[None]`, and a (batch, keys) mask as "
+            f"`mask[:, None]`. Received: shape {received}"
+        )
+    return mask
+
+
+def position(name: str, value: Any, x: Tensor) -> Any:
+    """An index of 0 or more: one for the whole batch, or one for each row of `x`."""
+    if hasattr(value, "dtype"):
+        shape = tuple(value.shape)
+        valid = "int" in dtype_of(value) and (not shape or fits(shape, tuple(x.shape)[:1]))
+    else:
+        valid = isinstance(value, int) and value >= 0
+    if not valid:
+        raise ValueError(
+            f"`{name}` must be an integer of at least 0, or an integer tensor of shape () or "
+            f"(batch,). Received: {name}={value!r}"
+        )
+    return value

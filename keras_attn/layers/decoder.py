@@ -1,0 +1,265 @@
+"""An RNN that attends over a memory at every step."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attn.layers import cells, checks
+from keras_attn.layers.base import SEQUENCE, STEP, MaskedLayer, register
+from keras_attn.layers.masking import with_mask
+from keras_attn.layers.query import GRID, Prepared, QueryAttention, Reading
+from keras_attn.ops import backend
+from keras_attn.ops.alignment import vary_seed
+from keras_attn.ops.masks import (
+    as_column,
+    clear_masked,
+    mask_or_ones,
+    mean_of_rows,
+    real_positions,
+    zero_masked,
+)
+from keras_attn.ops.tensors import Shape, Tensor, linear, widen
+
+State = list[Tensor]
+
+
+@register
+class AttentionDecoder(MaskedLayer):
+    """Runs any RNN cell over its inputs y, with any query layer reading a memory.
+
+    "bahdanau" (Bahdanau, Cho and Bengio 2015) attends first, from the previous state:
+    `c_t = attend(s_(t-1))`, `s_t = cell([y_t; c_t], s_(t-1))`; the output is `[s_t; c_t; y_t]`.
+
+    "luong" (Luong, Pham and Manning 2015) steps first, fed its own last output:
+    `h_t = cell([y_t; h̃_(t-1)])`, `c_t = attend(h_t)`; the output is `h̃_t = tanh(W [c_t; h_t])`.
+
+    The weights are the attention layer's own, with one query for each step. Dropout on them,
+    seeds and XLA are that layer's settings.
+
+    Args:
+        cell: A Keras RNN cell, such as `keras.layers.GRUCell` or `StackedRNNCells`.
+        attention: A query layer, such as `BahdanauAttention` or `LocalAttention`.
+        style: "bahdanau" or "luong".
+        coverage_penalty: λ in the loss `λ Σ_j (1 - Σ_t a_tj)²`, over real steps and keys
+            (Xu et al. 2015, equation 14), averaged over heads and non-empty rows.
+        return_state: Return `(output, *state)`, as Keras's RNNs do, and any weights last. The
+            state is the cell's, followed in the "luong" style by h̃.
+
+    Call arguments:
+        inputs: `(batch, steps, width)`.
+        memory: `(batch, keys, width)`, or an image's `(batch, height, columns, width)`.
+        initial_state: The cell's state, or a whole state from `return_state`. Default zeros.
+        mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
+        memory_mask: The memory's padding mask.
+        position: The index of the first step, for monotonic local attention.
+        return_attention_scores: Also return the weights.
+    """
+
+    config_keys = ("style", "coverage_penalty", "return_state")
+
+    def __init__(
+        self,
+        cell: keras.Layer,
+        attention: QueryAttention,
+        *,
+        style: str = "bahdanau",
+        coverage_penalty: float = 0.0,
+        return_state: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not hasattr(cell, "state_size") or isinstance(cell, keras.layers.RNN):
+            raise ValueError(
+                "`cell` must be an RNN cell, such as `keras.layers.GRUCell(64)` rather than "
+                f"`keras.layers.GRU(64)`. Received: cell={cell!r}"
+            )
+        if not isinstance(attention, QueryAttention):
+            raise ValueError(
+                "`attention` must be a query layer, such as `BahdanauAttention(64)` or "
+                f"`MultiHeadCrossAttention(4)`. Received: attention={attention!r}"
+            )
+        self.cell = cell
+        self.attention = attention
+        self.style = checks.option("style", style, ("bahdanau", "luong"))
+        self.coverage_penalty = checks.non_negative("coverage_penalty", coverage_penalty)
+        self.return_state = checks.flag("return_state", return_state)
+
+    def build(self, inputs_shape: Shape, memory_shape: Shape) -> None:
+        self.width = checks.layout("inputs", inputs_shape, SEQUENCE)
+        checks.layout("memory", memory_shape, SEQUENCE, GRID)
+        hidden, context = cells.output_width(self.cell), self._context_width(memory_shape)
+        self.cell_input_width = self.width + (hidden if self.style == "luong" else context)
+        if self.style == "luong":
+            self.output_kernel = self._kernel("output_kernel", context + hidden, hidden)
+        if not self.cell.built:
+            self.cell.build((None, self.cell_input_width))
+        if not self.attention.built:
+            self.attention.build(self._query_shape(), memory_shape)
+
+    def call(
+        self,
+        inputs: Tensor,
+        memory: Tensor,
+        initial_state: Any = None,
+        *,
+        mask: Tensor | None = None,
+        inputs_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        position: int | Tensor = 0,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+    ) -> Any:
+        inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
+        mask = self._inputs_mask(inputs, mask, inputs_mask)
+        prepared = self.attention._prepare_as_memory(memory, memory_mask, inputs.shape[0])
+        state, stacked = self._scan(
+            clear_masked(inputs, mask),
+            mask_or_ones(mask, inputs),
+            prepared,
+            self.initial_state(ops.shape(inputs)[0], initial_state),
+            as_column(checks.position("position", position, inputs)),
+            training,
+            return_weights=return_attention_scores or bool(self.coverage_penalty),
+        )
+        weights = ops.moveaxis(stacked["weights"], 0, -2) if "weights" in stacked else None
+        if "statistics" in stacked:
+            self.attention._report(ops.moveaxis(stacked["statistics"], 0, 1))
+        if self.coverage_penalty:
+            uncovered = _uncovered(weights, mask_or_ones(mask, inputs), prepared)
+            self.add_loss(self.coverage_penalty * uncovered)
+
+        output = with_mask(zero_masked(ops.moveaxis(stacked["output"], 0, 1), mask), mask)
+        extras = [*(state if self.return_state else []), *[weights] * return_attention_scores]
+        return (output, *extras) if extras else output
+
+    def prepare(self, memory: Tensor, memory_mask: Tensor | None = None) -> Prepared:
+        """Project the memory once, for `step`. The decoder must be built."""
+        self._require_built("prepare")
+        return self.attention._prepare_as_memory(memory, memory_mask, None)
+
+    def initial_state(self, batch: int | Tensor, given: Any = None) -> State:
+        """A whole state: what is `given`, and zeros for the rest."""
+        widths = cells.state_widths(self.cell)
+        whole = [*widths, cells.output_width(self.cell)] if self.style == "luong" else widths
+        state = [] if given is None else keras.tree.flatten(given)
+        shapes = [tuple(x.shape) for x in state]
+        if len(state) not in (0, len(widths), len(whole)) or not all(
+            checks.fits(shape, (batch, width)) for shape, width in zip(shapes, whole, strict=False)
+        ):
+            raise ValueError(
+                f"`initial_state` must hold a (batch, width) tensor for each of the widths "
+                f"{widths}, the cell's `state_size`. Received: shapes {shapes}"
+            )
+        zeros = [ops.zeros((batch, width), self.compute_dtype) for width in whole[len(state) :]]
+        return [*(ops.cast(x, self.compute_dtype) for x in state), *zeros]
+
+    def step(
+        self, x: Tensor, state: State, prepared: Prepared, position: int | Tensor = 0
+    ) -> tuple[Tensor, State]:
+        """One step of inference on a `(batch, width)` input: the output and the new state."""
+        self._require_built("step")
+        x = self._as_input("x", x, self.width, STEP)
+        reading, state = self._step(x, state, prepared, position, training=False)
+        return reading.output, state
+
+    def compute_output_shape(self, inputs_shape: Shape, memory_shape: Shape) -> Any:
+        width = hidden = cells.output_width(self.cell)
+        widths = cells.state_widths(self.cell)
+        if self.style == "luong":
+            widths.append(hidden)
+        else:
+            width += self._context_width(memory_shape) + inputs_shape[-1]
+        output = (*inputs_shape[:2], width)
+        return (output, *((inputs_shape[0], n) for n in widths)) if self.return_state else output
+
+    def get_config(self) -> dict[str, Any]:
+        parts = {"cell": self.cell, "attention": self.attention}
+        return {**super().get_config(), **keras.saving.serialize_keras_object(parts)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "AttentionDecoder":
+        parts = {key: keras.layers.deserialize(config[key]) for key in ("cell", "attention")}
+        return cls(**{**config, **parts})
+
+    def _query_shape(self) -> Shape:
+        if self.style == "luong":
+            return (None, cells.output_width(self.cell))
+        return (None, cells.state_widths(self.cell)[cells.hidden_index(self.cell)])
+
+    def _context_width(self, memory_shape: Shape) -> int:
+        return self.attention.compute_output_shape(self._query_shape(), memory_shape)[-1]
+
+    def _scan(
+        self,
+        inputs: Tensor,
+        mask: Tensor,
+        prepared: Prepared,
+        state: State,
+        start: Tensor,
+        training: bool | None,
+        return_weights: bool,
+    ) -> tuple[State, dict[str, Tensor]]:
+        """Run every step. Returns the last state and the fields of `Reading`, time-major."""
+        batch, steps, _ = ops.shape(inputs)
+        seed = self.attention._draw_seed(training)
+
+        def step(state: State, now: tuple[Tensor, ...]) -> tuple[State, dict[str, Tensor]]:
+            x, real, position, index = now
+            reading, stepped = self._step(
+                x,
+                state,
+                prepared,
+                position,
+                training,
+                query_mask=real,
+                seed=None if seed is None else vary_seed(seed, step=index),
+                return_weights=return_weights,
+            )
+            state = [ops.where(real[:, None], *pair) for pair in zip(stepped, state, strict=True)]
+            return state, {name: x for name, x in reading._asdict().items() if x is not None}
+
+        rows = (inputs, mask, start + real_positions(mask))
+        time_major = (*(ops.moveaxis(x, 1, 0) for x in rows), ops.arange(steps, dtype="int32"))
+        with cells.fixed_dropout(self.cell, batch, self.cell_input_width, training):
+            return backend.scan(step, state, time_major)
+
+    def _step(
+        self,
+        x: Tensor,
+        state: State,
+        prepared: Prepared,
+        position: int | Tensor,
+        training: bool | None,
+        **options: Any,
+    ) -> tuple[Reading, State]:
+        """One step: the attention's reading with the decoder's output in it, and the new state."""
+
+        def read(query: Tensor) -> tuple[Tensor, Reading]:
+            query = ops.cast(query, self.attention.compute_dtype)
+            reading = self.attention._attend(query, prepared, position, **options)
+            return ops.cast(reading.output, self.compute_dtype), reading
+
+        def run_cell(fed: Tensor, state: State) -> tuple[Tensor, State]:
+            hidden, state = cells.run(self.cell, ops.concatenate([x, fed], -1), state, training)
+            hidden, *state = (ops.cast(part, self.compute_dtype) for part in (hidden, *state))
+            return hidden, state
+
+        if self.style == "bahdanau":
+            context, reading = read(state[cells.hidden_index(self.cell)])
+            hidden, state = run_cell(context, state)
+            return reading._replace(output=ops.concatenate([hidden, context, x], -1)), state
+        hidden, state = run_cell(state[-1], state[:-1])
+        context, reading = read(hidden)
+        output = ops.tanh(linear(ops.concatenate([context, hidden], -1), self.output_kernel))
+        return reading._replace(output=output), [*state, output]
+
+
+def _uncovered(weights: Tensor, mask: Tensor, prepared: Prepared) -> Tensor:
+    """`Σ_j (1 - Σ_t a_tj)²` over real keys, averaged over heads and non-empty rows."""
+    gaps = ops.square(1.0 - ops.sum(widen(weights), axis=-2))
+    if len(gaps.shape) == 3:
+        gaps = ops.mean(gaps, axis=1)
+    keys = mask_or_ones(prepared.mask, prepared.key, axis=2)
+    non_empty = ops.logical_and(ops.any(mask, axis=1), ops.any(keys, axis=1))
+    return mean_of_rows(ops.sum(ops.where(keys, gaps, 0.0), axis=1), non_empty)

@@ -1,0 +1,49 @@
+"""The bidirectional RNN inside other layers and models."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attn.layers.base import MaskedLayer
+from keras_attn.ops import backend
+from keras_attn.ops.masks import clear_masked, real_lengths, real_positions, zero_masked
+from keras_attn.ops.tensors import Shape, Tensor
+
+RNNS = {"gru": keras.layers.GRU, "lstm": keras.layers.LSTM}
+
+
+class BidirectionalEncoder(MaskedLayer):
+    """`(batch, steps, width)` to `(batch, steps, 2 * units)`, with padding anywhere."""
+
+    def __init__(self, kind: str, units: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        rnn = RNNS[kind](units, return_sequences=True, dtype=self.dtype_policy, name=kind)
+        self.rnn = keras.layers.Bidirectional(rnn, dtype=self.dtype_policy, name="rnn")
+
+    def build(self, inputs_shape: Shape) -> None:
+        self.rnn.build(inputs_shape)
+
+    def call(
+        self, inputs: Tensor, mask: Tensor | None = None, training: bool | None = None
+    ) -> Tensor:
+        inputs = clear_masked(inputs, mask)
+        if mask is None or not backend.gpu_visible():
+            return self.rnn(inputs, mask=mask, training=training)
+
+        # cuDNN takes only padding on the right, and no row that is all padding.
+        lengths = real_lengths(mask)[:, None]
+        places = ops.where(mask, real_positions(mask), lengths + real_positions(~mask))
+        packed_mask = ops.arange(ops.shape(mask)[1], dtype="int32") < ops.maximum(lengths, 1)
+        packed = _take_steps(inputs, ops.argsort(places, axis=1))
+        encoded = self.rnn(packed, mask=packed_mask, training=training)
+        return zero_masked(_take_steps(encoded, places), mask)
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return self.rnn.compute_output_shape(inputs_shape)
+
+
+def _take_steps(x: Tensor, indices: Tensor) -> Tensor:
+    batch, steps, width = ops.shape(x)
+    row_starts = ops.arange(batch, dtype="int32")[:, None] * steps
+    return ops.take(ops.reshape(x, (-1, width)), row_starts + indices, axis=0)

@@ -1,0 +1,72 @@
+"""Attention that reads exactly one key."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import register
+from keras_attn.layers.luong import LuongAttention
+from keras_attn.ops import alignment
+from keras_attn.ops.attention import Recipe
+from keras_attn.ops.tensors import Tensor
+
+_ESTIMATORS = {"straight_through": alignment.straight_through, "reinforce": alignment.reinforce}
+_samples: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar(
+    "reinforce_samples", default=None
+)
+
+
+@contextlib.contextmanager
+def collect_samples() -> Iterator[list[Tensor]]:
+    """Gather a `(batch, 2)` tensor from each REINFORCE layer called in training inside the block.
+
+    Its columns are the log probability of the row's choices and the sum of their entropies.
+    """
+    samples: list[Tensor] = []
+    token = _samples.set(samples)
+    try:
+        yield samples
+    finally:
+        _samples.reset(token)
+
+
+@register
+class HardAttention(LuongAttention):
+    """Hard attention (Xu et al. 2015, section 4.1). The weights are one-hot.
+
+    Training samples a key from the softmax, and inference takes the best one. Shapes and call
+    are those of `LuongAttention`.
+
+    Args:
+        score, units, max_length: As in `LuongAttention`.
+        estimator: How a gradient gets past the sample.
+            "straight_through" uses the softmax's gradient, and works under a plain `fit`.
+            "reinforce" is unbiased, and needs the model wrapped in `keras_attn.Reinforce`.
+        **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+    """
+
+    config_keys = (*LuongAttention.config_keys, "estimator")
+    samples = True
+
+    def __init__(
+        self, score: str = "general", *, estimator: str = "straight_through", **kwargs: Any
+    ) -> None:
+        super().__init__(score, **kwargs)
+        self.estimator = checks.option("estimator", estimator, _ESTIMATORS)
+
+    def _recipe(self) -> Recipe:
+        return Recipe(self.scorer.pairwise, _ESTIMATORS[self.estimator])
+
+    def _report(self, statistics: Tensor) -> None:
+        samples = _samples.get()
+        if samples is None:
+            raise ValueError(
+                f"Layer '{self.name}' has estimator=\"reinforce\", so it learns only from each "
+                "example's loss, which it cannot see. Train `keras_attn.Reinforce(model)`, or "
+                'use estimator="straight_through".'
+            )
+        samples.append(ops.sum(statistics, axis=tuple(range(1, len(statistics.shape) - 1))))

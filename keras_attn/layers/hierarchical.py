@@ -1,0 +1,138 @@
+"""Attention over the words of each sentence, then over the sentences."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import AttentionLayer, MaskedLayer, child_seed, register
+from keras_attn.layers.encoder import RNNS, BidirectionalEncoder
+from keras_attn.layers.pooling import AttentionPooling
+from keras_attn.ops import backend
+from keras_attn.ops.masks import real_positions, zero_masked
+from keras_attn.ops.tensors import Shape, Tensor
+
+DOCUMENT = "batch, sentences, words, width"
+
+
+class _Level(MaskedLayer):
+    """Encode a sequence, then pool it. Returns the vector and the weights."""
+
+    keeps_mask = False
+
+    def __init__(self, encoder: str | None, units: int, pooling: dict, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        dtype = self.dtype_policy
+        self.encoder = encoder and BidirectionalEncoder(encoder, units, dtype=dtype, name="encoder")
+        hidden = 2 * units if encoder else units
+        self.pooling = AttentionPooling(hidden, dtype=dtype, name="pooling", **pooling)
+
+    def build(self, inputs_shape: Shape) -> None:
+        if self.encoder:
+            self.encoder.build(inputs_shape)
+            inputs_shape = self.encoder.compute_output_shape(inputs_shape)
+        self.pooling.build(inputs_shape)
+
+    def call(self, inputs: Tensor, mask: Tensor | None, training: bool | None = None) -> Any:
+        if self.encoder:
+            inputs = self.encoder(inputs, mask=mask, training=training)
+        return self.pooling(inputs, mask=mask, return_attention_scores=True, training=training)
+
+
+@register
+class HierarchicalAttention(MaskedLayer):
+    """Encode and pool the words of each sentence, then the sentences (Yang et al. 2016).
+
+    `(batch, sentences, words, width)` to `(batch, 2 * units)`, or to `(batch, width)` with no
+    encoder. The weights are the pair of `(batch, sentences, words)` and `(batch, sentences)`.
+    A sentence with no real word is masked, wherever it stands.
+
+    Args:
+        units: The width of each direction of the encoders. With no encoder, the hidden width
+            of the pooling.
+        encoder: "gru", "lstm" or None.
+        dropout, seed, jit_compile: As in every attention layer, for both levels.
+
+    Call arguments:
+        mask, inputs_mask: Two names for the `(batch, sentences, words)` padding mask.
+        return_attention_scores: Return `(output, weights)`.
+    """
+
+    config_keys = (*AttentionLayer.config_keys, "units", "encoder")
+    keeps_mask = False
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        encoder: str | None = "gru",
+        dropout: float = 0.0,
+        seed: int | None = None,
+        jit_compile: bool | str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.units = checks.size("units", units)
+        self.encoder = checks.option("encoder", encoder, (*RNNS, None))
+        self.dropout = checks.rate("dropout", dropout)
+        self.seed = seed
+        self.jit_compile = jit_compile
+
+        def level(name: str, index: int) -> _Level:
+            pooling = {
+                "dropout": dropout,
+                "seed": child_seed(seed, index),
+                "jit_compile": jit_compile,
+            }
+            return _Level(encoder, self.units, pooling, dtype=self.dtype_policy, name=name)
+
+        self.word_level = level("word_level", 1)
+        self.sentence_level = level("sentence_level", 2)
+
+    def build(self, inputs_shape: Shape) -> None:
+        self.width = checks.layout("inputs", inputs_shape, DOCUMENT)
+        self.word_level.build((None, None, self.width))
+        self.sentence_level.build((None, None, self.compute_output_shape(inputs_shape)[-1]))
+
+    def call(
+        self,
+        inputs: Tensor,
+        *,
+        mask: Tensor | None = None,
+        inputs_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+    ) -> Any:
+        inputs = self._as_input("inputs", inputs, self.width, DOCUMENT)
+        mask = self._inputs_mask(inputs, mask, inputs_mask)
+        batch, sentences, words, width = ops.shape(inputs)
+        vectors, word_weights = self._pool_words(
+            ops.reshape(inputs, (batch * sentences, words, width)),
+            None if mask is None else ops.reshape(mask, (batch * sentences, words)),
+            training,
+        )
+        output, sentence_weights = self.sentence_level(
+            ops.reshape(vectors, (batch, sentences, vectors.shape[-1])),
+            mask=None if mask is None else ops.any(mask, axis=-1),
+            training=training,
+        )
+        if not return_attention_scores:
+            return output
+        return output, (ops.reshape(word_weights, (batch, sentences, words)), sentence_weights)
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return (inputs_shape[0], 2 * self.units if self.encoder else inputs_shape[-1])
+
+    def _pool_words(self, sentences: Tensor, mask: Tensor | None, training: bool | None) -> Any:
+        """Run the word level on the sentences that hold a word, where shapes may depend on data."""
+        if mask is None or not backend.allows_data_dependent_shapes(mask):
+            return self.word_level(sentences, mask=mask, training=training)
+        # The first always goes along, so that the encoder never gets an empty batch.
+        first = ops.equal(ops.arange(ops.shape(mask)[0]), 0)
+        kept = ops.logical_or(ops.any(mask, axis=1), first)
+        rows = ops.nonzero(kept)[0]
+        pooled = self.word_level(
+            ops.take(sentences, rows, axis=0), mask=ops.take(mask, rows, axis=0), training=training
+        )
+        places = ops.where(kept, real_positions(kept), 0)
+        return tuple(zero_masked(ops.take(x, places, axis=0), kept) for x in pooled)

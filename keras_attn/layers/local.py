@@ -1,0 +1,115 @@
+"""Attention over a window of keys."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import register
+from keras_attn.layers.query import refuse_grid
+from keras_attn.layers.scored import ScoredAttention
+from keras_attn.layers.scores import luong_score, refuse_unused_units
+from keras_attn.ops.attention import Attended, Operands, Recipe
+from keras_attn.ops.masks import as_column, mask_or_ones, real_lengths, real_positions
+from keras_attn.ops.tensors import Tensor, dtype_of, linear, widen
+
+
+@register
+class LocalAttention(ScoredAttention):
+    """Local attention (Luong, Pham and Manning 2015, section 3.2).
+
+    A query sees the real keys j with `|j - p| <= window`. Shapes and call are those of
+    `LuongAttention`; the call also takes `position`, the first query's index.
+
+    Args:
+        window: The half-width of the window, in real tokens.
+        score: As in `LuongAttention`.
+        mode: Where the centre p lies, for query t in a row of S real keys.
+            "monotonic": `p = min(t, S - 1)`.
+            "predictive": `p = S sigmoid(wᵀ tanh(W q))`. The weights are multiplied by
+            `exp(-(j - p)² / 2σ²)` with `σ = window / 2`, so they sum to less than 1.
+        units: The hidden width of the predictor, and of a score that has a hidden layer.
+            None means the key's width.
+        max_length: As in `LuongAttention`.
+        **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+    """
+
+    config_keys = (*ScoredAttention.config_keys, "window", "score", "mode", "units", "max_length")
+
+    def __init__(
+        self,
+        window: int,
+        score: str = "general",
+        *,
+        mode: str = "monotonic",
+        units: int | None = None,
+        max_length: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.window = checks.size("window", window)
+        self.score = score
+        self.mode = checks.option("mode", mode, ("monotonic", "predictive"))
+        self.units = checks.optional_size("units", units)
+        self.max_length = checks.optional_size("max_length", max_length)
+        self.scorer = luong_score(score, self.units, self.max_length, self.dtype_policy)
+        if mode == "monotonic":
+            refuse_unused_units(score, units)
+
+    def call(
+        self,
+        query: Tensor,
+        value: Tensor | None = None,
+        key: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        query_mask: Tensor | None = None,
+        value_mask: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        use_causal_mask: bool = False,
+        position: int | Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+    ) -> Any:
+        query_mask, prepared = self._prepare_call(
+            query, value, key, mask, query_mask, value_mask, key_mask, use_causal_mask
+        )
+        return self.attend(
+            query,
+            prepared,
+            position,
+            query_mask=query_mask,
+            attention_mask=attention_mask,
+            use_causal_mask=use_causal_mask,
+            return_attention_scores=return_attention_scores,
+            training=training,
+        )
+
+    def _build(self) -> None:
+        if self.mode == "predictive":
+            units = self.units or self.key_width
+            self.predictor_kernel = self._kernel("predictor_kernel", self.query_width, units)
+            self.predictor_output = self._kernel("predictor_output", units, 1)
+        super()._build()
+
+    def _read(
+        self, operands: Operands, position: int | Tensor | None, return_weights: bool
+    ) -> tuple[Tensor, Attended]:
+        lengths = real_lengths(mask_or_ones(operands.key_mask, operands.key, axis=2))[:, None]
+        if self.mode == "predictive":
+            hidden = ops.tanh(linear(widen(operands.query), self.predictor_kernel))
+            share = ops.sigmoid(linear(hidden, self.predictor_output))[..., 0]
+            centres = ops.cast(lengths, dtype_of(share)) * share
+        else:
+            steps = real_positions(mask_or_ones(operands.query_mask, operands.query))
+            if position is not None:
+                steps = steps + as_column(checks.position("position", position, operands.query))
+            centres = ops.minimum(steps, lengths - 1)
+        return super()._read(operands._replace(centres=centres), position, return_weights)
+
+    def _recipe(self) -> Recipe:
+        return Recipe(self.scorer.pairwise, window=self.window, gaussian=self.mode == "predictive")
+
+    def _check_grid(self) -> None:
+        refuse_grid("A `window`")

@@ -1,0 +1,46 @@
+"""Global attention with a choice of score."""
+
+from typing import Any
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import register
+from keras_attn.layers.scored import ScoredAttention
+from keras_attn.layers.scores import luong_score, refuse_unused_units
+
+
+@register
+class LuongAttention(ScoredAttention):
+    """Global attention (Luong, Pham and Manning 2015, section 3.1).
+
+    `layer(query, value)` gives `(batch, queries, value width)`, and weights
+    `(batch, queries, keys)`. `QueryAttention` describes the call.
+
+    Args:
+        score: One of
+            "dot": `q · k`;
+            "scaled_dot": `q · k / √width`;
+            "general": `qᵀ W k`;
+            "concat": `wᵀ tanh(W [q; k])`;
+            "mlp": weights in proportion to `sigmoid(w₂ᵀ tanh(W₁ [q; k] + b₁) + b₂)`;
+            "location": `(W q)_j` for the key at position j.
+        units: The hidden width of "concat" and "mlp". None means the key's width.
+        max_length: The number of positions that "location" scores; later keys get weight 0.
+        **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+    """
+
+    config_keys = (*ScoredAttention.config_keys, "score", "units", "max_length")
+
+    def __init__(
+        self,
+        score: str = "general",
+        *,
+        units: int | None = None,
+        max_length: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.score = score
+        self.units = checks.optional_size("units", units)
+        self.max_length = checks.optional_size("max_length", max_length)
+        self.scorer = luong_score(score, self.units, self.max_length, self.dtype_policy)
+        refuse_unused_units(score, units)

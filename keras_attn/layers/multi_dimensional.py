@@ -1,0 +1,42 @@
+"""Attention with a vector of scores for each pair."""
+
+from typing import Any
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import register
+from keras_attn.layers.scored import ScoredAttention
+from keras_attn.layers.scores import AdditiveScore, BilinearScore, refuse_unused_units
+
+
+@register
+class MultiDimensionalAttention(ScoredAttention):
+    """Each of `groups` scores has its own softmax and weighs its own slice of the value.
+
+    One group is ordinary attention, and one group for each feature is the token2token attention
+    of Shen et al. 2018. `layer(query, value)` gives `(batch, queries, value width)`, and weights
+    `(batch, groups, queries, keys)`. `QueryAttention` describes the call.
+
+    Args:
+        groups: The number of scores for a pair. It must divide the value's width.
+        score: "bilinear" is `qᵀ W_g k`; "additive" is `W₂ tanh(W q + U k + b)`.
+        units: The hidden width of "additive". None means the key's width.
+        **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+    """
+
+    config_keys = (*ScoredAttention.config_keys, "groups", "score", "units")
+
+    def __init__(
+        self, groups: int, score: str = "bilinear", *, units: int | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.groups = self.head_axis = checks.size("groups", groups)
+        self.score = checks.option("score", score, ("bilinear", "additive"))
+        self.units = checks.optional_size("units", units)
+        refuse_unused_units(score, units)
+        common = {"groups": self.groups, "dtype": self.dtype_policy, "name": "score"}
+        additive = score == "additive"
+        self.scorer = AdditiveScore(self.units, **common) if additive else BilinearScore(**common)
+
+    def _build(self) -> None:
+        checks.divides("groups", self.groups, "the width of `value`", self.value_width)
+        super()._build()

@@ -1,0 +1,90 @@
+"""Attention from learned queries, which turns a sequence into a vector."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import SEQUENCE, AttentionLayer, register
+from keras_attn.ops.attention import Attended, Operands, Recipe
+from keras_attn.ops.masks import clear_masked
+from keras_attn.ops.tensors import Shape, Tensor, linear, merge_heads, split_heads
+
+
+class LearnedQueryAttention(AttentionLayer):
+    """Scores `u_gᵀ tanh(W h + b)` for several learned vectors u."""
+
+    keeps_mask = False
+
+    def _build_score(self, width: int, units: int, queries: int, use_bias: bool) -> None:
+        self.width = width
+        self.kernel = self._kernel("kernel", width, units)
+        self.bias = self._bias("bias", units) if use_bias else None
+        self.queries = self._kernel("queries", queries, units)
+
+    def _pool(
+        self, inputs: Tensor, mask: Tensor | None, slices: int, training: Any, return_weights: bool
+    ) -> Attended:
+        """Each learned query is a head, which reads its own of `slices` slices, or the whole."""
+        inputs = clear_masked(inputs, mask)
+        queries, units = self.queries.shape
+        query = ops.cast(self.queries, self.compute_dtype)[None, :, None, :]
+        operands = Operands(
+            ops.broadcast_to(query, (ops.shape(inputs)[0], queries, 1, units)),
+            split_heads(ops.tanh(linear(inputs, self.kernel, self.bias)), 1),
+            split_heads(inputs, slices),
+            key_mask=mask,
+            seed=self._draw_seed(training),
+        )
+        return self._run(Recipe(), operands, return_weights)
+
+
+@register
+class AttentionPooling(LearnedQueryAttention):
+    """A weighted mean over time, scored by `uᵀ tanh(W h + b)` (Yang et al. 2016, equations 5-7).
+
+    `(batch, steps, width)` to `(batch, width)`. The weights are `(batch, steps)`, or
+    `(batch, groups, steps)` with several groups.
+
+    Args:
+        units: The width of the hidden layer. None means the input's width.
+        groups: Weigh this many slices of the features apart. One for each feature is the
+            source2token attention of Shen et al. 2018.
+        **kwargs: `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+
+    Call arguments:
+        mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
+        return_attention_scores: Return `(output, weights)`.
+    """
+
+    config_keys = (*AttentionLayer.config_keys, "units", "groups")
+
+    def __init__(self, units: int | None = None, *, groups: int = 1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units = checks.optional_size("units", units)
+        self.groups = checks.size("groups", groups)
+
+    def build(self, inputs_shape: Shape) -> None:
+        width = checks.layout("inputs", inputs_shape, SEQUENCE)
+        checks.divides("groups", self.groups, "the input's width", width)
+        self._build_score(width, self.units or width, self.groups, use_bias=True)
+
+    def call(
+        self,
+        inputs: Tensor,
+        *,
+        mask: Tensor | None = None,
+        inputs_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+    ) -> Any:
+        inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
+        mask = self._inputs_mask(inputs, mask, inputs_mask)
+        attended = self._pool(inputs, mask, self.groups, training, return_attention_scores)
+        output = ops.squeeze(merge_heads(attended.context), 1)
+        if not return_attention_scores:
+            return output
+        return output, ops.squeeze(attended.weights, (1, 2) if self.groups == 1 else 2)
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return (inputs_shape[0], inputs_shape[-1])

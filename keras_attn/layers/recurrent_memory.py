@@ -1,0 +1,110 @@
+"""Several rounds of attention over one memory, joined by a GRU."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import SEQUENCE, STEP, AttentionLayer, register
+from keras_attn.layers.scores import AdditiveScore, KeyScore
+from keras_attn.ops.attention import Operands, Recipe
+from keras_attn.ops.masks import clear_masked, zero_masked
+from keras_attn.ops.tensors import Shape, Tensor, linear, split_heads
+
+
+@register
+class RecurrentMemoryAttention(AttentionLayer):
+    """Recurrent attention on memory (Chen et al. 2017, section 3.4).
+
+    Episode t scores `[m_j; e_(t-1); query]` with weights of its own, reads the context `i_t`,
+    and updates `e_t = GRU(i_t, e_(t-1))`. `layer(query, value)` takes `(batch, width)` and
+    `(batch, keys, width)` and gives the last e, `(batch, units)`. The weights are
+    `(batch, episodes, keys)`.
+
+    Args:
+        units: The width of e, and of the score's hidden layer.
+        episodes: The number of rounds.
+        score: "tanh" has a hidden layer. "linear" is the paper's, in which e and the query
+            cancel in the softmax, so that the weights depend on the memory alone.
+        start: The first e: "zeros", or "query" for a projection of the query.
+        **kwargs: `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+
+    Call arguments:
+        value_mask: The `(batch, keys)` padding mask.
+        return_attention_scores: Return `(output, weights)`.
+    """
+
+    config_keys = (*AttentionLayer.config_keys, "units", "episodes", "score", "start")
+    keeps_mask = False
+
+    def __init__(
+        self,
+        units: int,
+        score: str = "tanh",
+        *,
+        episodes: int = 3,
+        start: str = "zeros",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.units = checks.size("units", units)
+        self.episodes = checks.size("episodes", episodes)
+        self.score = checks.option("score", score, ("tanh", "linear"))
+        self.start = checks.option("start", start, ("zeros", "query"))
+        common = [{"dtype": self.dtype_policy, "name": f"score_{i}"} for i in range(self.episodes)]
+        self.scorers = [
+            AdditiveScore(self.units, **options) if score == "tanh" else KeyScore(**options)
+            for options in common
+        ]
+        self.cell = keras.layers.GRUCell(self.units, dtype=self.dtype_policy, name="cell")
+
+    def build(self, query_shape: Shape, value_shape: Shape) -> None:
+        self.query_width = checks.layout("query", query_shape, STEP)
+        self.value_width = checks.layout("value", value_shape, SEQUENCE)
+        if self.start == "query":
+            self.start_kernel = self._kernel("start_kernel", self.query_width, self.units)
+        for scorer in self.scorers:
+            scorer.build((None, 1, self.units + self.query_width), value_shape)
+        self.cell.build((None, self.value_width))
+
+    def call(
+        self,
+        query: Tensor,
+        value: Tensor,
+        *,
+        value_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+    ) -> Any:
+        query = self._as_input("query", query, self.query_width, STEP)
+        value = self._as_input("value", value, self.value_width, SEQUENCE)
+        checks.same_axes("query", query.shape[:1], "value", value.shape[:1], "batch size")
+        mask = checks.padding_mask("value_mask", value_mask, value)
+        value = clear_masked(value, mask)
+
+        if self.start == "query":
+            episode = linear(query, self.start_kernel)
+        else:
+            episode = ops.zeros((ops.shape(query)[0], self.units), self.compute_dtype)
+        weights = []
+        for scorer in self.scorers:
+            operands = Operands(
+                scorer.project_query(ops.concatenate([episode, query], axis=-1)[:, None]),
+                scorer.project_key(value, mask),
+                split_heads(value, 1),
+                scorer.pairwise_parameters(),
+                key_mask=mask,
+                seed=self._draw_seed(training),
+            )
+            attended = self._run(Recipe(scorer.pairwise), operands, return_attention_scores)
+            episode, _ = self.cell(ops.squeeze(attended.context, (1, 2)), [episode])
+            weights.append(attended.weights)
+
+        output = zero_masked(episode, None if mask is None else ops.any(mask, axis=1))
+        if not return_attention_scores:
+            return output
+        return output, ops.squeeze(ops.concatenate(weights, axis=1), 2)
+
+    def compute_output_shape(self, query_shape: Shape, value_shape: Shape) -> Shape:
+        return (query_shape[0], self.units)

@@ -1,0 +1,64 @@
+"""Query layers that are a `Score` over values read as they are."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.query import QueryAttention, refuse_grid
+from keras_attn.layers.scores import Score
+from keras_attn.ops.attention import Attended, Operands, Recipe
+from keras_attn.ops.masks import mask_or_ones, real_positions
+from keras_attn.ops.tensors import Tensor, linear, merge_heads, split_heads
+
+
+class ScoredAttention(QueryAttention):
+    """The context is a weighted sum of the values. A subclass sets `scorer`.
+
+    Args:
+        gate: Multiply the context by `sigmoid(wᵀ q + b)`, so that a query can choose to read
+            little (Xu et al. 2015, section 4.2.1).
+    """
+
+    config_keys = (*QueryAttention.config_keys, "gate")
+    scorer: Score
+
+    def __init__(self, *, gate: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.gate = checks.flag("gate", gate)
+
+    def _build(self) -> None:
+        self.scorer.build((None, None, self.query_width), (None, None, self.key_width))
+        if self.gate:
+            self.gate_kernel = self._kernel("gate_kernel", self.query_width, 1)
+            self.gate_bias = self._bias("gate_bias", 1)
+
+    def _project_memory(
+        self, key: Tensor, value: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return self.scorer.project_key(key, mask), split_heads(value, self.head_axis or 1)
+
+    def _read(
+        self, operands: Operands, position: int | Tensor | None, return_weights: bool
+    ) -> tuple[Tensor, Attended]:
+        query, key_mask = operands.query, operands.key_mask
+        if self.scorer.max_keys is not None:
+            key_mask = mask_or_ones(key_mask, operands.key, axis=2)
+            key_mask = ops.logical_and(key_mask, real_positions(key_mask) < self.scorer.max_keys)
+        operands = operands._replace(
+            query=self.scorer.project_query(query),
+            parameters=self.scorer.pairwise_parameters(),
+            key_mask=key_mask,
+        )
+        attended = self._run(self._recipe(), operands, return_weights)
+        context = merge_heads(attended.context)
+        if self.gate:
+            context = context * ops.sigmoid(linear(query, self.gate_kernel, self.gate_bias))
+        return context, attended
+
+    def _recipe(self) -> Recipe:
+        return Recipe(self.scorer.pairwise)
+
+    def _check_grid(self) -> None:
+        if self.scorer.max_keys is not None:
+            refuse_grid('score="location"')

@@ -1,0 +1,197 @@
+"""Multi-head attention of a sequence over itself, whole or step by step."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import SEQUENCE, STEP, register
+from keras_attn.layers.heads import MultiHeadLayer
+from keras_attn.layers.masking import mask_of, with_mask
+from keras_attn.ops.attention import Operands, Recipe
+from keras_attn.ops.masks import clear_masked, mask_or_ones, real_lengths, real_positions
+from keras_attn.ops.positions import rotate
+from keras_attn.ops.tensors import Shape, Tensor, linear, split_heads
+
+Cache = dict[str, Any]
+"""Decoding state: a nest of batch-first tensors whose shapes stay the same from step to step."""
+
+
+@register
+class MultiHeadSelfAttention(MultiHeadLayer):
+    """Heads `softmax(Q Kᵀ / √key_dim) V`, joined and projected (Vaswani et al. 2017, 3.2).
+
+    `(batch, steps, width)` in and out; the weights are `(batch, heads, steps, steps)`.
+
+    Args:
+        num_heads: The number of heads.
+        key_dim: The width of a head. None means the input's width over `num_heads`.
+        window: Step i sees step j only when `|i - j| <= window`, counted in real tokens.
+        num_key_value_heads: Fewer heads of keys and values, each shared by neighbouring query
+            heads (Ainslie et al. 2023). It must divide `num_heads`.
+        rotary: Rotate queries and keys by their position (Su et al. 2021).
+        **kwargs: `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+
+    Call arguments:
+        mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
+        attention_mask: `(batch, steps, steps)` or `(batch, heads, steps, steps)`.
+        use_causal_mask: Hide later steps.
+        return_attention_scores: Return `(output, weights)`.
+    """
+
+    config_keys = (*MultiHeadLayer.config_keys, "window", "rotary")
+
+    def __init__(
+        self,
+        num_heads: int,
+        *,
+        key_dim: int | None = None,
+        window: int | None = None,
+        num_key_value_heads: int | None = None,
+        rotary: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            num_heads, key_dim=key_dim, num_key_value_heads=num_key_value_heads, **kwargs
+        )
+        self.window = checks.optional_size("window", window)
+        self.rotary = checks.flag("rotary", rotary)
+
+    def build(self, inputs_shape: Shape) -> None:
+        self.width = checks.layout("inputs", inputs_shape, SEQUENCE)
+        self._size_heads(self.width)
+        if self.rotary and self.head_width % 2:
+            raise ValueError(
+                f"`rotary` turns pairs of features, but a head is {self.head_width} wide. "
+                "Pass an even `key_dim`."
+            )
+        fused = (self.num_heads + 2 * self.memory_heads) * self.head_width
+        self.qkv_kernel = self._kernel("qkv_kernel", self.width, fused)
+        self.qkv_bias = self._bias("qkv_bias", fused)
+        self._build_output(self.width)
+
+    def call(
+        self,
+        inputs: Tensor,
+        *,
+        mask: Tensor | None = None,
+        inputs_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        use_causal_mask: bool = False,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+    ) -> Any:
+        inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
+        mask = self._inputs_mask(inputs, mask, inputs_mask)
+        batch, steps, _ = inputs.shape
+        positions = real_positions(mask_or_ones(mask, inputs))
+        operands = Operands(
+            *self._project(clear_masked(inputs, mask), positions),
+            query_mask=mask,
+            key_mask=mask,
+            attention_mask=checks.attention_mask(
+                attention_mask, (batch, self.num_heads, steps, steps)
+            ),
+            causal_offset=0 if use_causal_mask else None,
+            centres=positions if self.window else None,
+            seed=self._draw_seed(training),
+        )
+        attended = self._run(Recipe(window=self.window), operands, return_attention_scores)
+        output = with_mask(self._project_output(attended), mask)
+        return (output, attended.weights) if return_attention_scores else output
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return tuple(inputs_shape)
+
+    def init_cache(self, batch: int | Tensor, max_length: int | Tensor) -> Cache:
+        """An empty cache with room for `max_length` steps. The layer must be built."""
+        self._require_built("init_cache")
+        for name, size in (("batch", batch), ("max_length", max_length)):
+            if not ops.is_tensor(size):
+                checks.size(name, size)
+        shape = (batch, self.memory_heads, max_length, self.head_width)
+        return {
+            "key": ops.zeros(shape, self.compute_dtype),
+            "value": ops.zeros(shape, self.compute_dtype),
+            "mask": ops.zeros((batch, max_length), "bool"),
+        }
+
+    def step(
+        self, x: Tensor, cache: Cache, index: int | Tensor, *, mask: Tensor | None = None
+    ) -> tuple[Tensor, Cache]:
+        """Go on with a causal pass.
+
+        Args:
+            x: `(batch, width)` for one step, or `(batch, steps, width)` for any number.
+            cache: From `init_cache` or the last step. It is not changed.
+            index: The number of steps that the cache holds, padding included.
+            mask: The padding mask of `x`, as for a batch of prompts of unequal length.
+
+        Returns:
+            What the full causal pass gives at these steps, and the new cache.
+        """
+        self._require_built("step")
+        mask = mask_of(x, mask)
+        x = self._as_input("x", x, self.width, SEQUENCE, STEP)
+        mask = checks.padding_mask("mask", mask, x)
+        if len(x.shape) == 2:
+            y, cache = self.step(
+                x[:, None], cache, index, mask=mask if mask is None else mask[:, None]
+            )
+            return y[:, 0], cache
+        _check_room(x, cache, index)
+
+        index = ops.cast(ops.convert_to_tensor(index), "int32")
+        slots = ops.arange(ops.shape(cache["mask"])[1], dtype="int32") - index
+        earlier = ops.logical_and(cache["mask"], slots[None] < 0)
+        new_mask = mask_or_ones(mask, x)
+        positions = real_lengths(earlier)[:, None] + real_positions(new_mask)
+        query, key, value = self._project(clear_masked(x, mask), positions)
+        cache = {
+            **cache,
+            "key": _write(cache["key"], key, slots, axis=2),
+            "value": _write(cache["value"], value, slots, axis=2),
+            "mask": _write(earlier, new_mask, slots, axis=1),
+        }
+        operands = Operands(
+            query,
+            cache["key"],
+            cache["value"],
+            query_mask=mask,
+            key_mask=cache["mask"],
+            causal_offset=index,
+            centres=positions if self.window else None,
+        )
+        attended = self._run(Recipe(window=self.window), operands, return_weights=False)
+        return with_mask(self._project_output(attended), mask), cache
+
+    def _project(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        queries, memory = self.num_heads * self.head_width, self.memory_heads * self.head_width
+        fused = linear(inputs, self.qkv_kernel, self.qkv_bias)
+        query, key, value = ops.split(fused, [queries, queries + memory], axis=-1)
+        query, key = self._query_heads(query), split_heads(key, self.memory_heads)
+        if self.rotary:
+            query, key = rotate(query, positions), rotate(key, positions)
+        return query, key, split_heads(value, self.memory_heads)
+
+
+def _check_room(x: Tensor, cache: Cache, index: int | Tensor) -> None:
+    rows, room = cache["mask"].shape
+    checks.same_axes("x", x.shape[:1], "cache", (rows,), "batch size")
+    if ops.is_tensor(index) or room is None:
+        return
+    if not 0 <= index <= room - (x.shape[1] or 1):
+        raise ValueError(
+            f"The cache has room for {room} steps, so {x.shape[1]} more do not fit at "
+            f"index={index}. Pass a larger `max_length` to `init_cache`."
+        )
+
+
+def _write(stored: Tensor, new: Tensor, slots: Tensor, axis: int) -> Tensor:
+    """Put `new[i]` where `slots == i`. `slice_update` would need XLA, which TF Serving lacks."""
+    steps = ops.shape(new)[axis]
+    if new.shape[axis] != 1:
+        new = ops.take(new, ops.clip(slots, 0, steps - 1), axis=axis)
+    written = ops.logical_and(slots >= 0, slots < steps)
+    trailing = (1,) * (len(stored.shape) - axis - 1)
+    return ops.where(ops.reshape(written, (-1, *trailing)), new, stored)

@@ -1,0 +1,70 @@
+"""Several weighted means of a sequence, kept apart by a penalty."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import SEQUENCE, AttentionLayer, register
+from keras_attn.layers.pooling import LearnedQueryAttention
+from keras_attn.ops.masks import mask_or_ones, mean_of_rows
+from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
+
+
+@register
+class StructuredSelfAttention(LearnedQueryAttention):
+    """`A H`, where `A = softmax(W₂ tanh(W₁ Hᵀ))` (Lin et al. 2017, equations 6-8).
+
+    `(batch, steps, width)` to `(batch, hops, width)`. The weights A are `(batch, hops, steps)`.
+
+    Args:
+        units: The width of the hidden layer. None means the input's width.
+        hops: The number of weighted means.
+        penalty: The model's loss gains `penalty * ‖A Aᵀ - I‖²`, averaged over non-empty rows.
+        **kwargs: `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+
+    Call arguments:
+        mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
+        return_attention_scores: Return `(output, weights)`.
+    """
+
+    config_keys = (*AttentionLayer.config_keys, "units", "hops", "penalty")
+
+    def __init__(
+        self, units: int | None, hops: int, *, penalty: float = 1.0, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.units = checks.optional_size("units", units)
+        self.hops = checks.size("hops", hops)
+        self.penalty = checks.non_negative("penalty", penalty)
+
+    def build(self, inputs_shape: Shape) -> None:
+        width = checks.layout("inputs", inputs_shape, SEQUENCE)
+        self._build_score(width, self.units or width, self.hops, use_bias=False)
+
+    def call(
+        self,
+        inputs: Tensor,
+        *,
+        mask: Tensor | None = None,
+        inputs_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+    ) -> Any:
+        inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
+        mask = self._inputs_mask(inputs, mask, inputs_mask)
+        attended = self._pool(inputs, mask, 1, training, return_weights=True)
+        output, weights = ops.squeeze(attended.context, 2), ops.squeeze(attended.weights, 2)
+        if self.penalty:
+            non_empty = ops.any(mask_or_ones(mask, inputs), axis=1)
+            self.add_loss(self.penalty * mean_of_rows(_redundancy(widen(weights)), non_empty))
+        return (output, weights) if return_attention_scores else output
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return (inputs_shape[0], self.hops, inputs_shape[-1])
+
+
+def _redundancy(weights: Tensor) -> Tensor:
+    overlaps = ops.matmul(weights, ops.transpose(weights, (0, 2, 1)))
+    identity = ops.eye(weights.shape[1], dtype=dtype_of(weights))
+    return ops.sum(ops.square(overlaps - identity), axis=(1, 2))

@@ -1,0 +1,62 @@
+"""Alignments: how scores, with hidden keys already pushed far down, become weights.
+
+Each returns the weights and, where an estimator needs them, statistics of its sample.
+"""
+
+from keras import ops
+
+from keras_attn.ops import backend
+from keras_attn.ops.tensors import Tensor, dtype_of
+
+HIDDEN = -1e30
+"""Added to a hidden key's score. Finite, because a row of -inf would make the softmax NaN."""
+
+
+def vary_seed(seed: Tensor, *, stream: int = 0, step: int | Tensor = 0) -> Tensor:
+    """A seed unrelated to `seed`, for another use (`stream`) or another `step` of a loop."""
+    offsets = ops.stack([ops.convert_to_tensor(n, "int32") for n in (stream, step)])
+    return seed + ops.cast(offsets * 1_000_003, dtype_of(seed))
+
+
+def drop_weights(weights: Tensor, rate: float, seed: Tensor) -> Tensor:
+    """Inverted dropout."""
+    kept = backend.uniform(ops.shape(weights), seed) >= rate
+    return weights * (ops.cast(kept, dtype_of(weights)) / (1.0 - rate))
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    if scores.shape[-1] == 1:  # Keras warns of a softmax over one entry, which is fine here.
+        return ops.exp(scores - scores)
+    return ops.softmax(scores)
+
+
+def _choose(scores: Tensor, seed: Tensor | None) -> Tensor:
+    """One-hot: a sample from `softmax(scores)`, or the best key when there is no seed."""
+    if seed is not None:
+        noise = ops.maximum(backend.uniform(ops.shape(scores), vary_seed(seed, stream=1)), 1e-20)
+        scores = scores - ops.cast(ops.log(-ops.log(noise)), dtype_of(scores))
+    keys = ops.arange(ops.shape(scores)[-1], dtype="int32")
+    return ops.cast(ops.equal(keys, ops.expand_dims(ops.argmax(scores, -1), -1)), dtype_of(scores))
+
+
+def soft(scores: Tensor, seed: Tensor | None) -> tuple[Tensor, None]:
+    """The softmax."""
+    return _softmax(scores), None
+
+
+def straight_through(scores: Tensor, seed: Tensor | None) -> tuple[Tensor, None]:
+    """One key forward, the softmax's gradient backward."""
+    probabilities = _softmax(scores)
+    return _choose(scores, seed) + (probabilities - ops.stop_gradient(probabilities)), None
+
+
+def reinforce(scores: Tensor, seed: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """One sampled key, and `(batch, heads, queries, 2)`: its log probability and the entropy."""
+    if seed is None:
+        return straight_through(scores, seed)
+    choice = ops.stop_gradient(_choose(scores, seed))
+    # The floor keeps a hidden key's huge logarithm out of the entropy's gradient.
+    logs = ops.maximum(ops.log_softmax(scores), -80.0)
+    log_chosen = ops.sum(choice * logs, axis=-1)
+    entropy = -ops.sum(ops.exp(logs) * logs, axis=-1)
+    return choice, ops.stack([log_chosen, entropy], axis=-1)

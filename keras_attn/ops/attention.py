@@ -1,0 +1,140 @@
+"""The core of every mechanism: score, align under a mask, combine."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_attn.ops import alignment, kernels
+from keras_attn.ops.masks import all_of, clear_masked, mask_or_ones, real_positions, zero_masked
+from keras_attn.ops.tensors import Tensor, dtype_of, grouped_matmul, widen
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The choices that make a mechanism. Hashable: equal recipes share compilations.
+
+    Attributes:
+        score: A function from `kernels`.
+        align: A function from `alignment`.
+        window: Keys further than this from a query's centre are hidden.
+        gaussian: Multiply the weights by a bell around the centre, with σ = `window` / 2.
+        dropout: The share of weights to drop when there is a seed.
+        return_weights: Whether the caller wants the weights.
+    """
+
+    score: Callable = kernels.dot_scores
+    align: Callable = alignment.soft
+    window: int | None = None
+    gaussian: bool = False
+    dropout: float = 0.0
+    return_weights: bool = False
+
+
+class Operands(NamedTuple):
+    """The tensors of one attention. Whatever `query_mask` and `key_mask` hide must be finite.
+
+    Attributes:
+        query: `(batch, heads, queries, width)`, projected.
+        key: `(batch, groups, keys, width)`, projected.
+        value: `(batch, groups, keys, value width)`. Neighbouring heads share a group.
+        parameters: Further arguments of the score kernel.
+        query_mask: `(batch, queries)`.
+        key_mask: `(batch, keys)`.
+        attention_mask: `(batch, heads, queries, keys)`; all axes but the last may be 1.
+        causal_offset: Query i sees key j when `j <= i + causal_offset`.
+        centres: `(batch, queries)`, the middle of each window, counted in real keys.
+        seed: Given in training, to turn on dropout and sampling.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    parameters: tuple[Tensor, ...] = ()
+    query_mask: Tensor | None = None
+    key_mask: Tensor | None = None
+    attention_mask: Tensor | None = None
+    causal_offset: int | Tensor | None = None
+    centres: Tensor | None = None
+    seed: Tensor | None = None
+
+
+class Attended(NamedTuple):
+    """What an attention gives. All of it is zero for a query that is masked or sees no key.
+
+    Attributes:
+        context: `(batch, heads, queries, value width)`.
+        weights: `(batch, heads, queries, keys)`, before dropout; None unless asked for.
+        active: `(batch, heads, queries)`, True where a query saw a key; None if all did.
+        statistics: What the alignment reports about its sample, if anything.
+    """
+
+    context: Tensor
+    weights: Tensor | None = None
+    active: Tensor | None = None
+    statistics: Tensor | None = None
+
+
+def attend(recipe: Recipe, operands: Operands) -> Attended:
+    """Weigh the values by each query's alignment with the keys that it can see."""
+    if operands.attention_mask is not None:
+        operands = _clear_unused(operands)
+    scores = widen(recipe.score(operands.query, operands.key, *operands.parameters))
+
+    distances = None if recipe.window is None else _distances(operands)
+    in_window = None if distances is None else ops.abs(distances) <= recipe.window
+    visible = all_of(_visible(operands), in_window)
+    if visible is not None:
+        scores = scores + ops.cast(ops.logical_not(visible), dtype_of(scores)) * alignment.HIDDEN
+    weights, statistics = recipe.align(scores, operands.seed)
+    if recipe.gaussian and distances is not None:
+        weights = weights * ops.exp(-2.0 * ops.square(distances / recipe.window))
+
+    kept = weights
+    if recipe.dropout and operands.seed is not None:
+        kept = alignment.drop_weights(weights, recipe.dropout, operands.seed)
+    dtype = dtype_of(operands.value)
+    context = grouped_matmul(ops.cast(kept, dtype), operands.value)
+
+    active = all_of(
+        None if visible is None else ops.any(visible, axis=-1),
+        None if operands.query_mask is None else operands.query_mask[:, None, :],
+    )
+    if active is not None:
+        active = ops.broadcast_to(active, ops.shape(context)[:3])
+    return Attended(
+        zero_masked(context, active),
+        zero_masked(ops.cast(weights, dtype), active) if recipe.return_weights else None,
+        active,
+        None if statistics is None else zero_masked(statistics, active),
+    )
+
+
+def _visible(operands: Operands) -> Tensor | None:
+    """Which keys each query may see, in a shape that broadcasts to the scores."""
+    causal = None
+    if operands.causal_offset is not None:
+        queries = ops.arange(ops.shape(operands.query)[2], dtype="int32")
+        keys = ops.arange(ops.shape(operands.key)[2], dtype="int32")
+        causal = keys[None, None, None, :] <= queries[None, None, :, None] + operands.causal_offset
+    real = None if operands.key_mask is None else operands.key_mask[:, None, None, :]
+    return all_of(real, causal, operands.attention_mask)
+
+
+def _distances(operands: Operands) -> Tensor:
+    """`(batch, 1, queries, keys)`: each key's position less each query's centre."""
+    centres = widen(operands.centres)
+    positions = real_positions(mask_or_ones(operands.key_mask, operands.key, axis=2))
+    return ops.cast(positions, dtype_of(centres))[:, None, None, :] - centres[:, None, :, None]
+
+
+def _clear_unused(operands: Operands) -> Operands:
+    """Clear what `attention_mask` hides everywhere: a weight of 0 does not cancel a NaN."""
+    pairs = ops.any(operands.attention_mask, axis=1, keepdims=True)
+    seen = ops.any(pairs, axis=2)
+    return operands._replace(
+        query=clear_masked(operands.query, ops.any(pairs, axis=3)),
+        key=clear_masked(operands.key, seen),
+        value=clear_masked(operands.value, seen),
+    )

@@ -1,0 +1,57 @@
+"""Boolean masks, where True means "real" or "attend", and the positions that they imply."""
+
+import functools
+
+from keras import ops
+
+from keras_attn.ops.tensors import Tensor, dtype_of
+
+
+def all_of(*masks: Tensor | None) -> Tensor | None:
+    """AND the masks that are given, with broadcasting. None if none is."""
+    given = [mask for mask in masks if mask is not None]
+    return functools.reduce(ops.logical_and, given) if given else None
+
+
+def mask_or_ones(mask: Tensor | None, x: Tensor, axis: int = 1) -> Tensor:
+    """`mask`, or a `(batch, steps)` mask that keeps every step along `axis` of `x`."""
+    if mask is not None:
+        return mask
+    shape = ops.shape(x)
+    return ops.ones((shape[0], shape[axis]), "bool")
+
+
+def clear_masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Zero the masked vectors of `x`, even if they hold NaN or infinity."""
+    if mask is None:
+        return x
+    return ops.where(ops.expand_dims(mask, -1), x, ops.zeros((), dtype_of(x)))
+
+
+def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Zero the masked vectors of a finite `x`. Cheaper than `clear_masked`."""
+    if mask is None:
+        return x
+    return x * ops.cast(ops.expand_dims(mask, -1), dtype_of(x))
+
+
+def real_positions(mask: Tensor) -> Tensor:
+    """For each step, the number of real steps before it, so padding takes up no position."""
+    counts = ops.cast(mask, "int32")
+    return ops.cumsum(counts, axis=-1) - counts
+
+
+def real_lengths(mask: Tensor) -> Tensor:
+    """The number of real steps in each row."""
+    return ops.sum(ops.cast(mask, "int32"), axis=-1)
+
+
+def as_column(start: int | Tensor) -> Tensor:
+    """A position, shared or one for each row, in a shape that adds to `(batch, steps)`."""
+    return ops.reshape(ops.cast(ops.convert_to_tensor(start), "int32"), (-1, 1))
+
+
+def mean_of_rows(values: Tensor, rows: Tensor) -> Tensor:
+    """Average `(batch,)` values over the rows that `rows` keeps; 0 if it keeps none."""
+    kept = ops.cast(rows, dtype_of(values))
+    return ops.sum(values * kept) / ops.maximum(ops.sum(kept), 1.0)

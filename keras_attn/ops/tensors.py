@@ -1,0 +1,69 @@
+"""Small tensor helpers that every mechanism uses."""
+
+from typing import Any, TypeAlias
+
+import keras
+from keras import ops
+
+Tensor: TypeAlias = Any
+"""A tensor of the active Keras backend."""
+
+Shape: TypeAlias = tuple[Any, ...]
+"""A static shape: integers, and None where a size is unknown when tracing."""
+
+
+def dtype_of(x: Tensor) -> str:
+    """The name of a tensor's dtype, the same on every backend."""
+    return keras.backend.standardize_dtype(x.dtype)
+
+
+def wide_dtype(dtype: str) -> str:
+    """The dtype for softmax and positions: float32, unless `dtype` is wider."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+def widen(x: Tensor) -> Tensor:
+    """Cast to at least float32."""
+    return ops.cast(x, wide_dtype(dtype_of(x)))
+
+
+def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ kernel + bias` over the last axis, in the dtype of `x`.
+
+    It is one 2-D product: given a 3-D tensor, TensorFlow builds a gradient of the kernel for
+    each row of the batch.
+    """
+    dtype = dtype_of(x)
+    product = ops.matmul(ops.reshape(x, (-1, kernel.shape[0])), ops.cast(kernel, dtype))
+    if bias is not None:
+        product = product + ops.cast(bias, dtype)
+    return ops.reshape(product, (*ops.shape(x)[:-1], kernel.shape[1]))
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """`(batch, steps, heads * width)` to `(batch, heads, steps, width)`."""
+    if heads == 1:
+        return ops.expand_dims(x, 1)
+    batch, steps, width = ops.shape(x)
+    return ops.transpose(ops.reshape(x, (batch, steps, heads, width // heads)), (0, 2, 1, 3))
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    """`(batch, heads, steps, width)` to `(batch, steps, heads * width)`."""
+    batch, heads, steps, width = ops.shape(x)
+    return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (batch, steps, heads * width))
+
+
+def grouped_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply head by head, where neighbouring heads of `left` may share one of `right`.
+
+    Args:
+        left: `(batch, heads, rows, inner)`.
+        right: `(batch, groups, inner, columns)`; `groups` divides `heads`.
+    """
+    batch, heads, rows, inner = ops.shape(left)
+    _, groups, _, columns = ops.shape(right)
+    if heads == groups:
+        return ops.matmul(left, right)
+    stacked = ops.reshape(left, (batch, groups, heads // groups * rows, inner))
+    return ops.reshape(ops.matmul(stacked, right), (batch, heads, rows, columns))
