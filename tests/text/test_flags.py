@@ -1,0 +1,122 @@
+from pathlib import Path
+
+import pytest
+
+from keras_attn.text.flags import example_parser, read_corpus
+
+TRAIN = "text,label\n" + "".join(f"text {index},{'ab'[index % 2]}\n" for index in range(20))
+PAIRS = "source,target\nyes,ja\nno,nein\n"
+OWN = "--train train --test test"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def read(task, flags, **files):
+        for name, content in files.items():
+            Path(name).write_bytes(content.encode())
+        parser = example_parser(task, "An example.")
+        return read_corpus(parser, parser.parse_args(flags.split()), "opinions")
+
+    return read
+
+
+def test_defaults(run):
+    args = example_parser("aspect", None).parse_args([])
+    assert (args.out, args.epochs, args.seed) == (Path("runs/aspect"), None, 0)
+    assert set(run("aspect", "").test.outputs) == {"negative", "neutral", "positive"}
+    assert Path("runs/aspect").is_dir()
+
+
+@pytest.mark.parametrize("task", ["classify", "translate", "aspect"])
+def test_help_prints(task):
+    assert "--encoding" in example_parser(task, None).format_help()
+
+
+def test_validation_comes_from_training_and_every_test_record_is_kept(run, capsys):
+    corpus = run("classify", OWN, train=TRAIN, test="text,label\nx,a\n,b\ny,\n\nz,new\n")
+    assert corpus.test == (["x", "", "y", "z"], ["a", "b", "", "new"])
+    assert (len(corpus.train.inputs), len(corpus.valid.inputs)) == (18, 2)
+    assert capsys.readouterr().err.splitlines() == [
+        "warning: test: kept 2 rows that lack a text or label (line 3, 4).",
+        "warning: test: 1 of 4 rows have labels never seen in training, and count as wrong: 'new'.",
+    ]
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        'text\n"well, yes"\n""\nno\n',
+        'text\nwell, yes\n""\nno\n',
+        'id,text\n1,"well, yes"\n2,\n3,no\n',
+        'id,text,label\n1,"well, yes",\n2,,\n3,no,\n',
+        '{"text": "well, yes"}\n{"text": ""}\n{"text": "no"}\n',
+        "well, yes\n\nno\n\n",
+    ],
+)
+def test_a_test_file_may_have_no_labels(run, test):
+    corpus = run("classify", f"{OWN} --label-column label", train=TRAIN, test=test)
+    assert corpus.test == (["well, yes", "", "no"], ["", "", ""])
+
+
+def test_a_validation_file_loses_only_unseen_classes(run):
+    valid = "text,label\nx,a\ny,new\n"
+    corpus = run("classify", f"{OWN} --valid valid", train=TRAIN, test=TRAIN, valid=valid)
+    assert (len(corpus.train.inputs), corpus.valid) == (20, (["x"], ["a"]))
+
+
+def test_aligned_files_and_the_bleu_tokenizer(run):
+    files = {"en": "a\n\nb\nc\n", "zh": "一\n\n二\nOK\n"}
+    corpus = run("translate", "--train en zh --test en zh", **files)
+    assert corpus.test == (["a", "", "b", "c"], ["一", "", "二", "OK"])
+    assert corpus.bleu_tokenizer == "zh"
+    corpus = run("translate", "--train zh en --test zh")
+    assert corpus.test == (["一", "", "二", "OK"], [""] * 4)
+    assert corpus.bleu_tokenizer == "13a"
+
+
+def test_columns_by_name_or_position(run):
+    corpus = run(
+        "translate", f"{OWN} --source-column 1 --target-column source", train=PAIRS, test=PAIRS
+    )
+    assert corpus.test == (["ja", "nein"], ["yes", "no"])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "price of $T$ , ok\r\nrice\r\n1\r\n$T$ was cold\r\ntea\r\n-1\r\n",
+        'aspect,text,label\nrice,"price of Rice , ok",positive\ntea,$T$ was cold,negative\n',
+    ],
+)
+def test_aspect_files(run, content):
+    assert run("aspect", OWN, train=content, test=content).test == (
+        [("price of $T$ , ok", "rice"), ("$T$ was cold", "tea")],
+        ["positive", "negative"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "flags", "train", "message"),
+    [
+        ("classify", "--data multi30k", "", "invalid choice"),
+        ("classify", "--train train", TRAIN, "both --train and --test"),
+        ("classify", "--data trec --valid train", TRAIN, "cannot go with --data"),
+        ("classify", "--epochs 0", "", "whole number from 1"),
+        ("classify", "--seed -1", "", "whole number from 0"),
+        ("classify", "--train train --test absent", TRAIN, "absent: there is no such file"),
+        ("classify", f"{OWN} --out train/out", TRAIN, "Give another --out"),
+        ("classify", f"{OWN} --encoding klingon", TRAIN, "klingon"),
+        ("classify", OWN, "text,label\nx,a\ny,a\n", "single class"),
+        ("classify", f"{OWN} --valid test", "text,label\nx,c\ny,d\n", "none of its labels"),
+        ("translate", "--train train train train --test test", PAIRS, "two aligned files"),
+        ("aspect", OWN, "$T$ a\ntea\n$T$ b\ntea\n1\n", "line 1: this record is out of step"),
+        ("aspect", OWN, "text,aspect,label\ngood tea,rice,a\n", "line 2: the text does not hold"),
+    ],
+)
+def test_mistakes_exit_with_a_message(run, capsys, task, flags, train, message):
+    with pytest.raises(SystemExit) as caught:
+        run(task, flags, train=train, test=TRAIN)
+    assert caught.value.code == 2
+    assert message in capsys.readouterr().err
