@@ -14,13 +14,25 @@ from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
 from keras_attn.layers.self_attention import MultiHeadSelfAttention
 from keras_attn.layers.structured import StructuredSelfAttention
 from keras_attn.layers.transformer_block import TransformerBlock
+from keras_attn.models.aspect_classifier import AspectClassifier
+from keras_attn.models.document_classifier import DocumentClassifier
+from keras_attn.models.recurrent_translator import RecurrentTranslator
+from keras_attn.models.reinforce import Reinforce
+from keras_attn.models.text_classifier import TextClassifier
+from keras_attn.models.training import TokenAccuracy, TokenCrossentropy, WarmupDecay
+from keras_attn.models.transformer_translator import TransformerTranslator
+from keras_attn.text.corpora import load_corpus
+from keras_attn.text.readers import read_labelled, read_pairs
+from keras_attn.text.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AspectClassifier",
     "AttentionDecoder",
     "AttentionPooling",
     "BahdanauAttention",
+    "DocumentClassifier",
     "HardAttention",
     "HierarchicalAttention",
     "LocalAttention",
@@ -30,6 +42,17 @@ __all__ = [
     "MultiHeadSelfAttention",
     "PositionalEncoding",
     "RecurrentMemoryAttention",
+    "RecurrentTranslator",
+    "Reinforce",
     "StructuredSelfAttention",
+    "TextClassifier",
+    "TokenAccuracy",
+    "TokenCrossentropy",
+    "Tokenizer",
     "TransformerBlock",
+    "TransformerTranslator",
+    "WarmupDecay",
+    "load_corpus",
+    "read_labelled",
+    "read_pairs",
 ]

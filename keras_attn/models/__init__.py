@@ -1,0 +1,1 @@
+"""Whole text models, their training defaults, and beam search."""

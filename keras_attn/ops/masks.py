@@ -21,6 +21,13 @@ def mask_or_ones(mask: Tensor | None, x: Tensor, axis: int = 1) -> Tensor:
     return ops.ones((shape[0], shape[axis]), "bool")
 
 
+def non_empty(mask: Tensor | None, x: Tensor, axis: int = 1) -> Tensor | None:
+    """`(batch,)`: the rows with a real step along `axis` of `x`. None if all are known to be."""
+    if mask is None and x.shape[axis]:
+        return None
+    return ops.any(mask_or_ones(mask, x, axis), axis=1)
+
+
 def clear_masked(x: Tensor, mask: Tensor | None) -> Tensor:
     """Zero the masked vectors of `x`, even if they hold NaN or infinity."""
     if mask is None:
@@ -55,3 +62,11 @@ def mean_of_rows(values: Tensor, rows: Tensor) -> Tensor:
     """Average `(batch,)` values over the rows that `rows` keeps; 0 if it keeps none."""
     kept = ops.cast(rows, dtype_of(values))
     return ops.sum(values * kept) / ops.maximum(ops.sum(kept), 1.0)
+
+
+def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
+    """The mean of a finite `(batch, steps, width)` over its real steps; 0 if there are none."""
+    shares = (
+        ops.cast(mask, "float32") / ops.cast(ops.maximum(real_lengths(mask), 1), "float32")[:, None]
+    )
+    return ops.sum(x * ops.cast(shares, dtype_of(x))[..., None], axis=1)

@@ -1,0 +1,1 @@
+"""Users' files, named corpora, the tokenizer, and batches grouped by length."""

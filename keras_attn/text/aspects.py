@@ -23,6 +23,24 @@ def read_aspects(path: Path, request: Request = _EVERY_ROLE) -> Split:
     return Split(list(zip(texts, aspects, strict=True)), labels)
 
 
+def split_at_aspect(text: str, aspect: str) -> tuple[str, str, str]:
+    """Return what stands before the aspect, the aspect, and what stands after it.
+
+    The aspect's place is the mark, or else its first mention.
+    """
+    if ASPECT_MARK in text or not (text and aspect):
+        before, _, after = text.partition(ASPECT_MARK)
+        return before, aspect, after.replace(ASPECT_MARK, aspect)
+    text, aspect = clean(text), clean(aspect)
+    places = _places(text, aspect)
+    if not places:
+        raise ValueError(
+            f"The text {excerpt(text)} does not hold its aspect, {excerpt(aspect)}. "
+            f"Put {ASPECT_MARK} in the aspect's place."
+        )
+    return text[: places[0].start()], places[0].group(), text[places[0].end() :]
+
+
 def _three_line_rows(path: Path, request: Request) -> list[Row]:
     """Return the records of a file in SemEval's form, and none for a file in another."""
     if first_bytes(path).startswith(ZIP_SIGNATURE):

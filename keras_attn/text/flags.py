@@ -37,9 +37,7 @@ def example_parser(task: str, description: str | None) -> argparse.ArgumentParse
     parser.set_defaults(task=task)
     add = parser.add_argument
     add("--data", choices=list(LOADERS[task]), help="a named corpus (default: a built-in one)")
-    add("--out", type=Path, default=Path("runs", task), metavar="DIR", help="default: %(default)s")
-    add("--epochs", type=_epochs, metavar="N", help="default: chosen by the corpus's size")
-    add("--seed", type=_seed, default=0, metavar="N", help="default: %(default)s")
+    add_run_flags(parser, task)
 
     forms = f"CSV, TSV, JSON Lines or xlsx; {_OTHER_FORMS[task]}"
     add = parser.add_argument_group("your own files", forms).add_argument
@@ -52,6 +50,14 @@ def example_parser(task: str, description: str | None) -> argparse.ArgumentParse
     return parser
 
 
+def add_run_flags(parser: argparse.ArgumentParser, task: str) -> None:
+    """Add `--out`, `--epochs` and `--seed`."""
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("runs", task), metavar="DIR", help="default: %(default)s")
+    add("--epochs", type=_epochs, metavar="N", help="default: chosen by the corpus's size")
+    add("--seed", type=_seed, default=0, metavar="N", help="default: %(default)s")
+
+
 def read_corpus(parser: argparse.ArgumentParser, args: argparse.Namespace, default: str) -> Corpus:
     """Return the corpus that the flags ask for, and make `--out`; or exit with a message.
 
@@ -62,10 +68,20 @@ def read_corpus(parser: argparse.ArgumentParser, args: argparse.Namespace, defau
     try:
         with _plain_warnings():
             corpus = _own_corpus(args) if args.train else load_corpus(args.data or default)
-        _make_writable(args.out)
     except (ImportError, OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
+    make_out_folder(parser, args)
     return corpus
+
+
+def make_out_folder(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Make `--out`, or exit: now, rather than after training, if results cannot be saved there."""
+    try:
+        args.out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=args.out).close()
+    except OSError as error:
+        problem = f"cannot write in {args.out} ({error.strerror}). Give another --out."
+        parser.exit(2, f"{parser.prog}: error: {problem}\n")
 
 
 def _epochs(text: str) -> int:
@@ -100,15 +116,6 @@ def _check_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> N
     for flag in _FILE_FLAGS:
         if len(getattr(args, flag) or []) > 2:
             parser.error(f"--{flag} takes one table, or two aligned files")
-
-
-def _make_writable(folder: Path) -> None:
-    """Find out now, not after training, that the results cannot be saved."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise OSError(f"cannot write in {folder} ({error.strerror}). Give another --out.") from None
 
 
 @contextmanager

@@ -1,0 +1,54 @@
+"""Train a classifier of what a sentence says about each thing that it mentions.
+
+With no flags it learns from generated restaurant reviews, and needs no network.
+"""
+
+import os
+
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
+
+import keras
+
+from keras_attn import AspectClassifier
+from keras_attn.text import flags, report
+from keras_attn.text.splits import Split
+
+
+def columns(rows: Split) -> tuple[list[str], list[str], list[str]]:
+    """Texts, aspects and labels."""
+    return [text for text, _ in rows.inputs], [aspect for _, aspect in rows.inputs], rows.outputs
+
+
+def main() -> None:
+    parser = flags.example_parser("aspect", __doc__)
+    args = parser.parse_args()
+    corpus = flags.read_corpus(parser, args, default="opinions")
+    keras.utils.set_random_seed(args.seed)
+
+    model = AspectClassifier.for_corpus(*columns(corpus.train))
+    batches = model.dataset(*columns(corpus.train))
+    epochs = args.epochs or model.suggest_epochs(batches)
+    model.compile(total_steps=epochs * len(batches))
+    keep_best = keras.callbacks.EarlyStopping(patience=epochs, restore_best_weights=True)
+    model.fit(
+        batches,
+        validation_data=model.dataset(*columns(corpus.valid), shuffle=False),
+        epochs=epochs,
+        callbacks=[keep_best],
+        shuffle=False,  # The dataset shuffles itself.
+    )
+    model.save(args.out / "model.keras")
+
+    texts, aspects, labels = columns(corpus.test)
+    predictions = model.classify(texts, aspects)
+    report.write_predictions(args.out / "predictions.txt", predictions)
+    report.show_samples(corpus.test.inputs, predictions, labels)
+
+    sentence, both = "The food was delicious but the service was terrible.", ["food", "service"]
+    print(sentence, dict(zip(both, model.classify([sentence] * 2, both), strict=True)))
+    if any(labels):
+        print(f"accuracy {report.accuracy(predictions, labels):.3f}")
+
+
+if __name__ == "__main__":
+    main()

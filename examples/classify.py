@@ -1,0 +1,55 @@
+"""Train an attention classifier on labelled texts, then label a test set.
+
+With no flags it learns which package of Python's standard library a paragraph of documentation
+comes from, and needs no network.
+"""
+
+import os
+
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
+
+import keras
+
+from keras_attn import DocumentClassifier, TextClassifier
+from keras_attn.text import flags, report
+
+
+def main() -> None:
+    parser = flags.example_parser("classify", __doc__)
+    models = ("lstm", "structured", "multidim", "transformer", "hierarchical")
+    parser.add_argument("--model", choices=models, default=models[0], help="default: %(default)s")
+    args = parser.parse_args()
+    by_sentence = args.model == "hierarchical"
+    corpus = flags.read_corpus(parser, args, default="modules" if by_sentence else "docstrings")
+    keras.utils.set_random_seed(args.seed)
+
+    # `for_corpus` trains a tokenizer on the texts and collects the names of the labels.
+    if by_sentence:
+        model = DocumentClassifier.for_corpus(*corpus.train)
+    else:
+        model = TextClassifier.for_corpus(*corpus.train, architecture=args.model)
+
+    # The default optimizer is Adam, with a warm-up and a decay to the last step.
+    batches = model.dataset(*corpus.train)
+    epochs = args.epochs or model.suggest_epochs(batches)
+    model.compile(total_steps=epochs * len(batches))
+    keep_best = keras.callbacks.EarlyStopping(patience=epochs, restore_best_weights=True)
+    model.fit(
+        batches,
+        validation_data=model.dataset(*corpus.valid, shuffle=False),
+        epochs=epochs,
+        callbacks=[keep_best],
+        shuffle=False,  # The dataset shuffles itself.
+    )
+    model.save(args.out / "model.keras")  # The tokenizer and the labels are inside.
+
+    texts, labels = corpus.test
+    predictions = model.classify(texts)
+    report.write_predictions(args.out / "predictions.txt", predictions)
+    report.show_samples(texts, predictions, labels)
+    if any(labels):
+        print(f"accuracy {report.accuracy(predictions, labels):.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""A classifier of what a text says about one thing in it."""
+
+from typing import Any, Self
+
+import numpy as np
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import register
+from keras_attn.layers.encoder import BidirectionalEncoder
+from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
+from keras_attn.models.base import check_paired
+from keras_attn.models.classifier import Classifier
+from keras_attn.ops.masks import masked_mean, real_lengths, real_positions
+from keras_attn.ops.tensors import Tensor, dtype_of
+from keras_attn.text.aspects import split_at_aspect
+from keras_attn.text.inputs import as_strings
+from keras_attn.text.sentences import squeeze_spaces
+from keras_attn.text.tokenizer import PAD, Tokenizer, as_tensor
+
+
+@register
+class AspectClassifier(Classifier):
+    """`RecurrentMemoryAttention` over a BiLSTM's output, weighted by distance to the aspect.
+
+    From Chen et al. 2017. A text either holds its aspect, whose first mention is then meant, or
+    has `$T$` in its place. `call` takes `(ids, in_aspect)`, both `(batch, steps)`; the second is
+    1 at the aspect's tokens.
+
+    Args:
+        tokenizer: From `Tokenizer.train`.
+        labels: The names of the classes, in the order of the probabilities.
+        width: That of the embedding.
+        units: The width of each direction of the LSTM, and of an episode.
+        episodes: The number of rounds of attention.
+        dropout: The rate on the embedding and on the last episode.
+        token_dropout: The share of whole tokens blanked in training.
+        max_length: Texts are cut to this many tokens around the aspect, with a warning.
+    """
+
+    config_keys = (*Classifier.config_keys, "episodes")
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        labels: Any,
+        *,
+        width: int = 128,
+        units: int = 64,
+        episodes: int = 3,
+        dropout: float = 0.5,
+        token_dropout: float = 0.2,
+        max_length: int = 256,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            tokenizer,
+            labels,
+            width=width,
+            units=units,
+            dropout=dropout,
+            token_dropout=token_dropout,
+            max_length=max_length,
+            **kwargs,
+        )
+        self.episodes = checks.size("episodes", episodes)
+        self.encoder = self._sublayer(BidirectionalEncoder, "encoder", "lstm", units)
+        self.memory = self._sublayer(RecurrentMemoryAttention, "memory", units, episodes=episodes)
+        self.build()
+
+    @classmethod
+    def for_corpus(cls, texts: Any, aspects: Any, labels: Any, **options: Any) -> Self:
+        """A model with the labels of a training corpus, and a lower-casing tokenizer for it."""
+        return cls._for_texts(
+            ["".join(parts) for parts in _split(texts, aspects)], labels, **options
+        )
+
+    def build(self, input_shape: Any = None) -> None:
+        if self.built:
+            return
+        self.encoder.build((None, None, self.width))
+        self.memory.build((None, self.width), (None, None, 2 * self.units + 1))
+        self._build_ends(self.units)
+
+    def call(self, inputs: tuple[Tensor, Tensor], training: bool | None = None) -> Tensor:
+        ids, in_aspect = inputs
+        mask, in_aspect = ops.not_equal(ids, PAD), ops.cast(in_aspect, "bool")
+        embedded = self._embed(ids, training)
+        encoded = self.encoder(embedded, mask=mask, training=training)
+        episode = self.memory(
+            masked_mean(embedded, in_aspect),
+            weigh_by_location(encoded, mask, in_aspect),
+            value_mask=mask,
+            training=training,
+        )
+        return self._decide(episode, training)
+
+    def dataset(
+        self, texts: Any, aspects: Any, labels: Any, *, batch_size: int = 32, shuffle: bool = True
+    ) -> Any:
+        """Batches of `((ids, in_aspect), class numbers)`, grouped by length."""
+        return self._batches(*self._encode(texts, aspects), labels, batch_size, shuffle)
+
+    def probabilities(self, texts: Any, aspects: Any) -> np.ndarray:
+        """`(texts, labels)` probabilities."""
+        return self._probabilities(*self._encode(texts, aspects))
+
+    def classify(self, texts: Any, aspects: Any) -> list[str]:
+        """The likeliest label of each text, as it speaks of its aspect."""
+        return self._names(self.probabilities(texts, aspects))
+
+    def _encode(self, texts: Any, aspects: Any) -> tuple[Any, np.ndarray]:
+        import tensorflow as tf
+
+        parts = [part for parts in _split(texts, aspects) for part in parts]
+        pieces = self.tokenizer.tokenize(squeeze_spaces(as_tensor(parts)))
+        before, aspect, _ = pieces.row_lengths().numpy().reshape(-1, 3).T
+        whole = tf.RaggedTensor.from_row_splits(pieces.values, pieces.row_splits[::3])
+        lengths = whole.row_lengths().numpy()
+        self._warn_of_cuts(lengths, "texts", "tokens")
+
+        kept = np.minimum(lengths, self.max_length)
+        first = np.clip(before + (aspect - kept) // 2, 0, lengths - kept)
+        steps = tf.ragged.range(first, first + kept)
+        in_aspect = (steps >= before[:, None]) & (steps < (before + aspect)[:, None])
+        ids = tf.gather(whole.values, steps + whole.row_starts()[:, None])
+        return (ids, tf.cast(in_aspect, tf.int32)), kept
+
+
+def _split(texts: Any, aspects: Any) -> list[tuple[str, str, str]]:
+    texts, aspects = as_strings(texts), as_strings(aspects, "aspects")
+    check_paired(texts=texts, aspects=aspects)
+    return list(map(split_at_aspect, texts, aspects))
+
+
+def weigh_by_location(encoded: Tensor, mask: Tensor, in_aspect: Tensor) -> Tensor:
+    """`[(1 - |u_j|) h_j; u_j]`, with u the signed distance to the aspect over the text's length."""
+    positions, lengths = real_positions(mask), real_lengths(mask)[:, None]
+    first = ops.min(ops.where(in_aspect, positions, lengths), axis=1, keepdims=True)
+    last = ops.max(ops.where(in_aspect, positions, 0), axis=1, keepdims=True)
+    distances = ops.minimum(positions - first, 0) + ops.maximum(positions - last, 0)
+    offsets = ops.cast(distances, "float32") / ops.cast(ops.maximum(lengths, 1), "float32")
+    offsets = ops.cast(offsets, dtype_of(encoded))[..., None]
+    return ops.concatenate([(1 - ops.abs(offsets)) * encoded, offsets], axis=-1)

@@ -1,0 +1,169 @@
+"""What every text model shares: a tokenizer, a config, training defaults, batched prediction."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sized
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+
+from keras_attn.layers import checks
+from keras_attn.models.training import WarmupDecay
+from keras_attn.text.batches import length_batches
+from keras_attn.text.tokenizer import Tokenizer
+
+
+class TextModel(keras.Model):
+    """A model that carries its tokenizer, so that one `.keras` file is all of it.
+
+    `call` takes token ids. Strings stay in `dataset` and the methods that predict, where XLA
+    never meets them. A model is built when it is made.
+
+    Attributes:
+        config_keys: The constructor's arguments, each kept in an attribute of its name.
+        peak_rate: The default learning rate at the end of the warm-up.
+        open_warmup_steps: The default warm-up when the length of training is unknown.
+        useful_steps, epoch_range: About how long the model gains from training.
+    """
+
+    config_keys: ClassVar[tuple[str, ...]] = ("max_length",)
+    peak_rate: float
+    open_warmup_steps: ClassVar[int]
+    useful_steps: int
+    epoch_range: ClassVar[tuple[int, int]]
+
+    def __init__(self, tokenizer: Tokenizer, max_length: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(tokenizer, Tokenizer):
+            raise ValueError(
+                "`tokenizer` must be a `keras_attn.Tokenizer`, as from `Tokenizer.train(texts)`. "
+                f"Received: a {type(tokenizer).__name__}"
+            )
+        self.tokenizer = tokenizer
+        self.max_length = checks.size("max_length", max_length)
+
+    def compile(
+        self,
+        optimizer: Any = None,
+        loss: Any = None,
+        *,
+        metrics: Any = None,
+        total_steps: int | None = None,
+        jit_compile: bool | str = False,
+        **kwargs: Any,
+    ) -> None:
+        """Keras's `compile`, with good defaults for whatever is left out.
+
+        Args:
+            total_steps: Epochs times batches. With it, the default learning rate decays to the
+                end of training, which gives a better model.
+            jit_compile: Off by default: the layers compile their own cores, whereas the whole
+                model would compile again for every shape of batch.
+        """
+        if optimizer is None:
+            optimizer = self._default_optimizer(checks.optional_size("total_steps", total_steps))
+        elif total_steps is not None:
+            raise ValueError(
+                "`total_steps` shapes the default optimizer's schedule, so it cannot go with an "
+                "`optimizer`. Give yours a `keras_attn.WarmupDecay` as its learning rate."
+            )
+        super().compile(
+            optimizer=optimizer,
+            loss=self._default_loss() if loss is None else loss,
+            metrics=self._default_metrics() if metrics is None else metrics,
+            jit_compile=jit_compile,
+            **kwargs,
+        )
+
+    def suggest_epochs(self, batches: Sized) -> int:
+        """A good number of epochs over `batches`: more for a small corpus than for a large one."""
+        return int(np.clip(round(self.useful_steps / len(batches)), *self.epoch_range))
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+            "tokenizer": keras.saving.serialize_keras_object(self.tokenizer),
+            **{key: getattr(self, key) for key in self.config_keys},
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "TextModel":
+        tokenizer = keras.saving.deserialize_keras_object(config["tokenizer"])
+        return cls(**{**config, "tokenizer": tokenizer})
+
+    def _default_optimizer(self, total_steps: int | None) -> keras.Optimizer:
+        warmup = self.open_warmup_steps if total_steps is None else min(total_steps // 10 + 1, 500)
+        rate = WarmupDecay(self.peak_rate, warmup, total_steps)
+        return keras.optimizers.Adam(rate, beta_2=0.98, epsilon=1e-8, global_clipnorm=1.0)
+
+    def _default_loss(self) -> Any:
+        raise NotImplementedError
+
+    def _default_metrics(self) -> list[Any]:
+        raise NotImplementedError
+
+    def _sublayer(self, kind: Callable, name: str, *args: Any, **options: Any) -> Any:
+        """A named sublayer with this model's precision."""
+        return kind(*args, name=name, dtype=self.dtype_policy, **options)
+
+    def _cut(self, ids: Any, what: str = "texts", unit: str = "tokens") -> Any:
+        """Cut ragged rows to `max_length`, with a warning that counts them."""
+        self._warn_of_cuts(ids.row_lengths().numpy(), what, unit)
+        return ids[:, : self.max_length]
+
+    def _warn_of_cuts(self, lengths: np.ndarray, what: str, unit: str) -> None:
+        if count := int(np.sum(lengths > self.max_length)):
+            warnings.warn(
+                f"{count:,} of {len(lengths):,} {what} are cut to {self.max_length:,} {unit}; the "
+                f"longest has {lengths.max():,}. A model with a larger `max_length` reads more.",
+                stacklevel=2,
+            )
+
+    def _predict_rows(
+        self, function: Callable, inputs: Any, lengths: np.ndarray, max_tokens: int, *options: Any
+    ) -> list[Any]:
+        """Run `function(batch, *options)` as a graph over rows grouped by length.
+
+        Returns one result for each row, in the order of the rows.
+        """
+        import tensorflow as tf
+
+        results: list[Any] = [None] * len(lengths)
+        if not results:
+            return results
+        batches = length_batches(
+            (inputs, np.arange(len(lengths))),
+            lengths,
+            max_rows=128,
+            max_tokens=max_tokens,
+            shuffle=False,
+        )
+        key = (function.__name__, *options)
+        if key not in self._graphs:
+            graph = tf.function(lambda batch: function(batch, *options), autograph=False)
+            self._graphs[key] = graph.get_concrete_function(batches.element_spec[0])
+        for batch, rows in batches:
+            for row, result in zip(rows.numpy(), self._graphs[key](batch).numpy(), strict=True):
+                results[row] = result
+        return results
+
+    @functools.cached_property
+    def _graphs(self) -> dict[tuple, Callable]:
+        # Not a plain attribute, which TensorFlow would track and try to export.
+        return {}
+
+
+def check_paired(**columns: Sized) -> None:
+    """Refuse columns of different lengths."""
+    if len({len(column) for column in columns.values()}) > 1:
+        counts = " and ".join(f"{len(column):,} {name}" for name, column in columns.items())
+        raise ValueError(f"Each row needs one of each, but there are {counts}.")
+
+
+def check_not_empty(name: str, column: Sized) -> None:
+    """Refuse a dataset of no rows."""
+    if not len(column):
+        raise ValueError(f"`{name}` is empty. A dataset needs at least one row.")

@@ -1,0 +1,145 @@
+"""What the classifiers share: label names, an embedding in and a softmax out."""
+
+from typing import Any, Self
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.models.base import TextModel, check_not_empty, check_paired
+from keras_attn.ops.tensors import Tensor, wide_dtype
+from keras_attn.text.batches import length_batches
+from keras_attn.text.inputs import as_labels
+from keras_attn.text.tokenizer import Tokenizer
+
+_BATCH_TOKENS = 32_000  # Bounds the memory of a batch of long texts.
+
+
+class Classifier(TextModel):
+    """`call` gives `(batch, labels)` probabilities. A subclass supplies what lies between."""
+
+    config_keys = (*TextModel.config_keys, "labels", "width", "units", "dropout", "token_dropout")
+    open_warmup_steps = 1
+    peak_rate = 5e-3
+    useful_steps = 4500
+    epoch_range = (3, 15)
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        labels: Any,
+        *,
+        width: int,
+        units: int,
+        dropout: float,
+        token_dropout: float,
+        max_length: int,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(tokenizer, max_length, **kwargs)
+        self.labels = _label_names(labels)
+        self.width = checks.size("width", width)
+        self.units = checks.size("units", units)
+        self.dropout = checks.rate("dropout", dropout)
+        self.token_dropout = checks.rate("token_dropout", token_dropout)
+
+        layers = keras.layers
+        self.embedding = self._sublayer(layers.Embedding, "embedding", tokenizer.vocab_size, width)
+        self.token_noise = self._sublayer(
+            layers.Dropout, "token_noise", token_dropout, noise_shape=(None, None, 1)
+        )
+        self.feature_noise = self._sublayer(layers.Dropout, "feature_noise", dropout)
+        self.head = layers.Dense(
+            len(self.labels), "softmax", dtype=wide_dtype(self.compute_dtype), name="head"
+        )
+
+    @classmethod
+    def _for_texts(cls, texts: Any, labels: Any, **options: Any) -> Self:
+        tokenizer = Tokenizer.train(texts, lowercase=True)
+        return cls(tokenizer, sorted(set(as_labels(labels))), **options)
+
+    def _embed(self, ids: Tensor, training: bool | None) -> Tensor:
+        vectors = self.embedding(ids)
+        if training and self.token_dropout:
+            rows = ops.reshape(vectors, (-1, ops.shape(vectors)[-2], self.width))
+            vectors = ops.reshape(self.token_noise(rows, training=True), ops.shape(vectors))
+        return self.feature_noise(vectors, training=training)
+
+    def _decide(self, features: Tensor, training: bool | None) -> Tensor:
+        return self.head(self.feature_noise(features, training=training))
+
+    def _build_ends(self, features: int) -> None:
+        self.embedding.build((None, None))
+        self.head.build((None, features))
+
+    def _batches(
+        self, inputs: Any, lengths: np.ndarray, labels: Any, batch_size: int, shuffle: bool
+    ) -> Any:
+        names = as_labels(labels)
+        check_paired(texts=lengths, labels=names)
+        check_not_empty("texts", lengths)
+        numbers = {name: number for number, name in enumerate(self.labels)}
+        if unknown := sorted(set(names) - numbers.keys()):
+            raise ValueError(
+                f"`labels` holds {len(unknown)} that the model lacks, such as {unknown[:3]}. Make "
+                "the model with every label, or leave those rows out."
+            )
+        return length_batches(
+            (inputs, np.array([numbers[name] for name in names], "int32")),
+            lengths,
+            max_rows=checks.size("batch_size", batch_size),
+            max_tokens=_BATCH_TOKENS,
+            shuffle=shuffle,
+            jitter=0.5,  # Length tells of the class, so batches of one length would be biased.
+        )
+
+    def _probabilities(self, inputs: Any, lengths: np.ndarray) -> np.ndarray:
+        rows = self._predict_rows(self.__call__, inputs, lengths, _BATCH_TOKENS)
+        return np.array(rows, self.head.compute_dtype).reshape(len(rows), len(self.labels))
+
+    def _names(self, probabilities: np.ndarray) -> list[str]:
+        return [self.labels[number] for number in probabilities.argmax(axis=1)]
+
+    def _default_loss(self) -> Any:
+        return keras.losses.SparseCategoricalCrossentropy()
+
+    def _default_metrics(self) -> list[Any]:
+        return [keras.metrics.SparseCategoricalAccuracy("accuracy")]
+
+
+class WholeTextClassifier(Classifier):
+    """A classifier whose only input is the text."""
+
+    @classmethod
+    def for_corpus(cls, texts: Any, labels: Any, **options: Any) -> Self:
+        """A model with the labels of a training corpus, and a lower-casing tokenizer for it."""
+        return cls._for_texts(texts, labels, **options)
+
+    def dataset(
+        self, texts: Any, labels: Any, *, batch_size: int = 32, shuffle: bool = True
+    ) -> Any:
+        """Batches of `(ids, class numbers)` for `fit` and `evaluate`, grouped by length."""
+        return self._batches(*self._encode(texts), labels, batch_size, shuffle)
+
+    def probabilities(self, texts: Any) -> np.ndarray:
+        """`(texts, labels)` probabilities."""
+        return self._probabilities(*self._encode(texts))
+
+    def classify(self, texts: Any) -> list[str]:
+        """The likeliest label of each text."""
+        return self._names(self.probabilities(texts))
+
+    def _encode(self, texts: Any) -> tuple[Any, np.ndarray]:
+        """Ragged ids for `call`, and what each row costs in tokens."""
+        raise NotImplementedError
+
+
+def _label_names(labels: Any) -> list[str]:
+    names = as_labels(labels)
+    if len(names) < 2 or len(set(names)) < len(names):
+        raise ValueError(
+            "`labels` must name two or more classes, each once, as `sorted(set(labels))` does. "
+            f"Received: {len(names):,} names, {len(set(names)):,} of them different"
+        )
+    return names

@@ -1,0 +1,82 @@
+"""A classifier of long texts."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import register
+from keras_attn.layers.hierarchical import HierarchicalAttention
+from keras_attn.models.classifier import WholeTextClassifier
+from keras_attn.ops.tensors import Tensor
+from keras_attn.text.inputs import as_strings
+from keras_attn.text.sentences import split_sentences, wrap_sentences
+from keras_attn.text.tokenizer import PAD, Tokenizer, as_tensor
+
+
+@register
+class DocumentClassifier(WholeTextClassifier):
+    """`HierarchicalAttention` over the sentences of raw text.
+
+    Sentences end at line breaks and at Western and Chinese stops. `call` takes
+    `(batch, sentences, words)` ids.
+
+    Args:
+        tokenizer: From `Tokenizer.train`.
+        labels: The names of the classes, in the order of the probabilities.
+        width: That of the embedding.
+        units, encoder: As in `HierarchicalAttention`.
+        dropout: The rate on the embedding and on the document's vector.
+        token_dropout: The share of whole tokens blanked in training.
+        sentence_length: A sentence of more tokens goes on as a new sentence.
+        max_length: Documents are cut to this many sentences, with a warning.
+    """
+
+    config_keys = (*WholeTextClassifier.config_keys, "encoder", "sentence_length")
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        labels: Any,
+        *,
+        width: int = 64,
+        units: int = 32,
+        encoder: str | None = "gru",
+        dropout: float = 0.4,
+        token_dropout: float = 0.3,
+        sentence_length: int = 40,
+        max_length: int = 256,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            tokenizer,
+            labels,
+            width=width,
+            units=units,
+            dropout=dropout,
+            token_dropout=token_dropout,
+            max_length=max_length,
+            **kwargs,
+        )
+        self.encoder = encoder
+        self.sentence_length = checks.size("sentence_length", sentence_length)
+        self.hierarchy = self._sublayer(HierarchicalAttention, "hierarchy", units, encoder=encoder)
+        self.build()
+
+    def build(self, input_shape: Any = None) -> None:
+        if self.built:
+            return
+        embedded = (None, None, None, self.width)
+        self.hierarchy.build(embedded)
+        self._build_ends(self.hierarchy.compute_output_shape(embedded)[-1])
+
+    def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
+        mask = ops.not_equal(ids, PAD)
+        document = self.hierarchy(self._embed(ids, training), mask=mask, training=training)
+        return self._decide(document, training)
+
+    def _encode(self, texts: Any) -> tuple[Any, np.ndarray]:
+        ids = self.tokenizer.tokenize(split_sentences(as_tensor(as_strings(texts))))
+        ids = self._cut(wrap_sentences(ids, self.sentence_length), unit="sentences")
+        return ids, ids.row_lengths().numpy() * self.sentence_length

@@ -1,0 +1,136 @@
+"""The recurrent encoder-decoder."""
+
+import math
+from typing import Any, ClassVar
+
+import keras
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.bahdanau import BahdanauAttention
+from keras_attn.layers.base import register
+from keras_attn.layers.decoder import AttentionDecoder
+from keras_attn.layers.encoder import BidirectionalEncoder
+from keras_attn.layers.local import LocalAttention
+from keras_attn.layers.luong import LuongAttention
+from keras_attn.models.translator import Translator
+from keras_attn.ops.masks import masked_mean
+from keras_attn.ops.tensors import Tensor
+from keras_attn.text.tokenizer import PAD, Tokenizer
+
+ATTENTIONS = ("bahdanau", "luong", "local")
+
+
+@register
+class RecurrentTranslator(Translator):
+    """A bidirectional GRU read by an `AttentionDecoder`, with one embedding for both ends.
+
+    Args:
+        tokenizer: From `Tokenizer.train`, on the texts of both languages.
+        attention: One of
+            "bahdanau": `BahdanauAttention`, in Bahdanau's order;
+            "luong": `LuongAttention` with the "general" score, with input feeding;
+            "local": the same with predictive `LocalAttention`.
+        width: That of the embedding.
+        units: The width of the decoder's state, and of the encoder's two directions together.
+        window: The half-width of "local".
+        dropout: The rate on the embeddings, the memory and the decoder's output.
+        max_length: Texts are cut to this many tokens, with a warning.
+    """
+
+    config_keys = (*Translator.config_keys, "attention", "units", "window")
+    peak_rate = 5e-3
+    sizes: ClassVar = {
+        "narrow": {"width": 64, "units": 96, "dropout": 0.05},
+        "large": {"width": 256, "units": 512, "dropout": 0.1},
+    }
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        attention: str = "bahdanau",
+        width: int = 128,
+        units: int = 192,
+        window: int = 10,
+        dropout: float = 0.1,
+        max_length: int = 256,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(tokenizer, width=width, dropout=dropout, max_length=max_length, **kwargs)
+        self.attention = checks.option("attention", attention, ATTENTIONS)
+        self.units = checks.size("units", units)
+        self.window = checks.size("window", window)
+        self.useful_steps = 1400 if width <= 64 else 2300
+
+        layers, make = keras.layers, self._sublayer
+        self.noise = make(layers.Dropout, "noise", dropout)
+        self.encoder = make(BidirectionalEncoder, "encoder", "gru", math.ceil(units / 2))
+        self.bridge = make(layers.Dense, "bridge", units, "tanh")
+        self.decoder = make(
+            AttentionDecoder,
+            "decoder",
+            make(layers.GRUCell, "cell", units),
+            self._make_attention(),
+            style="bahdanau" if attention == "bahdanau" else "luong",
+        )
+        self.readout = make(layers.Dense, "readout", width)
+        self.norm = make(layers.LayerNormalization, "norm", epsilon=1e-5)
+        self.build()
+
+    def build(self, input_shape: Any = None) -> None:
+        if self.built:
+            return
+        embedded = (None, None, self.width)
+        self.embedding.build(embedded[:2])
+        self.encoder.build(embedded)
+        memory = self.encoder.compute_output_shape(embedded)
+        self.bridge.build((None, memory[-1]))
+        self.decoder.build(embedded, memory)
+        self.readout.build((None, self.decoder.compute_output_shape(embedded, memory)[-1]))
+        self.norm.build((None, self.width))
+
+    def call(self, inputs: tuple[Tensor, Tensor], training: bool | None = None) -> Tensor:
+        source, target = inputs
+        memory, memory_mask, state = self._read_source(source, training)
+        features = self.decoder(
+            self._embed(target, training),
+            memory,
+            state,
+            mask=ops.not_equal(target, PAD),
+            memory_mask=memory_mask,
+            training=training,
+        )
+        logits = self._read_out(ops.reshape(features, (-1, features.shape[-1])), training)
+        return ops.reshape(logits, (*ops.shape(target), logits.shape[-1]))
+
+    def start(self, source: Tensor, max_length: int | Tensor) -> tuple[Any, Any]:
+        memory, mask, state = self._read_source(source, training=False)
+        batch = ops.shape(source)[0]
+        return self.decoder.prepare(memory, mask), self.decoder.initial_state(batch, state)
+
+    def step(self, ids: Tensor, memory: Any, state: Any, index: int | Tensor) -> tuple[Tensor, Any]:
+        features, state = self.decoder.step(self._embed(ids, False), state, memory, index)
+        return self._read_out(features, False), state
+
+    def _make_attention(self) -> keras.Layer:
+        if self.attention == "bahdanau":
+            return self._sublayer(BahdanauAttention, "attention", self.width)
+        if self.attention == "luong":
+            return self._sublayer(LuongAttention, "attention")
+        return self._sublayer(
+            LocalAttention, "attention", self.window, mode="predictive", units=self.width
+        )
+
+    def _embed(self, ids: Tensor, training: bool | None) -> Tensor:
+        return self.noise(self.embedding(ids) * math.sqrt(self.width), training=training)
+
+    def _read_source(self, source: Tensor, training: bool | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The memory, its mask, and the decoder's first state, made from the memory's mean."""
+        mask = ops.not_equal(source, PAD)
+        memory = self.encoder(self._embed(source, training), mask=mask, training=training)
+        memory = self.noise(memory, training=training)
+        return memory, mask, self.bridge(masked_mean(memory, mask))
+
+    def _read_out(self, features: Tensor, training: bool | None) -> Tensor:
+        return self._logits(self.norm(self.readout(self.noise(features, training=training))))

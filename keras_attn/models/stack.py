@@ -1,0 +1,81 @@
+"""A stack of Transformer blocks over embeddings."""
+
+import math
+from typing import Any
+
+import keras
+
+from keras_attn.layers.base import MaskedLayer
+from keras_attn.layers.positional_encoding import PositionalEncoding
+from keras_attn.layers.self_attention import Cache
+from keras_attn.layers.transformer_block import TransformerBlock
+from keras_attn.ops.tensors import Shape, Tensor
+
+
+class TransformerStack(MaskedLayer):
+    """Scales embeddings by `√width`, adds positions, and runs pre-norm blocks and a last norm.
+
+    A `decoder` is causal and attends over a memory.
+    """
+
+    def __init__(
+        self,
+        num_layers: int,
+        num_heads: int,
+        ff_dim: int,
+        dropout: float,
+        *,
+        decoder: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        dtype = self.dtype_policy
+        self.positions = PositionalEncoding(dtype=dtype, name="positions")
+        self.noise = keras.layers.Dropout(dropout, dtype=dtype, name="noise")
+        self.blocks = [
+            TransformerBlock(
+                num_heads,
+                ff_dim,
+                dropout=dropout,
+                norm_first=True,
+                causal=decoder,
+                cross_attention=decoder,
+                dtype=dtype,
+                name=f"block_{index}",
+            )
+            for index in range(num_layers)
+        ]
+        self.norm = keras.layers.LayerNormalization(epsilon=1e-5, dtype=dtype, name="norm")
+
+    def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
+        self.scale = math.sqrt(inputs_shape[-1])
+        self.positions.build(inputs_shape)
+        for block in self.blocks:
+            block.build(inputs_shape, memory_shape)
+        self.norm.build(inputs_shape)
+
+    def call(
+        self,
+        inputs: Tensor,
+        memory: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        training: bool | None = None,
+    ) -> Tensor:
+        x = self.noise(self.positions(inputs * self.scale, mask=mask), training=training)
+        for block in self.blocks:
+            x = block(x, memory, mask=mask, memory_mask=memory_mask, training=training)
+        return self.norm(x)
+
+    def step(self, x: Tensor, caches: list[Cache], index: Tensor) -> tuple[Tensor, list[Cache]]:
+        """Decode one `(batch, width)` step, with a cache for each block."""
+        x = self.positions(x[:, None] * self.scale, start=index)
+        updated = []
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x, cache = block.step(x, cache, index)
+            updated.append(cache)
+        return self.norm(x)[:, 0], updated
+
+    def compute_output_shape(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> Shape:
+        return tuple(inputs_shape)

@@ -1,0 +1,109 @@
+"""A classifier of short and medium texts."""
+
+import math
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import register
+from keras_attn.layers.encoder import BidirectionalEncoder
+from keras_attn.layers.multi_dimensional import MultiDimensionalAttention
+from keras_attn.layers.pooling import AttentionPooling
+from keras_attn.layers.structured import StructuredSelfAttention
+from keras_attn.models.classifier import WholeTextClassifier
+from keras_attn.models.stack import TransformerStack
+from keras_attn.ops.tensors import Tensor
+from keras_attn.text.inputs import as_strings
+from keras_attn.text.sentences import squeeze_spaces
+from keras_attn.text.tokenizer import PAD, Tokenizer, as_tensor
+
+ARCHITECTURES = ("lstm", "structured", "multidim", "transformer")
+
+
+@register
+class TextClassifier(WholeTextClassifier):
+    """Embedding, encoder, attention, softmax. `call` takes `(batch, steps)` ids.
+
+    Args:
+        tokenizer: From `Tokenizer.train`.
+        labels: The names of the classes, in the order of the probabilities.
+        architecture: One of
+            "lstm": a BiLSTM under `AttentionPooling`;
+            "structured": a BiLSTM under `StructuredSelfAttention` with `heads` hops;
+            "multidim": a BiLSTM, `MultiDimensionalAttention` and pooling, in `heads` groups;
+            "transformer": two `TransformerBlock`s under `AttentionPooling`.
+        width: That of the embedding.
+        units: The width of each direction of the LSTM, or half the feed-forward width.
+        heads: The number of hops, groups or heads.
+        dropout: The rate on the embedding and on the pooled vector.
+        token_dropout: The share of whole tokens blanked in training.
+        max_length: Texts are cut to this many tokens, with a warning.
+    """
+
+    config_keys = (*WholeTextClassifier.config_keys, "architecture", "heads")
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        labels: Any,
+        *,
+        architecture: str = "lstm",
+        width: int = 128,
+        units: int = 128,
+        heads: int = 4,
+        dropout: float = 0.4,
+        token_dropout: float = 0.1,
+        max_length: int = 512,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            tokenizer,
+            labels,
+            width=width,
+            units=units,
+            dropout=dropout,
+            token_dropout=token_dropout,
+            max_length=max_length,
+            **kwargs,
+        )
+        self.architecture = checks.option("architecture", architecture, ARCHITECTURES)
+        self.heads = checks.size("heads", heads)
+        if architecture == "transformer":
+            self.peak_rate = 2e-3
+            self.encoder = self._sublayer(TransformerStack, "encoder", 2, heads, 2 * units, 0.1)
+        else:
+            self.encoder = self._sublayer(BidirectionalEncoder, "encoder", "lstm", units)
+        if architecture == "multidim":
+            self.mixing = self._sublayer(MultiDimensionalAttention, "mixing", heads)
+        if architecture == "structured":
+            self.pooling = self._sublayer(
+                StructuredSelfAttention, "pooling", units, heads, penalty=0.01
+            )
+        else:
+            groups = heads if architecture == "multidim" else 1
+            self.pooling = self._sublayer(AttentionPooling, "pooling", units, groups=groups)
+        self.build()
+
+    def build(self, input_shape: Any = None) -> None:
+        if self.built:
+            return
+        self.encoder.build((None, None, self.width))
+        encoded = self.encoder.compute_output_shape((None, None, self.width))
+        if self.architecture == "multidim":
+            self.mixing.build(encoded)
+        self.pooling.build(encoded)
+        self._build_ends(math.prod(self.pooling.compute_output_shape(encoded)[1:]))
+
+    def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
+        mask = ops.not_equal(ids, PAD)
+        encoded = self.encoder(self._embed(ids, training), mask=mask, training=training)
+        if self.architecture == "multidim":
+            encoded = encoded + self.mixing(encoded, mask=mask, training=training)
+        pooled = self.pooling(encoded, mask=mask, training=training)
+        return self._decide(ops.reshape(pooled, (-1, math.prod(pooled.shape[1:]))), training)
+
+    def _encode(self, texts: Any) -> tuple[Any, np.ndarray]:
+        ids = self._cut(self.tokenizer.tokenize(squeeze_spaces(as_tensor(as_strings(texts)))))
+        return ids, ids.row_lengths().numpy()

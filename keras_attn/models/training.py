@@ -1,0 +1,113 @@
+"""The schedule, loss and metric that the models train with."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import register
+from keras_attn.ops.tensors import Tensor, dtype_of
+from keras_attn.text.tokenizer import PAD
+
+_STEPS_BEFORE_OPEN_DECAY = 1000
+
+
+@register
+class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
+    """A learning rate that rises in a line to `peak`, then falls.
+
+    Args:
+        peak: The highest rate.
+        warmup_steps: The step at which it is reached.
+        total_steps: With it, the rate falls along a half cosine to 1% of `peak` at this step,
+            and stays there. Without it, the rate falls as `1 / √step` from step 1,000.
+    """
+
+    def __init__(self, peak: float, warmup_steps: int, total_steps: int | None = None) -> None:
+        self.peak = checks.positive("peak", peak)
+        self.warmup_steps = checks.size("warmup_steps", warmup_steps)
+        self.total_steps = checks.optional_size("total_steps", total_steps)
+
+    def __call__(self, step: int | Tensor) -> Tensor:
+        taken = ops.cast(step, "float32") + 1.0
+        if self.total_steps is None:
+            decay = ops.sqrt(max(self.warmup_steps, _STEPS_BEFORE_OPEN_DECAY) / taken)
+        else:
+            span = max(self.total_steps - self.warmup_steps, 1)
+            progress = ops.clip((taken - self.warmup_steps) / span, 0.0, 1.0)
+            decay = 0.01 + 0.99 * (1.0 + ops.cos(math.pi * progress)) / 2
+        return self.peak * ops.minimum(ops.minimum(taken / self.warmup_steps, decay), 1.0)
+
+    def get_config(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("peak", "warmup_steps", "total_steps")}
+
+
+@register
+class TokenCrossentropy(keras.losses.Loss):
+    """Label-smoothed cross-entropy of `(batch, steps, vocabulary)` logits, over real tokens.
+
+    Padding, id 0, is left out of both the sum and the count.
+    """
+
+    def __init__(self, label_smoothing: float = 0.1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.label_smoothing = checks.rate("label_smoothing", label_smoothing)
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        ids = ops.cast(y_true, "int32")
+        logits = ops.reshape(y_pred, (-1, y_pred.shape[-1]))
+        losses = _smoothed_crossentropy(ops.reshape(ids, (-1,)), logits, self.label_smoothing)
+        real = ops.cast(ids != PAD, dtype_of(losses))
+        if self.reduction == "sum_over_batch_size":  # Keras will divide by all the steps.
+            real = ops.divide_no_nan(real, ops.mean(real))
+        return ops.reshape(losses, ops.shape(ids)) * real
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "label_smoothing": self.label_smoothing}
+
+
+def _smoothed_crossentropy(ids: Tensor, logits: Tensor, smoothing: float) -> Tensor:
+    """One loss for each row of 2-D logits.
+
+    The logits are the largest tensor of a training step. With its own gradient this takes one
+    softmax and no dense targets, which on a CPU beats TensorFlow's fused op.
+    """
+    import tensorflow as tf
+
+    places = tf.stack([tf.range(tf.shape(ids)[0]), ids], axis=1)
+
+    @tf.custom_gradient
+    def losses(logits: Tensor) -> tuple[Tensor, Any]:
+        probabilities = tf.nn.softmax(logits)
+        # The top probability is at least 1 / vocabulary, so its logarithm is safe.
+        log_total = tf.reduce_max(logits, 1) - tf.math.log(tf.reduce_max(probabilities, 1))
+        right, mean = tf.gather_nd(logits, places), tf.reduce_mean(logits, 1)
+
+        def gradient(upstream: Tensor) -> Tensor:
+            spread = (probabilities - smoothing / logits.shape[-1]) * upstream[:, None]
+            return tf.tensor_scatter_nd_sub(spread, places, (1 - smoothing) * upstream)
+
+        return log_total - (1 - smoothing) * right - smoothing * mean, gradient
+
+    return losses(logits)
+
+
+@register
+class TokenAccuracy(keras.metrics.Mean):
+    """The share of real tokens whose logit is the highest."""
+
+    def __init__(self, name: str = "accuracy", dtype: str | None = None) -> None:
+        super().__init__(name=name, dtype=dtype)
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> None:
+        import tensorflow as tf
+
+        ids = ops.cast(y_true, "int32")
+        weights = ops.cast(ids != PAD, self.dtype)
+        if sample_weight is not None:
+            by_row = ops.reshape(sample_weight, (ops.shape(ids)[0], -1))
+            weights = weights * ops.cast(by_row, self.dtype)
+        # Keras's argmax makes several more passes over the logits to tell -0 from 0.
+        super().update_state(ops.equal(ids, tf.argmax(y_pred, -1, tf.int32)), weights)

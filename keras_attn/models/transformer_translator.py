@@ -1,0 +1,94 @@
+"""The Transformer encoder-decoder."""
+
+from typing import Any, ClassVar
+
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.layers.base import register
+from keras_attn.models.stack import TransformerStack
+from keras_attn.models.translator import Translator
+from keras_attn.ops.tensors import Tensor
+from keras_attn.text.tokenizer import PAD, Tokenizer
+
+
+@register
+class TransformerTranslator(Translator):
+    """Pre-norm `TransformerBlock`s, with one embedding for source, target and output.
+
+    Args:
+        tokenizer: From `Tokenizer.train`, on the texts of both languages.
+        num_layers: The number of blocks in the encoder, and in the decoder.
+        width: That of the embedding and the blocks.
+        num_heads, ff_dim, dropout: As in `TransformerBlock`.
+        max_length: Texts are cut to this many tokens, with a warning.
+    """
+
+    config_keys = (*Translator.config_keys, "num_layers", "num_heads", "ff_dim")
+    peak_rate = 3e-3
+    sizes: ClassVar = {
+        "narrow": {"num_layers": 2, "width": 64, "ff_dim": 128, "dropout": 0.05},
+        "large": {"width": 256, "ff_dim": 1024, "dropout": 0.1},
+    }
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        num_layers: int = 3,
+        width: int = 128,
+        num_heads: int = 4,
+        ff_dim: int = 256,
+        dropout: float = 0.15,
+        max_length: int = 256,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(tokenizer, width=width, dropout=dropout, max_length=max_length, **kwargs)
+        self.num_layers = checks.size("num_layers", num_layers)
+        self.num_heads = checks.size("num_heads", num_heads)
+        self.ff_dim = checks.size("ff_dim", ff_dim)
+        checks.divides("num_heads", num_heads, "`width`", width)
+        self.useful_steps = 1400 if width <= 64 else 5800
+        sizes = (num_layers, num_heads, ff_dim, dropout)
+        self.encoder = self._sublayer(TransformerStack, "encoder", *sizes)
+        self.decoder = self._sublayer(TransformerStack, "decoder", *sizes, decoder=True)
+        self.build()
+
+    def build(self, input_shape: Any = None) -> None:
+        if self.built:
+            return
+        shape = (None, None, self.width)
+        self.embedding.build(shape[:2])
+        self.encoder.build(shape)
+        self.decoder.build(shape, shape)
+
+    def call(self, inputs: tuple[Tensor, Tensor], training: bool | None = None) -> Tensor:
+        source, target = inputs
+        memory, memory_mask = self._read_source(source, training)
+        features = self.decoder(
+            self.embedding(target),
+            memory,
+            mask=ops.not_equal(target, PAD),
+            memory_mask=memory_mask,
+            training=training,
+        )
+        return self._logits(features)
+
+    def start(self, source: Tensor, max_length: int | Tensor) -> tuple[Any, Any]:
+        memory, mask = self._read_source(source, training=False)
+        batch = ops.shape(source)[0]
+        caches = [
+            block.init_cache(batch, max_length, memory, mask) for block in self.decoder.blocks
+        ]
+        return [cache.pop("memory") for cache in caches], caches
+
+    def step(self, ids: Tensor, memory: Any, state: Any, index: int | Tensor) -> tuple[Tensor, Any]:
+        caches = [{**cache, "memory": fixed} for cache, fixed in zip(state, memory, strict=True)]
+        features, caches = self.decoder.step(self.embedding(ids), caches, index)
+        for cache in caches:
+            del cache["memory"]
+        return self._logits(features), caches
+
+    def _read_source(self, source: Tensor, training: bool | None) -> tuple[Tensor, Tensor]:
+        mask = ops.not_equal(source, PAD)
+        return self.encoder(self.embedding(source), mask=mask, training=training), mask

@@ -1,0 +1,173 @@
+"""What the translators share: one embedding for both ends, batches, and search."""
+
+from typing import Any, ClassVar, Self
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attn.layers import checks
+from keras_attn.models.base import TextModel, check_not_empty, check_paired
+from keras_attn.models.search import Hypotheses, beam_search
+from keras_attn.models.training import TokenAccuracy, TokenCrossentropy
+from keras_attn.ops.masks import real_lengths
+from keras_attn.ops.tensors import Tensor, dtype_of, widen
+from keras_attn.text.batches import length_batches
+from keras_attn.text.inputs import as_strings
+from keras_attn.text.tokenizer import END, PAD, START, Tokenizer, as_tensor
+
+_SEARCH_TOKENS = 6000  # Source tokens times beams in one batch.
+_NARROW_TOKENS = 200
+_LARGE_PAIRS = 200_000
+
+
+class Translator(TextModel):
+    """`call` takes `(source ids, target ids so far)` and gives the next tokens' logits.
+
+    A source closes with the end token, and the target so far opens with the start token. A
+    subclass supplies `call`, and `start` and `step` for the search.
+    """
+
+    config_keys = (*TextModel.config_keys, "width", "dropout")
+    open_warmup_steps = 100
+    epoch_range = (3, 80)
+    sizes: ClassVar[dict[str, dict[str, Any]]]
+    """What `for_corpus` changes in the defaults for a "narrow" and for a "large" corpus."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, *, width: int, dropout: float, max_length: int, **kwargs: Any
+    ) -> None:
+        super().__init__(tokenizer, max_length, **kwargs)
+        self.width = checks.size("width", width)
+        self.dropout = checks.rate("dropout", dropout)
+        self.embedding = self._sublayer(
+            keras.layers.Embedding,
+            "embedding",
+            tokenizer.vocab_size,
+            width,
+            embeddings_initializer=keras.initializers.RandomNormal(stddev=width**-0.5),
+        )
+
+    @classmethod
+    def for_corpus(cls, sources: Any, targets: Any, **options: Any) -> Self:
+        """A model and its tokenizer, sized for a training corpus. `options` have the last word.
+
+        Targets that use few different tokens, such as dates or commands, get a small model.
+        """
+        sources, targets = as_strings(sources, "sources"), as_strings(targets, "targets")
+        tokenizer = Tokenizer.train(sources + targets)
+        sample = tokenizer.encode(targets[:: len(targets) // 10_000 + 1])
+        if len({token for ids in sample for token in ids}) < _NARROW_TOKENS:
+            options = {**cls.sizes["narrow"], **options}
+        elif len(targets) >= _LARGE_PAIRS:
+            options = {**cls.sizes["large"], **options}
+        return cls(tokenizer, **options)
+
+    def start(self, source: Tensor, max_length: int | Tensor) -> tuple[Any, Any]:
+        """Encode `(batch, steps)` ids, for up to `max_length` calls of `step`.
+
+        Returns:
+            The memory, which no step changes, and the first state: nests of batch-first tensors.
+        """
+        raise NotImplementedError
+
+    def step(self, ids: Tensor, memory: Any, state: Any, index: int | Tensor) -> tuple[Tensor, Any]:
+        """From the `(batch,)` target ids at `index`: the next tokens' logits and the new state."""
+        raise NotImplementedError
+
+    def dataset(
+        self, sources: Any, targets: Any, *, batch_tokens: int | None = None, shuffle: bool = True
+    ) -> Any:
+        """Batches of `((source, target so far), next tokens)`, grouped by length.
+
+        Args:
+            batch_tokens: The size of a batch in tokens of the longer side. The default, 1,800,
+                shrinks for a small corpus, so that an epoch still takes many steps.
+        """
+        sources, targets = as_strings(sources, "sources"), as_strings(targets, "targets")
+        check_paired(sources=sources, targets=targets)
+        check_not_empty("sources", sources)
+        source = _framed(self._encode(sources, "sources"), END, last=True)
+        target = self._encode(targets, "targets")
+        lengths = np.maximum(source.row_lengths(), target.row_lengths() + 1)
+        if batch_tokens is None:
+            batch_tokens = int(np.clip(lengths.sum() // 200, 256, 1800))
+        return length_batches(
+            ((source, _framed(target, START, last=False)), _framed(target, END, last=True)),
+            lengths,
+            max_rows=checks.size("batch_tokens", batch_tokens),
+            max_tokens=batch_tokens,
+            shuffle=shuffle,
+        )
+
+    def translate(
+        self,
+        texts: Any,
+        beam_size: int = 4,
+        length_penalty: float = 0.6,
+        *,
+        max_length: int | None = None,
+    ) -> list[str]:
+        """The translation of each text. The arguments are those of `search`."""
+        options = _search_options(beam_size, length_penalty, max_length)
+        source = _framed(self._encode(as_strings(texts), "texts"), END, last=True)
+        lengths = source.row_lengths().numpy()
+        budget = _SEARCH_TOKENS // beam_size
+        return as_strings(self._predict_rows(self._translate, source, lengths, budget, *options))
+
+    def search(
+        self,
+        source: Tensor,
+        beam_size: int = 4,
+        length_penalty: float = 0.6,
+        max_length: int | None = None,
+    ) -> Hypotheses:
+        """Beam search from `(batch, steps)` ids. Works inside a graph.
+
+        Args:
+            beam_size: The number of open hypotheses. 1 is greedy search.
+            length_penalty: α in `((5 + length) / 6)^α`, by which scores are divided.
+            max_length: The most tokens in a translation, before its end token. The default is
+                20 more than twice its source's. An empty source gives an empty translation.
+        """
+        _search_options(beam_size, length_penalty, max_length)
+        tokens = real_lengths(ops.not_equal(source, PAD)) - 1
+        limits = ops.where(tokens > 0, max_length or 2 * tokens + 20, 0) + 1
+        memory, state = self.start(source, ops.max(limits))
+        return beam_search(
+            self.step, memory, state, limits, beam_size=beam_size, length_penalty=length_penalty
+        )
+
+    def _translate(self, source: Tensor, *options: Any) -> Tensor:
+        return self.tokenizer.detokenize(self.search(source, *options).ids)
+
+    def _encode(self, texts: list[str], what: str) -> Any:
+        return self._cut(self.tokenizer.tokenize(as_tensor(texts)), what)
+
+    def _logits(self, features: Tensor) -> Tensor:
+        """Score `(..., width)` features against the embedding of every token."""
+        table = ops.cast(self.embedding.embeddings, dtype_of(features))
+        logits = ops.matmul(ops.reshape(features, (-1, self.width)), ops.transpose(table))
+        return widen(ops.reshape(logits, (*ops.shape(features)[:-1], table.shape[0])))
+
+    def _default_loss(self) -> Any:
+        return TokenCrossentropy(label_smoothing=0.1)
+
+    def _default_metrics(self) -> list[Any]:
+        return [TokenAccuracy()]
+
+
+def _search_options(beam_size: int, length_penalty: float, max_length: int | None) -> tuple:
+    return (
+        checks.size("beam_size", beam_size),
+        checks.non_negative("length_penalty", length_penalty),
+        checks.optional_size("max_length", max_length),
+    )
+
+
+def _framed(ids: Any, marker: int, *, last: bool) -> Any:
+    """Ragged rows with `marker` put last or first."""
+    import tensorflow as tf
+
+    column = tf.fill([ids.nrows(), 1], marker)
+    return tf.concat([ids, column] if last else [column, ids], axis=1)

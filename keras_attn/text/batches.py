@@ -1,0 +1,89 @@
+"""Batches of rows of similar length, so that little work goes into padding."""
+
+from typing import Any
+
+import numpy as np
+
+
+def length_batches(
+    rows: Any,
+    lengths: np.ndarray,
+    *,
+    max_rows: int,
+    max_tokens: int,
+    shuffle: bool,
+    jitter: float = 0.0,
+) -> Any:
+    """A `tf.data.Dataset` of known size that gives every row once an epoch.
+
+    Args:
+        rows: A nest of tensors with one entry for each row. Ragged ones are padded with zeros
+            on the right, to a size of at least 1.
+        lengths: What each row costs, in tokens.
+        max_rows: The most rows in a batch.
+        max_tokens: The most rows times longest length in a batch of several rows.
+        shuffle: Whether to make new batches, in a new order, for each epoch. This follows
+            `keras.utils.set_random_seed`. Otherwise batches go from short to long.
+        jitter: When shuffling, rows this share apart in length may change places, which mixes
+            batches better and may take them over `max_tokens` by as much.
+    """
+    import tensorflow as tf
+
+    bounds = tf.constant(_batch_bounds(np.sort(lengths), max_rows, max_tokens), tf.int32)
+    count = len(bounds) - 1
+    costs = tf.constant(lengths, tf.float32)
+
+    def epoch(order: Any, batch_numbers: Any) -> Any:
+        numbers = tf.data.Dataset.from_tensor_slices(batch_numbers)
+        return numbers.map(lambda number: order[bounds[number] : bounds[number + 1]])
+
+    def shuffled_epoch(seed: Any) -> Any:
+        noise = tf.random.stateless_uniform(tf.shape(costs), [seed, 0])
+        batch_numbers = tf.argsort(tf.random.stateless_uniform([count], [seed, 1]))
+        return epoch(tf.argsort(costs + noise * (1 + jitter * costs)), batch_numbers)
+
+    if shuffle:
+        seeds = tf.data.Dataset.random(rerandomize_each_iteration=True)
+        indices = seeds.take(1).flat_map(shuffled_epoch)
+    else:
+        indices = epoch(tf.constant(np.argsort(lengths, kind="stable")), tf.range(count))
+
+    takers = [_row_taker(part) for part in tf.nest.flatten(rows)]
+    batches = indices.map(lambda i: tf.nest.pack_sequence_as(rows, [take(i) for take in takers]))
+    return batches.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
+
+
+def _batch_bounds(ascending: np.ndarray, max_rows: int, max_tokens: int) -> list[int]:
+    bounds = [0]
+    while (start := bounds[-1]) < len(ascending):
+        window = ascending[start : start + max_rows]
+        padded_sizes = window * np.arange(1, len(window) + 1)
+        bounds.append(start + max(1, int(np.searchsorted(padded_sizes, max_tokens, "right"))))
+    return bounds
+
+
+def _row_taker(part: Any) -> Any:
+    """A function from row numbers to a dense batch.
+
+    `tf.gather` on a ragged tensor checks all its rows on every call, so an epoch would take
+    time quadratic in the corpus.
+    """
+    import tensorflow as tf
+
+    if not isinstance(part, tf.RaggedTensor):
+        dense = tf.convert_to_tensor(part)
+        return lambda indices: tf.gather(dense, indices)
+
+    # One more entry at each level, an empty row or a zero, is where padding points.
+    levels = [tf.concat([splits, splits[-1:]], 0) for splits in part.nested_row_splits]
+    values = tf.pad(part.flat_values, [[0, 1]])
+
+    def take(indices: Any) -> Any:
+        for splits in levels:
+            starts = tf.gather(splits, indices)[..., None]
+            lengths = tf.gather(splits, indices + 1)[..., None] - starts
+            offsets = tf.range(tf.maximum(tf.reduce_max(lengths), 1))
+            indices = tf.where(offsets < lengths, starts + offsets, splits[-1])
+        return tf.gather(values, indices)
+
+    return take

@@ -1,0 +1,186 @@
+"""A SentencePiece tokenizer: trained by `sentencepiece`, run in the graph by tensorflow-text."""
+
+import base64
+import functools
+import io
+import math
+import random
+from typing import Any
+
+import keras
+
+from keras_attn.text.inputs import as_strings
+
+PAD, UNKNOWN, START, END = range(4)
+
+_RESERVED = 4 + 256  # The ids above, and one for each byte.
+_LARGEST_DEFAULT = 32_000
+_COVERAGE = 0.9999  # Rarer characters are spelled in bytes.
+_SAMPLE_CHARACTERS = 10_000_000  # More text costs time and memory, and changes little.
+_LINE_CHARACTERS = 1_000  # SentencePiece skips longer lines than 4,192 bytes.
+
+
+@keras.saving.register_keras_serializable(package="keras_attn")
+class Tokenizer:
+    """Text to ids and back, in any script. Make one with `Tokenizer.train`.
+
+    Text is brought to Unicode's composed form (NFC) and otherwise comes back as it went in: a
+    character that training never saw is spelled in bytes. The one exception is `▁`, which is
+    SentencePiece's sign for a space. Id 0 is padding.
+
+    Args:
+        model: A serialised SentencePiece model whose ids 0 to 3 are pad, unknown, start and end.
+        lowercase: Whether to lower-case text first.
+    """
+
+    def __init__(self, model: bytes, *, lowercase: bool = False) -> None:
+        import sentencepiece
+
+        if not isinstance(model, bytes):
+            raise ValueError(
+                "`model` must be the bytes of a SentencePiece model. To learn one from texts, "
+                f"call `Tokenizer.train(texts)`. Received: a {type(model).__name__}"
+            )
+        processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        special = (processor.pad_id(), processor.unk_id(), processor.bos_id(), processor.eos_id())
+        if special != (PAD, UNKNOWN, START, END):
+            raise ValueError(
+                "`model` must be trained with pad_id=0, unk_id=1, bos_id=2 and eos_id=3. "
+                f"Received: a model with {special}"
+            )
+        self.model = model
+        self.lowercase = lowercase
+        self.vocab_size: int = processor.vocab_size()
+
+    @classmethod
+    def train(
+        cls, texts: Any, *, vocab_size: int | None = None, lowercase: bool = False
+    ) -> "Tokenizer":
+        """Learn byte-pair pieces. The same texts always give the same tokenizer.
+
+        Args:
+            texts: A list, array, column or dataset of strings.
+            vocab_size: The most ids to use. By default it grows with the amount of text and the
+                number of different characters.
+            lowercase: Whether to ignore case, which helps a classifier on a small corpus.
+        """
+        import sentencepiece
+
+        lines = _training_lines(as_strings(texts), lowercase)
+        if not lines:
+            raise ValueError("`texts` holds no text to learn from: it is empty, or all blank.")
+        alphabet = _alphabet_size(lines)
+        if vocab_size is None:
+            merges = round(2 * math.sqrt(sum(map(len, lines))))
+            vocab_size = _RESERVED + alphabet + min(max(merges, 100), _LARGEST_DEFAULT)
+        elif vocab_size < _RESERVED + alphabet:
+            raise ValueError(
+                f"`vocab_size` must be at least {_RESERVED + alphabet}: {_RESERVED} ids are for "
+                f"bytes and markers, and {alphabet} for the characters of these texts. "
+                f"Received: vocab_size={vocab_size}"
+            )
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,
+            character_coverage=_COVERAGE,
+            byte_fallback=True,
+            split_digits=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            add_dummy_prefix=False,  # It would cost a text its own leading spaces.
+            pad_id=PAD,
+            unk_id=UNKNOWN,
+            bos_id=START,
+            eos_id=END,
+            minloglevel=2,
+        )
+        return cls(model.getvalue(), lowercase=lowercase)
+
+    def tokenize(self, text: Any) -> Any:
+        """A string tensor to ragged int32 ids with one more axis. Works inside a graph."""
+        return self._pieces.tokenize(_normalize(text, self.lowercase))
+
+    def detokenize(self, ids: Any) -> Any:
+        """`(batch, steps)` ids, dense or ragged, to strings, less padding, start and end."""
+        import tensorflow as tf
+
+        return tf.strings.regex_replace(self._pieces.detokenize(ids), "^ ", "", False)
+
+    def encode(self, texts: Any) -> list[list[int]]:
+        """The ids of each text."""
+        return self.tokenize(as_tensor(as_strings(texts))).to_list()
+
+    def decode(self, ids: list[list[int]]) -> list[str]:
+        """The text of each list of ids."""
+        import tensorflow as tf
+
+        return as_strings(self.detokenize(tf.ragged.constant(ids, "int32", ragged_rank=1)))
+
+    def get_config(self) -> dict[str, Any]:
+        return {"model": base64.b64encode(self.model).decode(), "lowercase": self.lowercase}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Tokenizer":
+        return cls(base64.b64decode(config["model"]), lowercase=config["lowercase"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_pieces"}
+
+    @functools.cached_property
+    def _pieces(self) -> Any:
+        import tensorflow as tf
+
+        with tf.init_scope():  # The resource must outlive the graph that first asks for it.
+            return _tensorflow_text().SentencepieceTokenizer(self.model)
+
+
+def as_tensor(texts: list[str]) -> Any:
+    """Strings as a tensor. A lone surrogate, which UTF-8 cannot hold, becomes `?`."""
+    import tensorflow as tf
+
+    return tf.constant([text.encode(errors="replace") for text in texts], tf.string)
+
+
+def _tensorflow_text() -> Any:
+    try:
+        import tensorflow_text
+    except ImportError as error:
+        raise ImportError(
+            "The tokenizer and the text models need tensorflow-text, which has wheels only for "
+            "Linux and for Macs with Apple silicon. The layers work without it."
+        ) from error
+    return tensorflow_text
+
+
+def _normalize(text: Any, lowercase: bool) -> Any:
+    import tensorflow as tf
+
+    if lowercase:
+        text = tf.strings.lower(text, encoding="utf-8")
+    text = _tensorflow_text().normalize_utf8(text, "NFC")
+    # With a space before it, the first word gets the same pieces as anywhere else.
+    return tf.where(text == "", text, " " + text)
+
+
+def _training_lines(texts: list[str], lowercase: bool) -> list[str]:
+    """A fixed sample of the texts, normalised, in lines that SentencePiece will not skip."""
+    lines = [
+        line[start : start + _LINE_CHARACTERS]
+        for text in texts
+        for line in text.split("\n")
+        if line.strip()
+        for start in range(0, len(line), _LINE_CHARACTERS)
+    ]
+    characters = sum(map(len, lines))
+    if characters > _SAMPLE_CHARACTERS:
+        lines = random.Random(0).sample(lines, len(lines) * _SAMPLE_CHARACTERS // characters)
+    return as_strings(_normalize(as_tensor(lines), lowercase))
+
+
+def _alphabet_size(lines: list[str]) -> int:
+    """At least as many characters as SentencePiece will give a piece of their own."""
+    return len({" ", *"".join(lines)})
