@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from keras_attn.text.readers import read_labelled
+from keras_attn import TextClassifier, Tokenizer, read_labelled
 from keras_attn.text.splits import Split, split_validation
 
 # A stage prepares what it needs from the rows and a scratch folder, and returns the work to time.
@@ -37,11 +37,18 @@ def read_json_lines(rows: Split, folder: Path) -> Callable[[], object]:
     return lambda: read_labelled(path)
 
 
+def batch_one_epoch(rows: Split, folder: Path) -> Callable[[], object]:
+    model = TextClassifier.for_corpus(*(column[:5000] for column in rows))
+    return lambda: sum(1 for _ in model.dataset(*rows))
+
+
 STAGES: dict[str, Stage] = {
     "read CSV": read_csv,
     "read TSV": lambda rows, folder: read_csv(rows, folder, "\t"),
     "read JSON Lines": read_json_lines,
     "split off validation": lambda rows, _: lambda: split_validation(rows, keep_classes=True),
+    "train the tokenizer": lambda rows, _: lambda: Tokenizer.train(rows.inputs),
+    "tokenize, and batch one epoch": batch_one_epoch,
 }
 
 

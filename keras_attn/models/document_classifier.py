@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -29,11 +30,17 @@ class DocumentClassifier(WholeTextClassifier):
         units, encoder: As in `HierarchicalAttention`.
         dropout: The rate on the embedding and on the document's vector.
         token_dropout: The share of whole tokens blanked in training.
+        sentence_dropout: The share of sentences left out in training, which also saves their time.
         sentence_length: A sentence of more tokens goes on as a new sentence.
         max_length: Documents are cut to this many sentences, with a warning.
     """
 
-    config_keys = (*WholeTextClassifier.config_keys, "encoder", "sentence_length")
+    config_keys = (
+        *WholeTextClassifier.config_keys,
+        "encoder",
+        "sentence_dropout",
+        "sentence_length",
+    )
 
     def __init__(
         self,
@@ -45,6 +52,7 @@ class DocumentClassifier(WholeTextClassifier):
         encoder: str | None = "gru",
         dropout: float = 0.4,
         token_dropout: float = 0.3,
+        sentence_dropout: float = 0.5,
         sentence_length: int = 40,
         max_length: int = 256,
         **kwargs: Any,
@@ -61,6 +69,8 @@ class DocumentClassifier(WholeTextClassifier):
         )
         self.encoder = encoder
         self.sentence_length = checks.size("sentence_length", sentence_length)
+        self.sentence_dropout = checks.rate("sentence_dropout", sentence_dropout)
+        self.seed_generator = keras.random.SeedGenerator()
         self.hierarchy = self._sublayer(HierarchicalAttention, "hierarchy", units, encoder=encoder)
         self.build()
 
@@ -73,8 +83,16 @@ class DocumentClassifier(WholeTextClassifier):
 
     def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
         mask = ops.not_equal(ids, PAD)
+        if training and self.sentence_dropout:
+            mask = ops.logical_and(mask, self._sample_sentences(ops.any(mask, axis=-1))[..., None])
         document = self.hierarchy(self._embed(ids, training), mask=mask, training=training)
         return self._decide(document, training)
+
+    def _sample_sentences(self, real: Tensor) -> Tensor:
+        """Which sentences to keep. A document that has any keeps at least one."""
+        noise = keras.random.uniform(ops.shape(real), seed=self.seed_generator)
+        highest = ops.max(ops.where(real, noise, 0.0), axis=1, keepdims=True)
+        return noise >= ops.minimum(highest, self.sentence_dropout)
 
     def _encode(self, texts: Any) -> tuple[Any, np.ndarray]:
         ids = self.tokenizer.tokenize(split_sentences(as_tensor(as_strings(texts))))

@@ -90,7 +90,9 @@ class Reinforce(keras.Model):
         baseline = ops.cast(self.baseline, dtype_of(losses))
         terms = (losses - baseline) * log_chosen - self.entropy * entropy
         self.baseline.assign(BASELINE_DECAY * baseline + (1 - BASELINE_DECAY) * ops.mean(losses))
-        surrogate = ops.cast(_Mean(dtype=dtype_of(terms))(terms, terms), dtype_of(loss))
+        surrogate = ops.cast(
+            _Mean("surrogate", dtype=dtype_of(terms))(terms, terms), dtype_of(loss)
+        )
         return loss + (surrogate - ops.stop_gradient(surrogate))
 
     def get_config(self) -> dict[str, Any]:

@@ -1,0 +1,110 @@
+"""Train each model through its example script, with and without attention, and print its scores.
+
+Without attention, the weights that make the scores are held at zero. Every key then weighs the
+same, so the model reads a plain mean, and all else about it and its training is unchanged.
+
+Run: python benchmarks/quality.py [NAME ...]
+"""
+
+import argparse
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+PLAIN = "-plain"  # After a name: the same run without attention.
+
+RUNS = {
+    "docstrings": "classify.py",
+    "dates": "translate.py",
+    "banking77": "classify.py --data banking77",
+    "banking77-structured": "classify.py --data banking77 --model structured",
+    "banking77-multidim": "classify.py --data banking77 --model multidim",
+    "banking77-transformer": "classify.py --data banking77 --model transformer",
+    "trec": "classify.py --data trec",
+    "waimai": "classify.py --data waimai",
+    "polarity": "classify.py --data polarity --model hierarchical",
+    "semeval14": "aspect.py --data semeval14",
+    "multi30k": "translate.py --data multi30k",
+    "multi30k-bahdanau": "translate.py --data multi30k --model bahdanau",
+    "multi30k-luong": "translate.py --data multi30k --model luong",
+    "multi30k-local": "translate.py --data multi30k --model local",
+    "tatoeba": "translate.py --data tatoeba",
+    "digits": "caption.py",
+    "digits-straight-through": "caption.py --attention straight_through",
+    "digits-reinforce": "caption.py --attention reinforce",
+}
+COMPARED = ("banking77", "polarity", "semeval14", "multi30k-bahdanau", "multi30k-luong", "digits")
+NAMES = [*RUNS, *(name + PLAIN for name in COMPARED)]
+SCORE_LINE = re.compile(r"^(?:accuracy|BLEU|exactly right|weight on .*) [\d.]+$", re.MULTILINE)
+
+
+def hold_scores_at_zero(layer: Any) -> None:
+    """Make every attention under `layer` uniform, for good."""
+    import keras
+
+    from keras_attn.layers.pooling import LearnedQueryAttention
+    from keras_attn.layers.scores import Score
+
+    if isinstance(layer, Score | LearnedQueryAttention):
+        layer.set_weights([0 * weight for weight in layer.get_weights()])
+        layer.trainable = False
+    parts = layer.layers if isinstance(layer, keras.Model) else vars(layer).values()
+    for part in parts:
+        for child in part if isinstance(part, list) else [part]:
+            if isinstance(child, keras.Layer):
+                hold_scores_at_zero(child)
+
+
+def run_example(name: str, out: Path, seed: int) -> None:
+    """Run one example in this process."""
+    script, *flags = RUNS[name.removesuffix(PLAIN)].split()
+    sys.argv = [script, *flags, "--out", str(out), "--seed", str(seed)]
+    main = runpy.run_path(str(EXAMPLES / script))["main"]  # It sets TensorFlow up, so it is first.
+    import keras
+
+    compile_model = keras.Model.compile
+
+    def compile_plain(model: keras.Model, *args: Any, **kwargs: Any) -> None:
+        hold_scores_at_zero(model)
+        compile_model(model, *args, **kwargs)
+
+    with mock.patch.object(
+        keras.Model, "compile", compile_plain if name.endswith(PLAIN) else compile_model
+    ):
+        main()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(NAMES)}")
+    parser.add_argument("--out", type=Path, default=Path("runs", "quality"), metavar="DIR")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--in-process", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(NAMES):
+        parser.error(f"there is no run named {unknown.pop()}. Choose from {', '.join(NAMES)}")
+    if args.in_process:
+        return run_example(args.names[0], args.out, args.seed)
+
+    print("| run | epochs | scores |\n|---|---|---|")
+    for name in args.names or NAMES:
+        out = args.out / name
+        out.mkdir(parents=True, exist_ok=True)
+        log = out / "log.txt"
+        options = [name, "--in-process", "--out", str(out), "--seed", str(args.seed)]
+        with log.open("w") as file:
+            run = subprocess.run([sys.executable, __file__, *options], stdout=file, stderr=file)
+        if run.returncode:
+            sys.exit(f"{name} failed. Its output is in {log}")
+        text = log.read_text(errors="replace")
+        epochs = len(re.findall(r"^Epoch \d+/", text, re.MULTILINE))
+        print(f"| {name} | {epochs} | {', '.join(SCORE_LINE.findall(text))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

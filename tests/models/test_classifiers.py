@@ -1,0 +1,160 @@
+import itertools
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+from keras_attn import AspectClassifier, DocumentClassifier, TextClassifier, Tokenizer
+from keras_attn.models.aspect_classifier import weigh_by_location
+
+CLUES = {"café": "drink", "饺子": "food", "bus": "travel"}
+FRAMES = ["{}", "where is the {} today", "we waited. then came the {}! good", "我想要{}。谢谢"]
+TEXTS = [frame.format(clue) for frame in FRAMES for clue in CLUES]
+LABELS = [*CLUES.values()] * len(FRAMES)
+SMALL = {"width": 16, "units": 8, "dropout": 0.1, "token_dropout": 0.05}
+MODELS = {
+    **{
+        name: (TextClassifier, {"architecture": name})
+        for name in ("lstm", "structured", "multidim", "transformer")
+    },
+    "hierarchical": (DocumentClassifier, {}),
+}
+
+
+def make(name="lstm", **options):
+    keras.utils.set_random_seed(0)
+    kind, choice = MODELS[name]
+    return kind.for_corpus(TEXTS, LABELS, **SMALL, **choice, **options)
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def trained(request):
+    model = make(request.param)
+    model.compile()
+    model.fit(model.dataset(TEXTS * 200, LABELS * 200, batch_size=12), verbose=0, shuffle=False)
+    return model
+
+
+def test_it_learns_english_and_chinese_and_answers_in_input_order(trained):
+    assert trained.classify(TEXTS) == LABELS
+
+
+def test_a_text_does_not_depend_on_its_batch(trained):
+    texts = ["", TEXTS[3], "😀 שלום", TEXTS[6] * 9]
+    together = trained.probabilities(texts)
+    alone = np.concatenate([trained.probabilities([text]) for text in texts])
+    np.testing.assert_allclose(together, alone, atol=1e-5)
+    np.testing.assert_allclose(together.sum(axis=1), 1, atol=1e-5)
+
+
+def test_case_spacing_and_the_form_of_accents_make_no_difference(trained):
+    plain, other = trained.probabilities(["the café", "  THE\u00a0 CAFE\u0301 "])
+    np.testing.assert_allclose(plain, other, atol=1e-6)
+
+
+def test_texts_come_in_any_container(trained):
+    texts, labels = TEXTS[:3], LABELS[:3]
+    containers = (tuple, np.array, pd.Series, tf.constant, tf.data.Dataset.from_tensor_slices)
+    assert [trained.classify(container(texts)) for container in containers] == [labels] * 5
+    assert trained.classify("bus") == ["travel"]
+    assert trained.classify([]) == []
+
+
+def test_the_structured_penalty_is_in_the_loss():
+    model = make("structured")
+    model.compile()
+    # A one-token text gives four equal hops, so A Aᵀ is all ones: twelve are off the diagonal.
+    ids, label = np.array([[270]]), np.array([1])
+    plain = -np.log(model(ids)[0, 1])
+    assert model.test_on_batch(ids, label)[0] == pytest.approx(plain + 0.01 * 12, rel=1e-5)
+
+
+def test_integer_labels_become_names():
+    model = TextClassifier(Tokenizer.train(TEXTS), labels=[7, 3], **SMALL)
+    ((_, numbers),) = model.dataset(["bus", "the bus"], np.array([3, 7]), shuffle=False)
+    assert (model.labels, numbers.numpy().tolist()) == (["7", "3"], [1, 0])
+
+
+def test_long_texts_are_cut_with_a_warning_that_counts_them():
+    model = make(max_length=2)
+    with pytest.warns(UserWarning, match="1 of 2 texts are cut to 2 tokens"):
+        cut, short = model.probabilities(["the bus the café", "the bus"])
+    np.testing.assert_allclose(cut, short, atol=1e-6)
+
+
+def test_a_document_is_split_wrapped_and_cut():
+    model = make("hierarchical", sentence_length=2, max_length=3)
+    the, bus = model.tokenizer.encode("the bus")[0]
+    with pytest.warns(UserWarning, match="1 of 1 texts are cut to 3 sentences; the longest has 4"):
+        ((ids, _),) = model.dataset("the bus the\nbus\nthe", "travel")
+    assert ids.numpy().tolist() == [[[the, bus], [the, 0], [bus, 0]]]
+
+
+def test_a_small_corpus_gets_more_epochs_than_a_large_one():
+    model = make()
+    assert model.suggest_epochs(range(10)) > model.suggest_epochs(range(100_000)) >= 1
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda model: model.dataset(["a"], ["taxi"]), r"lacks, such as \['taxi'\]"),
+        (lambda model: model.dataset(["a", "b"], ["food"]), "2 texts and 1 labels"),
+        (lambda model: model.dataset([], []), "`texts` is empty"),
+        (lambda model: model.classify(["a", None]), r"texts\[1\] is missing"),
+        (lambda model: TextClassifier(model.tokenizer, ["only"]), "two or more classes"),
+        (lambda model: TextClassifier(model.tokenizer, LABELS), r"sorted\(set\(labels\)\)"),
+        (lambda model: TextClassifier(model.tokenizer, [0, 1], architecture="cnn"), "one of"),
+    ],
+)
+def test_wrong_input_is_refused(misuse, message):
+    with pytest.raises(ValueError, match=message):
+        misuse(make())
+
+
+def test_memory_is_weighted_by_distance_to_the_aspect():
+    # Five real tokens after one of padding; the aspect is the third and fourth of them.
+    mask, in_aspect = np.array([[[0, 1, 1, 1, 1, 1]], [[0, 0, 0, 1, 1, 0]]], bool)
+    memory = weigh_by_location(np.full((1, 6, 1), 10, "float32"), mask, in_aspect)
+    expected = [[6, -0.4], [8, -0.2], [10, 0], [10, 0], [8, 0.2]]
+    np.testing.assert_allclose(memory[0, 1:], expected, atol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def aspect_model():
+    rows = [
+        (f"the {things[0]} was {words[0]} but the {things[1]} was {words[1]}", thing, word)
+        for things in itertools.permutations(["food", "price", "rice"], 2)
+        for words in itertools.product(["good", "bad"], repeat=2)
+        for thing, word in zip(things, words, strict=True)
+    ]
+    columns = [list(column) * 100 for column in zip(*rows, strict=True)]
+    keras.utils.set_random_seed(0)
+    model = AspectClassifier.for_corpus(*columns, **SMALL, max_length=9)
+    model.compile()
+    model.fit(model.dataset(*columns, batch_size=16), verbose=0, shuffle=False)
+    return model
+
+
+def test_one_sentence_with_two_aspects_gets_two_answers(aspect_model):
+    sentence = "the price was bad but the rice was good"
+    assert aspect_model.classify([sentence] * 2, ["price", "rice"]) == ["bad", "good"]
+
+
+def test_a_mark_means_the_same_as_a_mention(aspect_model):
+    texts = ["the $T$ was bad", "the Food was bad", "", "no aspect"]
+    marked, mentioned, *odd = aspect_model.probabilities(texts, ["food", "food", "", ""])
+    np.testing.assert_allclose(marked, mentioned, atol=1e-6)
+    assert np.isfinite(odd).all()
+    with pytest.raises(ValueError, match="does not hold its aspect"):
+        aspect_model.classify("the food was bad", "wine")
+
+
+def test_a_long_text_is_cut_around_its_aspect(aspect_model):
+    text = "the " * 30 + "food" + " was" * 30
+    with pytest.warns(UserWarning, match="cut to 9 tokens"):
+        (((ids, in_aspect), _),) = aspect_model.dataset(text, "food", "good")
+    assert aspect_model.tokenizer.decode(ids.numpy().tolist()) == ["the " * 4 + "food" + " was" * 4]
+    assert in_aspect.numpy().tolist() == [[0, 0, 0, 0, 1, 0, 0, 0, 0]]
