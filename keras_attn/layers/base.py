@@ -1,7 +1,7 @@
 """What every layer shares: config, symbolic calls, seeds, and the way into the core."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import keras
 from keras import ops
@@ -10,12 +10,14 @@ from keras_attn.layers import checks
 from keras_attn.layers.masking import first_given
 from keras_attn.ops import xla
 from keras_attn.ops.attention import Attended, Operands, Recipe
-from keras_attn.ops.tensors import Tensor
+from keras_attn.ops.tensors import Shape, Tensor
 
 register = keras.saving.register_keras_serializable(package="keras_attn")
 
 SEQUENCE = "batch, steps, width"
 STEP = "batch, width"
+
+ConfigKeys: TypeAlias = tuple[str, ...]
 
 
 class MaskedLayer(keras.Layer):
@@ -26,7 +28,7 @@ class MaskedLayer(keras.Layer):
         keeps_mask: Whether the first input's mask goes on with the first output.
     """
 
-    config_keys: ClassVar[tuple[str, ...]] = ()
+    config_keys: ClassVar[ConfigKeys] = ()
     keeps_mask: ClassVar[bool] = True
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None = None) -> Tensor | None:
@@ -68,10 +70,14 @@ class MaskedLayer(keras.Layer):
             )
 
     def _kernel(self, name: str, *shape: int) -> keras.Variable:
-        return self.add_weight(name=name, shape=shape, initializer="glorot_uniform")
+        return self._weight(name, shape, "glorot_uniform")
 
     def _bias(self, name: str, width: int) -> keras.Variable:
-        return self.add_weight(name=name, shape=(width,), initializer="zeros")
+        return self._weight(name, (width,), "zeros")
+
+    def _weight(self, name: str, shape: Shape, initializer: Any) -> keras.Variable:
+        # Each use casts for itself: Keras's autocast would round in `call` but not in `attend`.
+        return self.add_weight(name=name, shape=shape, initializer=initializer, autocast=False)
 
 
 class AttentionLayer(MaskedLayer):
@@ -84,7 +90,7 @@ class AttentionLayer(MaskedLayer):
             a CPU where it is faster; it never does in an export.
     """
 
-    config_keys = ("dropout", "seed", "jit_compile")
+    config_keys: ClassVar[ConfigKeys] = ("dropout", "seed", "jit_compile")
     samples: ClassVar[bool] = False
     """Whether the layer draws random numbers even without dropout."""
 
@@ -98,10 +104,10 @@ class AttentionLayer(MaskedLayer):
     ) -> None:
         super().__init__(**kwargs)
         self.dropout = checks.rate("dropout", dropout)
-        self.seed = seed
+        self.seed = checks.seed(seed)
         self.jit_compile = checks.option("jit_compile", jit_compile, ("auto", True, False))
         random = self.dropout or self.samples
-        self.seed_generator = keras.random.SeedGenerator(seed) if random else None
+        self.seed_generator = keras.random.SeedGenerator(self.seed) if random else None
 
     def _draw_seed(self, training: bool | None) -> Tensor | None:
         return self.seed_generator.next() if training and self.seed_generator else None

@@ -21,16 +21,20 @@ def optional_size(name: str, value: Any) -> int | None:
     return None if value is None else size(name, value)
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def non_negative(name: str, value: Any, below: float = float("inf")) -> float:
     """A number from 0 up to, but not including, `below`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value < below:
+    if not (_is_number(value) and 0 <= value < below):
         raise ValueError(f"`{name}` must be a number in [0, {below}). Received: {name}={value!r}")
     return float(value)
 
 
 def positive(name: str, value: Any) -> float:
     """A number above 0."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not value > 0:
+    if not (_is_number(value) and value > 0):
         raise ValueError(f"`{name}` must be a number above 0. Received: {name}={value!r}")
     return float(value)
 
@@ -38,6 +42,13 @@ def positive(name: str, value: Any) -> float:
 def rate(name: str, value: Any) -> float:
     """A dropout rate."""
     return non_negative(name, value, below=1)
+
+
+def seed(value: Any) -> int | None:
+    """None, or a whole number."""
+    if value is not None and not isinstance(value, numbers.Integral):
+        raise ValueError(f"`seed` must be an integer or None. Received: seed={value!r}")
+    return None if value is None else int(value)
 
 
 def option(name: str, value: Any, choices: Collection[Any]) -> Any:
@@ -163,16 +174,19 @@ def attention_mask(mask: Any, wanted: Shape, one_step: bool = False) -> Tensor |
     return mask
 
 
-def position(name: str, value: Any, x: Tensor) -> Any:
-    """An index of 0 or more: one for the whole batch, or one for each row of `x`."""
-    if hasattr(value, "dtype"):
+def position(name: str, value: Any, x: Tensor | None = None) -> Any:
+    """An index of 0 or more: one for the whole batch or, given `x`, one for each of its rows."""
+    if isinstance(value, numbers.Integral):
+        valid = int(value) >= 0
+    elif hasattr(value, "dtype"):
         shape = tuple(value.shape)
-        valid = "int" in dtype_of(value) and (not shape or fits(shape, tuple(x.shape)[:1]))
+        by_row = x is not None and fits(shape, tuple(x.shape)[:1])
+        valid = "int" in dtype_of(value) and (not shape or by_row)
     else:
-        valid = isinstance(value, int) and value >= 0
+        valid = False
     if not valid:
         raise ValueError(
-            f"`{name}` must be an integer of at least 0, or an integer tensor of shape () or "
-            f"(batch,). Received: {name}={value!r}"
+            f"`{name}` must be an integer of at least 0, or an integer tensor of shape ()"
+            f"{'' if x is None else ' or (batch,)'}. Received: {name}={value!r}"
         )
     return value

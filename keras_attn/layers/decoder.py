@@ -19,7 +19,7 @@ from keras_attn.ops.masks import (
     real_positions,
     zero_masked,
 )
-from keras_attn.ops.tensors import Shape, Tensor, linear, widen
+from keras_attn.ops.tensors import Shape, Tensor, at_least_one, linear, widen
 
 State = list[Tensor]
 
@@ -96,6 +96,11 @@ class AttentionDecoder(MaskedLayer):
             self.cell.build((None, self.cell_input_width))
         if not self.attention.built:
             self.attention.build(self._query_shape(), memory_shape)
+        if self.attention.query_width != self._query_shape()[-1]:
+            raise ValueError(
+                f"`attention` was built for queries of width {self.attention.query_width}, but "
+                f"the cell's are {self._query_shape()[-1]} wide. Pass a new attention layer."
+            )
 
     def call(
         self,
@@ -160,6 +165,8 @@ class AttentionDecoder(MaskedLayer):
         """One step of inference on a `(batch, width)` input: the output and the new state."""
         self._require_built("step")
         x = self._as_input("x", x, self.width, STEP)
+        checks.same_axes("x", x.shape[:1], "prepared", prepared.value.shape[:1], "batch size")
+        checks.same_axes("x", x.shape[:1], "state", state[0].shape[:1], "batch size")
         reading, state = self._step(x, state, prepared, position, training=False)
         return reading.output, state
 
@@ -202,6 +209,7 @@ class AttentionDecoder(MaskedLayer):
     ) -> tuple[State, dict[str, Tensor]]:
         """Run every step. Returns the last state and the fields of `Reading`, time-major."""
         batch, steps, _ = ops.shape(inputs)
+        inputs, mask = at_least_one(inputs), at_least_one(mask)
         seed = self.attention._draw_seed(training)
 
         def step(state: State, now: tuple[Tensor, ...]) -> tuple[State, dict[str, Tensor]]:
@@ -220,9 +228,11 @@ class AttentionDecoder(MaskedLayer):
             return state, {name: x for name, x in reading._asdict().items() if x is not None}
 
         rows = (inputs, mask, start + real_positions(mask))
-        time_major = (*(ops.moveaxis(x, 1, 0) for x in rows), ops.arange(steps, dtype="int32"))
+        indices = ops.arange(ops.shape(inputs)[1], dtype="int32")
+        time_major = (*(ops.moveaxis(x, 1, 0) for x in rows), indices)
         with cells.fixed_dropout(self.cell, batch, self.cell_input_width, training):
-            return backend.scan(step, state, time_major)
+            state, stacked = backend.scan(step, state, time_major)
+        return state, {name: x[:steps] for name, x in stacked.items()}
 
     def _step(
         self,

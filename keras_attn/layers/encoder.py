@@ -8,7 +8,7 @@ from keras import ops
 from keras_attn.layers.base import MaskedLayer
 from keras_attn.ops import backend
 from keras_attn.ops.masks import clear_masked, real_lengths, real_positions, zero_masked
-from keras_attn.ops.tensors import Shape, Tensor
+from keras_attn.ops.tensors import Shape, Tensor, at_least_one
 
 RNNS = {"gru": keras.layers.GRU, "lstm": keras.layers.LSTM}
 
@@ -27,7 +27,17 @@ class BidirectionalEncoder(MaskedLayer):
     def call(
         self, inputs: Tensor, mask: Tensor | None = None, training: bool | None = None
     ) -> Tensor:
+        batch, steps, _ = ops.shape(inputs)
         inputs = clear_masked(inputs, mask)
+        for axis in (0, 1):  # Keras's RNNs fail on no rows and on no steps.
+            inputs = at_least_one(inputs, axis)
+            mask = None if mask is None else at_least_one(mask, axis)
+        return self._encode(inputs, mask, training)[:batch, :steps]
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return self.rnn.compute_output_shape(inputs_shape)
+
+    def _encode(self, inputs: Tensor, mask: Tensor | None, training: bool | None) -> Tensor:
         if mask is None or not backend.gpu_visible():
             return self.rnn(inputs, mask=mask, training=training)
 
@@ -38,9 +48,6 @@ class BidirectionalEncoder(MaskedLayer):
         packed = _take_steps(inputs, ops.argsort(places, axis=1))
         encoded = self.rnn(packed, mask=packed_mask, training=training)
         return zero_masked(_take_steps(encoded, places), mask)
-
-    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
-        return self.rnn.compute_output_shape(inputs_shape)
 
 
 def _take_steps(x: Tensor, indices: Tensor) -> Tensor:

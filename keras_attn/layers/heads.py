@@ -1,12 +1,12 @@
 """What multi-head self-attention and cross-attention share."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from keras import ops
 
 from keras_attn.layers import checks
-from keras_attn.layers.base import AttentionLayer
+from keras_attn.layers.base import AttentionLayer, ConfigKeys
 from keras_attn.ops.attention import Attended
 from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.tensors import Tensor, linear, merge_heads, split_heads
@@ -15,7 +15,12 @@ from keras_attn.ops.tensors import Tensor, linear, merge_heads, split_heads
 class MultiHeadLayer(AttentionLayer):
     """The sizes of the heads, the scaling of queries, and the output projection."""
 
-    config_keys = (*AttentionLayer.config_keys, "num_heads", "key_dim", "num_key_value_heads")
+    config_keys: ClassVar[ConfigKeys] = (
+        *AttentionLayer.config_keys,
+        "num_heads",
+        "key_dim",
+        "num_key_value_heads",
+    )
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from keras_attn.layers.base import AttentionLayer, MaskedLayer, child_seed, regi
 from keras_attn.layers.encoder import RNNS, BidirectionalEncoder
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.ops import backend
-from keras_attn.ops.masks import real_positions, zero_masked
+from keras_attn.ops.masks import non_empty, real_positions, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor
 
 DOCUMENT = "batch, sentences, words, width"
@@ -75,13 +75,13 @@ class HierarchicalAttention(MaskedLayer):
         self.units = checks.size("units", units)
         self.encoder = checks.option("encoder", encoder, (*RNNS, None))
         self.dropout = checks.rate("dropout", dropout)
-        self.seed = seed
+        self.seed = checks.seed(seed)
         self.jit_compile = jit_compile
 
         def level(name: str, index: int) -> _Level:
             pooling = {
                 "dropout": dropout,
-                "seed": child_seed(seed, index),
+                "seed": child_seed(self.seed, index),
                 "jit_compile": jit_compile,
             }
             return _Level(encoder, self.units, pooling, dtype=self.dtype_policy, name=name)
@@ -106,14 +106,13 @@ class HierarchicalAttention(MaskedLayer):
         inputs = self._as_input("inputs", inputs, self.width, DOCUMENT)
         mask = self._inputs_mask(inputs, mask, inputs_mask)
         batch, sentences, words, width = ops.shape(inputs)
-        vectors, word_weights = self._pool_words(
-            ops.reshape(inputs, (batch * sentences, words, width)),
-            None if mask is None else ops.reshape(mask, (batch * sentences, words)),
-            training,
-        )
+        rows = ops.reshape(inputs, (batch * sentences, words, width))
+        mask = None if mask is None else ops.reshape(mask, (batch * sentences, words))
+        vectors, word_weights = self._pool_words(rows, mask, training)
+        real = non_empty(mask, rows)
         output, sentence_weights = self.sentence_level(
             ops.reshape(vectors, (batch, sentences, vectors.shape[-1])),
-            mask=None if mask is None else ops.any(mask, axis=-1),
+            mask=None if real is None else ops.reshape(real, (batch, sentences)),
             training=training,
         )
         if not return_attention_scores:
@@ -127,7 +126,7 @@ class HierarchicalAttention(MaskedLayer):
         """Run the word level on the sentences that hold a word, where shapes may depend on data."""
         if mask is None or not backend.allows_data_dependent_shapes(mask):
             return self.word_level(sentences, mask=mask, training=training)
-        # The first always goes along, so that the encoder never gets an empty batch.
+        # The first always goes along, so that the empty ones have a row to point at.
         first = ops.equal(ops.arange(ops.shape(mask)[0]), 0)
         kept = ops.logical_or(ops.any(mask, axis=1), first)
         rows = ops.nonzero(kept)[0]

@@ -1,9 +1,9 @@
 """Global attention with a choice of score."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from keras_attn.layers import checks
-from keras_attn.layers.base import register
+from keras_attn.layers.base import ConfigKeys, register
 from keras_attn.layers.scored import ScoredAttention
 from keras_attn.layers.scores import luong_score, refuse_unused_units
 
@@ -28,7 +28,12 @@ class LuongAttention(ScoredAttention):
         **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
     """
 
-    config_keys = (*ScoredAttention.config_keys, "score", "units", "max_length")
+    config_keys: ClassVar[ConfigKeys] = (
+        *ScoredAttention.config_keys,
+        "score",
+        "units",
+        "max_length",
+    )
 
     def __init__(
         self,

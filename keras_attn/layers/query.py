@@ -171,7 +171,7 @@ class QueryAttention(AttentionLayer):
         causal: bool,
     ) -> tuple[Tensor | None, Prepared]:
         """Apply the call's defaults; return the queries' mask and the prepared memory."""
-        checks.not_ragged("query", query)
+        checks.tensor("query", query, self.query_width, SEQUENCE, STEP)
         if value is None:
             name = "query_mask" if mask is None else "mask"
             query_mask = checks.padding_mask(name, first_given(mask, query_mask), query)

@@ -9,7 +9,7 @@ from keras_attn.layers import checks
 from keras_attn.layers.base import SEQUENCE, STEP, AttentionLayer, register
 from keras_attn.layers.scores import AdditiveScore, KeyScore
 from keras_attn.ops.attention import Operands, Recipe
-from keras_attn.ops.masks import clear_masked, zero_masked
+from keras_attn.ops.masks import clear_masked, non_empty, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor, linear, split_heads
 
 
@@ -101,7 +101,7 @@ class RecurrentMemoryAttention(AttentionLayer):
             episode, _ = self.cell(ops.squeeze(attended.context, (1, 2)), [episode])
             weights.append(attended.weights)
 
-        output = zero_masked(episode, None if mask is None else ops.any(mask, axis=1))
+        output = zero_masked(episode, non_empty(mask, value))
         if not return_attention_scores:
             return output
         return output, ops.squeeze(ops.concatenate(weights, axis=1), 2)

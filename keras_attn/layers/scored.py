@@ -1,10 +1,11 @@
 """Query layers that are a `Score` over values read as they are."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from keras import ops
 
 from keras_attn.layers import checks
+from keras_attn.layers.base import ConfigKeys
 from keras_attn.layers.query import QueryAttention, refuse_grid
 from keras_attn.layers.scores import Score
 from keras_attn.ops.attention import Attended, Operands, Recipe
@@ -20,7 +21,7 @@ class ScoredAttention(QueryAttention):
             little (Xu et al. 2015, section 4.2.1).
     """
 
-    config_keys = (*QueryAttention.config_keys, "gate")
+    config_keys: ClassVar[ConfigKeys] = (*QueryAttention.config_keys, "gate")
     scorer: Score
 
     def __init__(self, *, gate: bool = False, **kwargs: Any) -> None:

@@ -69,11 +69,8 @@ class BilinearScore(Score):
     def build(self, query_shape: Shape, key_shape: Shape) -> None:
         # Glorot's range for one matrix; Keras would count the groups into the fans.
         limit = math.sqrt(6 / (query_shape[-1] + key_shape[-1]))
-        self.kernel = self.add_weight(
-            name="kernel",
-            shape=(self.groups, query_shape[-1], key_shape[-1]),
-            initializer=keras.initializers.RandomUniform(-limit, limit),
-        )
+        shape = (self.groups, query_shape[-1], key_shape[-1])
+        self.kernel = self._weight("kernel", shape, keras.initializers.RandomUniform(-limit, limit))
 
     def project_query(self, query: Tensor) -> Tensor:
         side_by_side = ops.reshape(ops.transpose(self.kernel, (1, 0, 2)), (query.shape[-1], -1))
@@ -83,7 +80,7 @@ class BilinearScore(Score):
 class AdditiveScore(Score):
     """`wᵀ tanh(W q + U k + b)`, with one w for each of `groups`."""
 
-    pairwise = staticmethod(kernels.additive_scores)
+    pairwise: Callable = staticmethod(kernels.additive_scores)
 
     def __init__(
         self, units: int | None, *, groups: int = 1, use_bias: bool = True, **kwargs: Any

@@ -124,7 +124,8 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         Args:
             x: `(batch, width)` for one step, or `(batch, steps, width)` for any number.
             cache: From `init_cache` or the last step. It is not changed.
-            index: The number of steps that the cache holds, padding included.
+            index: The number of steps that the cache holds, padding included. A tensor is not
+                checked against `max_length`, and steps past the end are not stored.
             mask: The padding mask of `x`, as for a batch of prompts of unequal length.
 
         Returns:
@@ -178,9 +179,9 @@ class MultiHeadSelfAttention(MultiHeadLayer):
 def _check_room(x: Tensor, cache: Cache, index: int | Tensor) -> None:
     rows, room = cache["mask"].shape
     checks.same_axes("x", x.shape[:1], "cache", (rows,), "batch size")
-    if ops.is_tensor(index) or room is None:
+    if ops.is_tensor(checks.position("index", index)) or room is None:
         return
-    if not 0 <= index <= room - (x.shape[1] or 1):
+    if index > room - (x.shape[1] or 1):
         raise ValueError(
             f"The cache has room for {room} steps, so {x.shape[1]} more do not fit at "
             f"index={index}. Pass a larger `max_length` to `init_cache`."

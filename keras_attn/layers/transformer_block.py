@@ -104,7 +104,7 @@ class TransformerBlock(MaskedLayer):
         self.window = checks.optional_size("window", window)
         self.num_key_value_heads = checks.optional_size("num_key_value_heads", num_key_value_heads)
         self.rotary = checks.flag("rotary", rotary)
-        self.seed = seed
+        self.seed = checks.seed(seed)
         self.jit_compile = jit_compile
         self._make_sublayers()
 
@@ -255,7 +255,10 @@ class TransformerBlock(MaskedLayer):
         attend_to_memory: Callable,
         training: bool | None,
     ) -> Tensor:
-        branches = [(attend_to_self, self.self_norm), (self.feed_forward, self.feed_forward_norm)]
+        branches: list[tuple[Callable, keras.Layer]] = [
+            (attend_to_self, self.self_norm),
+            (self.feed_forward, self.feed_forward_norm),
+        ]
         if self.cross_attention:
             branches.insert(1, (attend_to_memory, self.memory_norm))
         x = clear_masked(x, mask)
@@ -268,6 +271,8 @@ class TransformerBlock(MaskedLayer):
 
     def _prepare_memory(self, memory: Tensor | None, mask: Tensor | None, batch: Any) -> Any:
         self._check_memory(memory)
+        if memory is None and mask is not None:
+            raise ValueError("`memory_mask` came with no `memory`. For the inputs, pass `mask`.")
         if memory is None:
             return None
         return self.memory_attention._prepare_as_memory(memory, mask, batch)
@@ -275,7 +280,8 @@ class TransformerBlock(MaskedLayer):
     def _check_memory(self, memory: Any) -> None:
         if self.cross_attention and memory is None:
             raise ValueError(
-                "A block with `cross_attention=True` needs a `memory`: call `block(x, memory)`."
+                "A block with `cross_attention=True` needs a `memory`: call `block(x, memory)`, "
+                "or `block.init_cache(batch, max_length, memory)`."
             )
         if not self.cross_attention and memory is not None:
             raise ValueError(

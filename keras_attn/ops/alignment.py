@@ -36,6 +36,8 @@ def _choose(scores: Tensor, seed: Tensor | None) -> Tensor:
         noise = ops.maximum(backend.uniform(ops.shape(scores), vary_seed(seed, stream=1)), 1e-20)
         scores = scores - ops.cast(ops.log(-ops.log(noise)), dtype_of(scores))
     keys = ops.arange(ops.shape(scores)[-1], dtype="int32")
+    if not scores.shape[-1]:  # There may be no keys, which `argmax` refuses.
+        scores = ops.pad(scores, [(0, 0), (0, 0), (0, 0), (0, 1)], constant_values=HIDDEN)
     return ops.cast(ops.equal(keys, ops.expand_dims(ops.argmax(scores, -1), -1)), dtype_of(scores))
 
 

@@ -7,7 +7,14 @@ from typing import NamedTuple
 from keras import ops
 
 from keras_attn.ops import alignment, kernels
-from keras_attn.ops.masks import all_of, clear_masked, mask_or_ones, real_positions, zero_masked
+from keras_attn.ops.masks import (
+    all_of,
+    clear_masked,
+    mask_or_ones,
+    non_empty,
+    real_positions,
+    zero_masked,
+)
 from keras_attn.ops.tensors import Tensor, dtype_of, grouped_matmul, widen
 
 
@@ -98,7 +105,7 @@ def attend(recipe: Recipe, operands: Operands) -> Attended:
     context = grouped_matmul(ops.cast(kept, dtype), operands.value)
 
     active = all_of(
-        None if visible is None else ops.any(visible, axis=-1),
+        _sees_a_key(visible, operands.key),
         None if operands.query_mask is None else operands.query_mask[:, None, :],
     )
     if active is not None:
@@ -120,6 +127,13 @@ def _visible(operands: Operands) -> Tensor | None:
         causal = keys[None, None, None, :] <= queries[None, None, :, None] + operands.causal_offset
     real = None if operands.key_mask is None else operands.key_mask[:, None, None, :]
     return all_of(real, causal, operands.attention_mask)
+
+
+def _sees_a_key(visible: Tensor | None, key: Tensor) -> Tensor | None:
+    if visible is not None:
+        return ops.any(visible, axis=-1)
+    rows = non_empty(None, key, axis=2)
+    return None if rows is None else rows[:, None, None]
 
 
 def _distances(operands: Operands) -> Tensor:

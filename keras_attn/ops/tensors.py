@@ -40,6 +40,15 @@ def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
     return ops.reshape(product, (*ops.shape(x)[:-1], kernel.shape[1]))
 
 
+def at_least_one(x: Tensor, axis: int = 1) -> Tensor:
+    """`x`, with one entry of zeros along `axis` if it has none: recurrent loops need one."""
+    if x.shape[axis]:
+        return x
+    shape = list(ops.shape(x))
+    shape[axis] = 1 if x.shape[axis] == 0 else ops.maximum(1 - shape[axis], 0)
+    return ops.concatenate([x, ops.zeros(shape, dtype_of(x))], axis=axis)
+
+
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """`(batch, steps, heads * width)` to `(batch, heads, steps, width)`."""
     if heads == 1:
