@@ -1,0 +1,301 @@
+"""Every layer's equations in plain NumPy, for one row that has no padding.
+
+Each takes the layer's weights `w` and the row's inputs, and returns the output and the attention
+weights. Options are passed in rather than read off the layer, so a mixed-up option shows.
+"""
+
+import keras
+import numpy as np
+
+
+class Weights:
+    """A layer's variables as float64 arrays, under the layer's own attribute names."""
+
+    def __init__(self, layer):
+        self._layer = layer
+
+    def __getattr__(self, name):
+        found = getattr(self._layer, name)
+        if isinstance(found, keras.Variable):
+            return found.numpy().astype("float64")
+        if isinstance(found, list):
+            return [Weights(layer) for layer in found]
+        return Weights(found)
+
+
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def softmax(scores, visible=True):
+    """Over the visible entries of a vector; zeros if there are none."""
+    visible = np.broadcast_to(visible, len(scores))
+    weights = np.zeros(len(scores))
+    if visible.any():
+        weights[visible] = np.exp(scores[visible] - scores[visible].max())
+        weights /= weights.sum()
+    return weights
+
+
+# Scores: one query against the key at position j.
+
+
+def dot(w, q, k, j):
+    return q @ k
+
+
+def scaled_dot(w, q, k, j):
+    return q @ k / np.sqrt(len(k))
+
+
+def bilinear(w, q, k, j, group=0):
+    return q @ w.kernel[group] @ k
+
+
+def additive(w, q, k, j, group=0):
+    return np.tanh(q @ w.query_kernel + k @ w.key_kernel + w.bias) @ w.output_kernel[:, group]
+
+
+def concat(w, q, k, j):
+    kernel = np.concatenate([w.query_kernel, w.key_kernel])
+    return np.tanh(np.concatenate([q, k]) @ kernel) @ w.output_kernel[:, 0]
+
+
+def mlp(w, q, k, j):
+    return sigmoid(additive(w, q, k, j) + w.output_bias[0])
+
+
+def location(w, q, k, j):
+    scores = q @ w.kernel
+    return scores[j] if j < len(scores) else -np.inf
+
+
+# Alignments: the weights of query t, from its scores e.
+
+
+def soft(w, e, q, t):
+    return softmax(e)
+
+
+def causal(w, e, q, t):
+    return softmax(e, np.arange(len(e)) <= t)
+
+
+def proportional(w, e, q, t):
+    return e / e.sum()
+
+
+def best(w, e, q, t):
+    return (e == e.max(initial=-np.inf)).astype(float)
+
+
+def monotonic(w, e, q, t, window):
+    return softmax(e, abs(np.arange(len(e)) - min(t, len(e) - 1)) <= window)
+
+
+def predictive(w, e, q, t, window):
+    p = len(e) * sigmoid(np.tanh(q @ w.predictor_kernel) @ w.predictor_output[:, 0])
+    j, sigma = np.arange(len(e)), window / 2
+    return softmax(e, abs(j - p) <= window) * np.exp(-((j - p) ** 2) / (2 * sigma**2))
+
+
+# Query layers. `first` is the index of the first query.
+
+
+def scored(w, query, value=None, key=None, *, score, align=soft, gate=False, first=0):
+    value = query if value is None else value
+    key = value if key is None else key
+    weights = np.zeros((len(query), len(key)))
+    for t, q in enumerate(query):
+        scores = np.array([score(w.scorer, q, k, j) for j, k in enumerate(key)])
+        weights[t] = align(w, scores, q, first + t)
+    scale = sigmoid(query @ w.gate_kernel + w.gate_bias) if gate else 1
+    return scale * (weights @ value), weights
+
+
+def multi_dimensional(w, query, value, *, score, groups, first=0):
+    weights = np.zeros((groups, len(query), len(value)))
+    for g, t in np.ndindex(groups, len(query)):
+        weights[g, t] = softmax(np.array([score(w.scorer, query[t], k, 0, g) for k in value]))
+    slices = np.split(value, groups, axis=1)
+    return np.concatenate([a @ v for a, v in zip(weights, slices, strict=True)], axis=1), weights
+
+
+def _rotate(x):
+    """Feature i and feature i + d/2 are one complex number, turned by p / 10000^(2i/d)."""
+    half = x.shape[1] // 2
+    angles = np.outer(np.arange(len(x)), 10000.0 ** (-np.arange(half) / half))
+    turned = (x[:, :half] + 1j * x[:, half:]) * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag], axis=1)
+
+
+def _heads(w, q, k, v, heads, visible, rotary=False):
+    width = q.shape[1] // heads
+    shared = k.shape[1] // width
+    q, k, v = np.split(q, heads, axis=1), np.split(k, shared, axis=1), np.split(v, shared, axis=1)
+    weights, contexts = np.zeros((heads, *visible.shape)), []
+    for h in range(heads):
+        g = h // (heads // shared)
+        queries, keys = (_rotate(q[h]), _rotate(k[g])) if rotary else (q[h], k[g])
+        for t, query in enumerate(queries):
+            weights[h, t] = softmax(keys @ query / np.sqrt(width), visible[t])
+        contexts.append(weights[h] @ v[g])
+    output = np.concatenate(contexts, axis=1) @ w.output_kernel + w.output_bias
+    return output * visible.any(axis=1, keepdims=True), weights
+
+
+def cross_attention(w, query, value, key=None, *, heads, first=0):
+    key = value if key is None else key
+    q = query @ w.query_kernel + w.query_bias
+    k, v = key @ w.key_kernel + w.key_bias, value @ w.value_kernel + w.value_bias
+    return _heads(w, q, k, v, heads, np.ones((len(q), len(k)), bool))
+
+
+# Sequence layers.
+
+
+def self_attention(w, x, *, heads, window=np.inf, rotary=False, causal=False, allowed=True):
+    projected = x @ w.qkv_kernel + w.qkv_bias
+    q, rest = np.split(projected, [len(w.output_kernel)], axis=1)
+    i, j = np.indices((len(x), len(x)))
+    visible = (abs(i - j) <= window) & ((j <= i) | (not causal)) & allowed
+    return _heads(w, q, *np.split(rest, 2, axis=1), heads, visible, rotary)
+
+
+def relu(x):
+    return np.maximum(x, 0)
+
+
+def block(w, x, memory=None, *, heads, norm_first=False, epsilon=1e-5, activation=relu, **options):
+    def norm(n, x):
+        centred = x - x.mean(axis=1, keepdims=True)
+        return centred / np.sqrt((centred**2).mean(1, keepdims=True) + epsilon) * n.gamma + n.beta
+
+    def sublayer(x, n, f):
+        y, *weights = f(norm(n, x) if norm_first else x)
+        return (x + y if norm_first else norm(n, x + y)), weights
+
+    def feed_forward(x):
+        f = w.feed_forward
+        return [activation(x @ f.hidden_kernel + f.hidden_bias) @ f.output_kernel + f.output_bias]
+
+    x, weights = sublayer(
+        x, w.self_norm, lambda x: self_attention(w.self_attention, x, heads=heads, **options)
+    )
+    if memory is not None:
+        x, more = sublayer(
+            x, w.memory_norm, lambda x: cross_attention(w.memory_attention, x, memory, heads=heads)
+        )
+        weights += more
+    return sublayer(x, w.feed_forward_norm, feed_forward)[0], *weights
+
+
+def positional_encoding(w, x, *, start=0):
+    output = x.copy()
+    for p, f in np.ndindex(x.shape):
+        angle = (start + p) / 10000 ** (2 * (f // 2) / x.shape[1])
+        output[p, f] += np.cos(angle) if f % 2 else np.sin(angle)
+    return (output,)
+
+
+def pooling(w, x):
+    weights = softmax(np.tanh(x @ w.kernel + w.bias) @ w.queries[0])
+    return weights @ x, weights
+
+
+def grouped_pooling(w, x):
+    weights = np.array([softmax(np.tanh(x @ w.kernel + w.bias) @ u) for u in w.queries])
+    slices = np.split(x, len(weights), axis=1)
+    return np.concatenate([a @ h for a, h in zip(weights, slices, strict=True)]), weights
+
+
+def structured(w, x):
+    weights = np.array([softmax(e) for e in w.queries @ np.tanh(w.kernel.T @ x.T)])
+    return weights @ x, weights
+
+
+# Recurrent layers. A cell maps an input and a list of states to the new list, hidden vector first.
+
+
+def gru(w, x, state):
+    (h,) = state
+    xz, xr, xh = np.split(x @ w.kernel + w.bias[0], 3)
+    hz, hr, hh = np.split(h @ w.recurrent_kernel + w.bias[1], 3)
+    z, r = sigmoid(xz + hz), sigmoid(xr + hr)
+    return [z * h + (1 - z) * np.tanh(xh + r * hh)]
+
+
+def lstm(w, x, state):
+    h, c = state
+    i, f, g, o = np.split(x @ w.kernel + h @ w.recurrent_kernel + w.bias, 4)
+    c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+    return [sigmoid(o) * np.tanh(c), c]
+
+
+def _zero_state(w, cell):
+    return [np.zeros(len(w.recurrent_kernel))] * {gru: 1, lstm: 2}[cell]
+
+
+def bidirectional(w, x, cell):
+    def run(w, x):
+        state, outputs = _zero_state(w, cell), np.zeros((len(x), len(w.recurrent_kernel)))
+        for t in range(len(x)):
+            state = cell(w, x[t], state)
+            outputs[t] = state[0]
+        return outputs
+
+    forward, backward = run(w.forward_layer.cell, x), run(w.backward_layer.cell, x[::-1])
+    return np.concatenate([forward, backward[::-1]], axis=1)
+
+
+def hierarchical(w, sentences, *, cell):
+    """`sentences` is a list of arrays, none of them empty. So are the word weights."""
+
+    def level(w, x):
+        return pooling(w.pooling, bidirectional(w.encoder.rnn, x, cell) if cell else x)
+
+    pooled = [level(w.word_level, words) for words in sentences]
+    width = len(w.word_level.pooling.kernel)
+    output, weights = level(w.sentence_level, np.reshape([v for v, _ in pooled], (-1, width)))
+    return output, [a for _, a in pooled], weights
+
+
+def recurrent_memory(w, query, memory, *, linear=False, from_query=False):
+    e = query @ w.start_kernel if from_query else np.zeros(len(w.cell.recurrent_kernel))
+    weights = []
+    for s in w.scorers:
+        asked = np.concatenate([e, query])
+        # The paper's linear score also adds a term in e and the query; any such term cancels.
+        scores = [
+            m @ s.kernel[:, 0] + asked.sum() if linear else additive(s, asked, m, 0) for m in memory
+        ]
+        weights.append(softmax(np.array(scores)))
+        (e,) = gru(w.cell, weights[-1] @ memory, [e])
+    return e * bool(len(memory)), np.array(weights)
+
+
+def decoder(w, inputs, memory, *, cells, attention, style, states=None):
+    """`cells` lists the stack from the bottom, and `states` the first state of each."""
+    stack = list(zip(w.cell.cells if len(cells) > 1 else [w.cell], cells, strict=True))
+    states = list(states or [_zero_state(*pair) for pair in stack])
+    outputs, weights = [], [attention(w.attention, states[-1][0][None][:0], memory)[1]]
+
+    def attend(query, t):
+        context, a = attention(w.attention, query[None], memory, first=t)
+        weights.append(a)
+        return context[0]
+
+    def advance(x):
+        for i, (cell_weights, cell) in enumerate(stack):
+            states[i] = cell(cell_weights, x, states[i])
+            x = states[i][0]
+        return x
+
+    for t, y in enumerate(inputs):
+        if style == "bahdanau":
+            c = attend(states[-1][0], t)
+            outputs.append(np.concatenate([advance(np.concatenate([y, c])), c, y]))
+        else:
+            h = advance(np.concatenate([y, outputs[-1] if t else 0 * states[-1][0]]))
+            outputs.append(np.tanh(np.concatenate([attend(h, t), h]) @ w.output_kernel))
+    return np.array(outputs), np.concatenate(weights, axis=-2)

@@ -1,0 +1,46 @@
+import keras
+import numpy as np
+import pytest
+from harness import assert_close, assign, bits, built, floats, normal
+from layer_cases import CASES
+
+from keras_attn import HierarchicalAttention
+
+
+def test_with_equal_scores_it_is_a_mean_of_the_real_sentences_means():
+    document = floats([[[1, 2, 3], [99, 99, 99], [99, 10, 99]]])[..., None]
+    layer = built(HierarchicalAttention(2, encoder=None), document)
+    for level in (layer.word_level, layer.sentence_level):
+        assign(level.pooling, queries=0)
+    mask = bits("111", "000", "010")[None]
+    output, (words, sentences) = layer(document, mask=mask, return_attention_scores=True)
+    assert_close(output, [[(2 + 10) / 2]])
+    assert_close(words, [[[1 / 3] * 3, [0, 0, 0], [0, 1, 0]]])
+    assert_close(sentences, [[1 / 2, 0, 1 / 2]])
+
+
+@pytest.mark.parametrize(("encoder", "width"), [("gru", 2 * 11), ("lstm", 2 * 11), (None, 7)])
+def test_units_is_the_width_of_each_direction(encoder, width):
+    assert HierarchicalAttention(11, encoder=encoder)(normal(2, 3, 5, 7)).shape == (2, width)
+
+
+def test_empty_sentences_cost_no_encoder_rows(monkeypatch):
+    documents = normal(2, 3, 2, 7)
+    layer, rows = built(HierarchicalAttention(2), documents), []
+    rnn = layer.word_level.encoder.rnn.forward_layer
+    loop = rnn.inner_loop
+    monkeypatch.setattr(rnn, "inner_loop", lambda **kw: rows.append(len(kw["mask"])) or loop(**kw))
+    layer(documents, mask=np.stack([bits("10", "00", "11"), bits("00", "01", "00")]))
+    assert rows == [3]
+
+
+def test_a_whole_model_trains_under_xla():
+    case = CASES["hierarchical_gru"]
+    layer, (tensors, masks), symbols = case.layer(), case.batch(np.nan), case.symbols()
+    expected = case.expect(layer, tensors, masks)[0]
+    model = keras.Model(keras.tree.flatten(symbols), case.run(layer, *symbols)[0])
+    model.compile("sgd", "mse", jit_compile=True)
+    history = model.fit([*tensors, *masks.values()], 0 * expected, epochs=2, verbose=0).history
+    assert model.jit_compile
+    assert history["loss"][0] == pytest.approx((expected**2).mean(), rel=1e-4)
+    assert history["loss"][1] < history["loss"][0]

@@ -1,0 +1,146 @@
+"""When the core is compiled, how often, and what surrounds it in the graph."""
+
+import json
+import os
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from harness import (
+    arrays,
+    assert_all_close,
+    assert_close,
+    forces_xla,
+    normal,
+    operations,
+    randomise,
+)
+from layer_cases import CASES, each
+
+import keras_attn as ka
+
+
+def graph_of(case, layer, **options):
+    specs = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), case.symbols())
+    function = tf.function(lambda *batch: case.run(layer, *batch), autograph=False, **options)
+    return function.get_concrete_function(*specs).graph.as_graph_def()
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    device = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: [device])
+
+
+@pytest.mark.usefixtures("gpu")
+@each(CASES, "dot", "block", "structured", "hierarchical_plain", "memory_linear", "bahdanau_gru")
+@pytest.mark.parametrize(("jit_compile", "compiled"), [("auto", True), (False, False)])
+def test_auto_chooses_xla_when_a_gpu_is_visible(case, jit_compile, compiled):
+    assert forces_xla(graph_of(case, case.layer(jit_compile=jit_compile))) == compiled
+
+
+def test_inside_compiled_code_a_layer_adds_no_function_and_no_padding():
+    case = CASES["general"]
+    graph = graph_of(case, case.layer(jit_compile=True), jit_compile=True)
+    assert not graph.library.function
+    assert "Pad" not in {node.op for node in graph.node}
+
+
+def attention_lstm(jit_compile):
+    embedding = keras.layers.Embedding(5, 3, mask_zero=True)
+    lstm = keras.layers.LSTM(7, return_sequences=True)
+    attention = ka.AttentionPooling(jit_compile=jit_compile)
+    return randomise(keras.Sequential([keras.Input((None,)), embedding, lstm, attention]))
+
+
+def test_an_attention_lstm_compiles_its_attention_and_not_its_loop():
+    ids = np.array([[1, 2, 3], [0, 4, 2]], "float32")
+    model = attention_lstm(jit_compile=True)
+
+    def gradients(model, ids):
+        with tf.GradientTape() as tape:
+            output = model(ids)
+        found = tape.gradient(output, model.trainable_weights)
+        return output, [tf.convert_to_tensor(g) for g in found]
+
+    spec = tf.TensorSpec((None, None))
+    graph = tf.function(lambda ids: gradients(model, ids), autograph=False).get_concrete_function(
+        spec
+    )
+    assert_all_close(graph(ids), arrays(gradients(attention_lstm(jit_compile=False), ids)))
+    functions = graph.graph.as_graph_def().library.function
+    compiled = [f for f in functions if "_XlaMustCompile" in f.attr and f.attr["_XlaMustCompile"].b]
+    inside = {node.op for f in compiled for node in f.node_def}
+    assert {"Softmax", "BatchMatMulV2"} <= inside
+    assert not inside & {"While", "StatelessWhile"}
+
+
+@pytest.mark.parametrize(
+    ("name", "projections"),
+    [
+        ("self", 2),
+        ("self_window_grouped_rotary", 2),
+        ("cross", 3),
+        ("multi_bilinear", 1),
+        ("block_decoder", 7),
+    ],
+)
+def test_projections_are_fused_2d_products(name, projections):
+    case = CASES[name]
+    ops = [node.op for node in operations(graph_of(case, case.layer(jit_compile=False)))]
+    attentions = len(case.form.outputs) - 1
+    assert ops.count("MatMul") == projections
+    assert ops.count("BatchMatMulV2") == 2 * attentions  # Scores and contexts.
+    assert "Einsum" not in ops
+
+
+@each(CASES, "reinforce", "self_window_grouped_rotary")
+@pytest.mark.parametrize("keys", [0, 17])
+def test_eager_calls_are_padded_and_cut_back(case, keys):
+    layer, batch = case.layer(jit_compile=True), case.batch(np.nan, k=keys)
+    assert_all_close(case.run(layer, *batch), case.expect(layer, *batch))
+
+
+def test_the_padding_that_xla_adds_is_hidden_when_there_is_no_mask():
+    layer, value = ka.LuongAttention("dot", jit_compile=True), normal(3, 5, 2)
+    specs = [tf.TensorSpec((None, None, 2))] * 2 + [tf.TensorSpec((None, None, None), tf.bool)]
+    graph = tf.function(lambda q, v, m: layer(q, v, attention_mask=m), specs, autograph=False)
+    query, mean = np.zeros((3, 2, 2), "float32"), value.mean(axis=1, keepdims=True).repeat(2, 1)
+    assert_close(layer(query, value), mean)
+    assert_close(graph(query, value, np.ones((1, 1, 5), bool)), mean)  # Axes that prove to be 1.
+
+
+COUNT_COMPILATIONS = """
+import json, pathlib, sys
+import keras, numpy as np, tensorflow as tf
+import keras_attn
+
+def compilations():
+    return len(list(pathlib.Path(sys.argv[1]).glob("*attention_core*before_optimizations.txt")))
+
+shapes = [(5 + steps % 4, steps, 4) for steps in range(2, 61)]
+batches = [np.ones(shape, "float32") for shape in shapes]
+layers = [keras_attn.MultiHeadSelfAttention(2, jit_compile=True) for _ in range(2)]
+for x in batches:
+    layers[0](layers[1](x))
+eager = compilations()
+
+model = keras.Sequential([keras.Input((None, 4)), layers[0]])
+model.compile("sgd", "mse")
+spec = tf.TensorSpec((None, None, 4))
+data = tf.data.Dataset.from_generator(lambda: zip(batches, batches), output_signature=(spec, spec))
+model.fit(data.repeat(), epochs=2, steps_per_epoch=len(batches), shuffle=False, verbose=0)
+print(json.dumps([eager, compilations() - eager]))
+"""
+
+
+def test_59_shapes_cause_one_compilation_for_each_of_three_rounded_lengths(tmp_path):
+    environment = {**os.environ, "XLA_FLAGS": f"--xla_dump_to={tmp_path}"}
+    command = [sys.executable, "-c", COUNT_COMPILATIONS, tmp_path]
+    printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
+    eager, in_fit = json.loads(printed.splitlines()[-1])
+    assert eager == 3  # Two equal layers share them.
+    assert in_fit == 2 * 3  # Forward and backward.

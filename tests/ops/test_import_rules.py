@@ -1,0 +1,69 @@
+"""Which module may import which."""
+
+import ast
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+import keras_attn
+
+PACKAGE = pathlib.Path(keras_attn.__file__).parent
+MAY_IMPORT = {
+    "ops": {"ops"},
+    "layers": {"ops", "layers"},
+    "text": {"text"},
+    "models": {"ops", "layers", "text", "models"},
+}
+
+# Keras itself tries to import some of these, so what counts is who asks.
+WHO_IMPORTS = """
+import builtins
+import keras
+
+plain = builtins.__import__
+
+def watched(name, globals=None, *rest, **named):
+    if (globals or {}).get("__name__", "").startswith("keras_attn"):
+        print(name.split(".")[0])
+    return plain(name, globals, *rest, **named)
+
+builtins.__import__ = watched
+import keras_attn
+"""
+
+
+def imports(folder):
+    """Every `(file name, dotted name)` imported under `folder`, also inside functions."""
+    for path in (PACKAGE / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from ((path.name, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import"
+                yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_imports_go_one_way(folder):
+    ours = [name.split(".") for _, name in imports(folder) if name.startswith("keras_attn")]
+    assert ours
+    assert {".".join(name[1:2]) for name in ours} <= MAY_IMPORT[folder]
+
+
+def test_nothing_imports_the_inside_of_keras():
+    assert not [pair for pair in imports(".") if pair[1].startswith("keras.src")]
+
+
+def test_only_one_module_of_ops_and_layers_names_a_backend():
+    found = [*imports("ops"), *imports("layers")]
+    files = {file for file, name in found if name.split(".")[0] in ("tensorflow", "jax", "torch")}
+    assert files == {"backend.py"}
+
+
+def test_importing_the_package_asks_for_no_heavy_library():
+    command = [sys.executable, "-c", WHO_IMPORTS]
+    asked = set(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split())
+    assert "keras" in asked
+    assert not asked & {"tensorflow", "tensorflow_text", "sentencepiece", "matplotlib"}
