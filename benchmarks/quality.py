@@ -1,7 +1,7 @@
 """Train each model through its example script, with and without attention, and print its scores.
 
-Without attention, the weights that make the scores are held at zero. Every key then weighs the
-same, so the model reads a plain mean, and all else about it and its training is unchanged.
+Without attention, every score is held at zero. Every key then weighs the same, so the model
+reads a plain mean, and all else about it and its training is unchanged.
 
 Run: python benchmarks/quality.py [NAME ...]
 """
@@ -48,9 +48,11 @@ def hold_scores_at_zero(layer: Any) -> None:
     import keras
 
     from keras_attn.layers.pooling import LearnedQueryAttention
-    from keras_attn.layers.scores import Score
+    from keras_attn.layers.scores import DotScore, Score
 
-    if isinstance(layer, Score | LearnedQueryAttention):
+    if isinstance(layer, DotScore):  # It has no weights to hold.
+        layer.project_query = lambda query: 0 * query[:, None]  # type: ignore[method-assign]
+    elif isinstance(layer, Score | LearnedQueryAttention):
         layer.set_weights([0 * weight for weight in layer.get_weights()])
         layer.trainable = False
     parts = layer.layers if isinstance(layer, keras.Model) else vars(layer).values()

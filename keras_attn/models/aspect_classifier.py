@@ -39,6 +39,7 @@ class AspectClassifier(Classifier):
     """
 
     config_keys = (*Classifier.config_keys, "episodes")
+    useful_steps = 1200
 
     def __init__(
         self,
@@ -96,7 +97,13 @@ class AspectClassifier(Classifier):
         return self._decide(episode, training)
 
     def dataset(
-        self, texts: Any, aspects: Any, labels: Any, *, batch_size: int = 32, shuffle: bool = True
+        self,
+        texts: Any,
+        aspects: Any,
+        labels: Any,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool = True,
     ) -> Any:
         """Batches of `((ids, in_aspect), class numbers)`, grouped by length."""
         return self._batches(*self._encode(texts, aspects), labels, batch_size, shuffle)

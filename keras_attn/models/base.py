@@ -23,6 +23,7 @@ class TextModel(keras.Model):
     Attributes:
         config_keys: The constructor's arguments, each kept in an attribute of its name.
         peak_rate: The default learning rate at the end of the warm-up.
+        weight_decay: That of the default optimizer.
         open_warmup_steps: The default warm-up when the length of training is unknown.
         useful_steps, epoch_range: About how long the model gains from training.
     """
@@ -30,6 +31,7 @@ class TextModel(keras.Model):
     config_keys: ClassVar[tuple[str, ...]] = ("max_length",)
     peak_rate: float
     open_warmup_steps: ClassVar[int]
+    weight_decay: ClassVar[float | None] = None
     useful_steps: int
     epoch_range: ClassVar[tuple[int, int]]
 
@@ -97,7 +99,9 @@ class TextModel(keras.Model):
     def _default_optimizer(self, total_steps: int | None) -> keras.Optimizer:
         warmup = self.open_warmup_steps if total_steps is None else min(total_steps // 10 + 1, 500)
         rate = WarmupDecay(self.peak_rate, warmup, total_steps)
-        return keras.optimizers.Adam(rate, beta_2=0.98, epsilon=1e-8, global_clipnorm=1.0)
+        return keras.optimizers.Adam(
+            rate, beta_2=0.98, epsilon=1e-8, weight_decay=self.weight_decay, global_clipnorm=1.0
+        )
 
     def _default_loss(self) -> Any:
         raise NotImplementedError

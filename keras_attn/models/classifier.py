@@ -1,6 +1,6 @@
 """What the classifiers share: label names, an embedding in and a softmax out."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
@@ -8,22 +8,32 @@ from keras import ops
 
 from keras_attn.layers import checks
 from keras_attn.models.base import TextModel, check_not_empty, check_paired
+from keras_attn.models.training import ClassCrossentropy
 from keras_attn.ops.tensors import Tensor, wide_dtype
 from keras_attn.text.batches import length_batches
 from keras_attn.text.inputs import as_labels
 from keras_attn.text.tokenizer import Tokenizer
 
 _BATCH_TOKENS = 32_000  # Bounds the memory of a batch of long texts.
+_FEWEST_BATCHES = 100
 
 
 class Classifier(TextModel):
-    """`call` gives `(batch, labels)` probabilities. A subclass supplies what lies between."""
+    """`call` gives `(batch, labels)` probabilities. A subclass supplies what lies between.
+
+    Attributes:
+        largest_batch: The default batch size, which shrinks for a small corpus.
+        embedding_stddev: That of the embedding's first values.
+        merge_factor: What `for_corpus` passes to `Tokenizer.train`.
+    """
 
     config_keys = (*TextModel.config_keys, "labels", "width", "units", "dropout", "token_dropout")
     open_warmup_steps = 1
     peak_rate = 5e-3
-    useful_steps = 4500
-    epoch_range = (3, 15)
+    epoch_range = (3, 14)
+    largest_batch: ClassVar[int] = 32
+    embedding_stddev: ClassVar[float] = 0.03
+    merge_factor: ClassVar[float] = 2.0
 
     def __init__(
         self,
@@ -45,7 +55,13 @@ class Classifier(TextModel):
         self.token_dropout = checks.rate("token_dropout", token_dropout)
 
         layers = keras.layers
-        self.embedding = self._sublayer(layers.Embedding, "embedding", tokenizer.vocab_size, width)
+        self.embedding = self._sublayer(
+            layers.Embedding,
+            "embedding",
+            tokenizer.vocab_size,
+            width,
+            embeddings_initializer=keras.initializers.RandomNormal(stddev=self.embedding_stddev),
+        )
         self.token_noise = self._sublayer(
             layers.Dropout, "token_noise", token_dropout, noise_shape=(None, None, 1)
         )
@@ -56,7 +72,7 @@ class Classifier(TextModel):
 
     @classmethod
     def _for_texts(cls, texts: Any, labels: Any, **options: Any) -> Self:
-        tokenizer = Tokenizer.train(texts, lowercase=True)
+        tokenizer = Tokenizer.train(texts, lowercase=True, merge_factor=cls.merge_factor)
         return cls(tokenizer, sorted(set(as_labels(labels))), **options)
 
     def _embed(self, ids: Tensor, training: bool | None) -> Tensor:
@@ -74,7 +90,7 @@ class Classifier(TextModel):
         self.head.build((None, features))
 
     def _batches(
-        self, inputs: Any, lengths: np.ndarray, labels: Any, batch_size: int, shuffle: bool
+        self, inputs: Any, lengths: np.ndarray, labels: Any, batch_size: int | None, shuffle: bool
     ) -> Any:
         names = as_labels(labels)
         check_paired(texts=lengths, labels=names)
@@ -85,6 +101,8 @@ class Classifier(TextModel):
                 f"`labels` holds {len(unknown)} that the model lacks, such as {unknown[:3]}. Make "
                 "the model with every label, or leave those rows out."
             )
+        if batch_size is None:
+            batch_size = int(np.clip(len(names) // _FEWEST_BATCHES, 16, self.largest_batch))
         return length_batches(
             (inputs, np.array([numbers[name] for name in names], "int32")),
             lengths,
@@ -102,7 +120,7 @@ class Classifier(TextModel):
         return [self.labels[number] for number in probabilities.argmax(axis=1)]
 
     def _default_loss(self) -> Any:
-        return keras.losses.SparseCategoricalCrossentropy()
+        return ClassCrossentropy(label_smoothing=0.1)
 
     def _default_metrics(self) -> list[Any]:
         return [keras.metrics.SparseCategoricalAccuracy("accuracy")]
@@ -117,7 +135,7 @@ class WholeTextClassifier(Classifier):
         return cls._for_texts(texts, labels, **options)
 
     def dataset(
-        self, texts: Any, labels: Any, *, batch_size: int = 32, shuffle: bool = True
+        self, texts: Any, labels: Any, *, batch_size: int | None = None, shuffle: bool = True
     ) -> Any:
         """Batches of `(ids, class numbers)` for `fit` and `evaluate`, grouped by length."""
         return self._batches(*self._encode(texts), labels, batch_size, shuffle)

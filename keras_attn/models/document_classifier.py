@@ -41,18 +41,22 @@ class DocumentClassifier(WholeTextClassifier):
         "sentence_dropout",
         "sentence_length",
     )
+    useful_steps = 1100
+    epoch_range = (3, 30)
+    largest_batch = 16
+    merge_factor = 5.0  # Long texts are told apart by whole words.
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         labels: Any,
         *,
-        width: int = 64,
-        units: int = 32,
+        width: int = 32,
+        units: int = 16,
         encoder: str | None = "gru",
-        dropout: float = 0.4,
+        dropout: float = 0.5,
         token_dropout: float = 0.3,
-        sentence_dropout: float = 0.5,
+        sentence_dropout: float = 0.6,
         sentence_length: int = 40,
         max_length: int = 256,
         **kwargs: Any,

@@ -29,7 +29,7 @@ class RecurrentTranslator(Translator):
         tokenizer: From `Tokenizer.train`, on the texts of both languages.
         attention: One of
             "bahdanau": `BahdanauAttention`, in Bahdanau's order;
-            "luong": `LuongAttention` with the "general" score, with input feeding;
+            "luong": `LuongAttention` with the "scaled_dot" score, with input feeding;
             "local": the same with predictive `LocalAttention`.
         width: That of the embedding.
         units: The width of the decoder's state, and of the encoder's two directions together.
@@ -60,12 +60,14 @@ class RecurrentTranslator(Translator):
         super().__init__(tokenizer, width=width, dropout=dropout, max_length=max_length, **kwargs)
         self.attention = checks.option("attention", attention, ATTENTIONS)
         self.units = checks.size("units", units)
+        if units % 2:
+            raise ValueError(f"`units` must be even, half for each direction. Received: {units=}")
         self.window = checks.size("window", window)
         self.useful_steps = 1400 if width <= 64 else 2300
 
         layers, make = keras.layers, self._sublayer
         self.noise = make(layers.Dropout, "noise", dropout)
-        self.encoder = make(BidirectionalEncoder, "encoder", "gru", math.ceil(units / 2))
+        self.encoder = make(BidirectionalEncoder, "encoder", "gru", units // 2)
         self.bridge = make(layers.Dense, "bridge", units, "tanh")
         self.decoder = make(
             AttentionDecoder,
@@ -116,11 +118,11 @@ class RecurrentTranslator(Translator):
     def _make_attention(self) -> keras.Layer:
         if self.attention == "bahdanau":
             return self._sublayer(BahdanauAttention, "attention", self.width)
+        # Under Adam the unscaled scores saturate within an epoch, and attention stops learning.
         if self.attention == "luong":
-            return self._sublayer(LuongAttention, "attention")
-        return self._sublayer(
-            LocalAttention, "attention", self.window, mode="predictive", units=self.width
-        )
+            return self._sublayer(LuongAttention, "attention", "scaled_dot")
+        options = {"mode": "predictive", "units": self.width}
+        return self._sublayer(LocalAttention, "attention", self.window, "scaled_dot", **options)
 
     def _embed(self, ids: Tensor, training: bool | None) -> Tensor:
         return self.noise(self.embedding(ids) * math.sqrt(self.width), training=training)

@@ -43,6 +43,11 @@ class TextClassifier(WholeTextClassifier):
     """
 
     config_keys = (*WholeTextClassifier.config_keys, "architecture", "heads")
+    weight_decay = 0.05
+    useful_steps = 6000
+    largest_batch = 64
+    embedding_stddev = 0.1
+    merge_factor = 1.3
 
     def __init__(
         self,
@@ -50,10 +55,10 @@ class TextClassifier(WholeTextClassifier):
         labels: Any,
         *,
         architecture: str = "lstm",
-        width: int = 128,
+        width: int = 256,
         units: int = 128,
         heads: int = 4,
-        dropout: float = 0.4,
+        dropout: float = 0.5,
         token_dropout: float = 0.1,
         max_length: int = 512,
         **kwargs: Any,

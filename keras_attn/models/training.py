@@ -1,4 +1,4 @@
-"""The schedule, loss and metric that the models train with."""
+"""The schedule, losses and metric that the models train with."""
 
 import math
 from typing import Any
@@ -44,16 +44,35 @@ class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
         return {key: getattr(self, key) for key in ("peak", "warmup_steps", "total_steps")}
 
 
+class _SmoothedLoss(keras.losses.Loss):
+    def __init__(self, label_smoothing: float = 0.1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.label_smoothing = checks.rate("label_smoothing", label_smoothing)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "label_smoothing": self.label_smoothing}
+
+
 @register
-class TokenCrossentropy(keras.losses.Loss):
+class ClassCrossentropy(_SmoothedLoss):
+    """Label-smoothed cross-entropy of probabilities against class numbers.
+
+    Keras smooths only one-hot labels.
+    """
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        numbers = ops.reshape(ops.cast(y_true, "int32"), ops.shape(y_pred)[:-1])
+        return keras.losses.categorical_crossentropy(
+            ops.one_hot(numbers, y_pred.shape[-1]), y_pred, label_smoothing=self.label_smoothing
+        )
+
+
+@register
+class TokenCrossentropy(_SmoothedLoss):
     """Label-smoothed cross-entropy of `(batch, steps, vocabulary)` logits, over real tokens.
 
     Padding, id 0, is left out of both the sum and the count.
     """
-
-    def __init__(self, label_smoothing: float = 0.1, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.label_smoothing = checks.rate("label_smoothing", label_smoothing)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         ids = ops.cast(y_true, "int32")
@@ -63,9 +82,6 @@ class TokenCrossentropy(keras.losses.Loss):
         if self.reduction == "sum_over_batch_size":  # Keras will divide by all the steps.
             real = ops.divide_no_nan(real, ops.mean(real))
         return ops.reshape(losses, ops.shape(ids)) * real
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "label_smoothing": self.label_smoothing}
 
 
 def _smoothed_crossentropy(ids: Tensor, logits: Tensor, smoothing: float) -> Tensor:

@@ -54,14 +54,19 @@ class Tokenizer:
 
     @classmethod
     def train(
-        cls, texts: Any, *, vocab_size: int | None = None, lowercase: bool = False
+        cls,
+        texts: Any,
+        *,
+        vocab_size: int | None = None,
+        lowercase: bool = False,
+        merge_factor: float = 2.0,
     ) -> "Tokenizer":
         """Learn byte-pair pieces. The same texts always give the same tokenizer.
 
         Args:
             texts: A list, array, column or dataset of strings.
-            vocab_size: The most ids to use. By default it grows with the amount of text and the
-                number of different characters.
+            vocab_size: The most ids to use. By default there is one for each byte and character,
+                and `merge_factor` times the square root of the amount of text for longer pieces.
             lowercase: Whether to ignore case, which helps a classifier on a small corpus.
         """
         import sentencepiece
@@ -71,7 +76,7 @@ class Tokenizer:
             raise ValueError("`texts` holds no text to learn from: it is empty, or all blank.")
         alphabet = _alphabet_size(lines)
         if vocab_size is None:
-            merges = round(2 * math.sqrt(sum(map(len, lines))))
+            merges = round(merge_factor * math.sqrt(sum(map(len, lines))))
             vocab_size = _RESERVED + alphabet + min(max(merges, 100), _LARGEST_DEFAULT)
         elif vocab_size < _RESERVED + alphabet:
             raise ValueError(

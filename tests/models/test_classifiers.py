@@ -67,7 +67,7 @@ def test_the_structured_penalty_is_in_the_loss():
     model.compile()
     # A one-token text gives four equal hops, so A Aᵀ is all ones: twelve are off the diagonal.
     ids, label = np.array([[270]]), np.array([1])
-    plain = -np.log(model(ids)[0, 1])
+    plain = -np.log(model(ids)[0]) @ (0.1 / 3 + np.array([0, 0.9, 0]))
     assert model.test_on_batch(ids, label)[0] == pytest.approx(plain + 0.01 * 12, rel=1e-5)
 
 
