@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_attn.layers import checks
 from keras_attn.layers.masking import first_given
+from keras_attn.layers.recording import gives_weights, recordable
 from keras_attn.ops import xla
 from keras_attn.ops.attention import Attended, Operands, Recipe
 from keras_attn.ops.tensors import Shape, Tensor
@@ -30,6 +31,16 @@ class MaskedLayer(keras.Layer):
 
     config_keys: ClassVar[ConfigKeys] = ()
     keeps_mask: ClassVar[bool] = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Let `attention_weights` hear every method of ours that can return weights."""
+        super().__init_subclass__(**kwargs)
+        if not cls.__module__.startswith("keras_attn."):
+            return  # A user's subclass is heard where it calls `super()`.
+        # Not `__call__`, which `TimeDistributed` and users' decoding loops go around.
+        for name in ("call", "attend"):
+            if name in vars(cls) and gives_weights(vars(cls)[name]):
+                setattr(cls, name, recordable(vars(cls)[name]))
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None = None) -> Tensor | None:
         return previous_mask if self.keeps_mask else None

@@ -1,7 +1,9 @@
 """Everything that `keras.ops` cannot say. No other module in `ops` or `layers` names a backend."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -11,6 +13,8 @@ from keras_attn.ops.tensors import Shape, Tensor
 
 Signature = tuple[tuple[str, Shape, str], ...]
 """The name, shape and dtype of each argument of a compiled function."""
+
+_eager_switch = threading.RLock()
 
 
 def _on(name: str) -> bool:
@@ -39,6 +43,23 @@ def is_tracing() -> bool:
     import tensorflow as tf
 
     return not tf.executing_eagerly()
+
+
+@contextlib.contextmanager
+def functions_run_eagerly() -> Iterator[None]:
+    """Run each `tf.function` as plain Python. The switch is process-wide, so threads take turns."""
+    if not _on("tensorflow"):
+        yield
+        return
+    import tensorflow as tf
+
+    with _eager_switch:
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            yield
+        finally:
+            tf.config.run_functions_eagerly(before)
 
 
 def is_exporting() -> bool:
