@@ -1,5 +1,8 @@
 """Attention layers for Keras 3. Importing the package registers every class for loading."""
 
+from keras_attn.explain.deletion import faithfulness
+from keras_attn.explain.images import explain_images
+from keras_attn.explain.weights import attention_weights
 from keras_attn.layers.bahdanau import BahdanauAttention
 from keras_attn.layers.cross_attention import MultiHeadCrossAttention
 from keras_attn.layers.decoder import AttentionDecoder
@@ -52,6 +55,9 @@ __all__ = [
     "TransformerBlock",
     "TransformerTranslator",
     "WarmupDecay",
+    "attention_weights",
+    "explain_images",
+    "faithfulness",
     "load_corpus",
     "read_labelled",
     "read_pairs",

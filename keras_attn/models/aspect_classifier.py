@@ -11,6 +11,7 @@ from keras_attn.layers.encoder import BidirectionalEncoder
 from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
 from keras_attn.models.base import check_paired
 from keras_attn.models.classifier import Classifier
+from keras_attn.models.maps import ClassifierMaps
 from keras_attn.ops.masks import masked_mean, real_lengths, real_positions
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.aspects import split_at_aspect
@@ -84,9 +85,11 @@ class AspectClassifier(Classifier):
         self._build_ends(self.units)
 
     def call(self, inputs: tuple[Tensor, Tensor], training: bool | None = None) -> Tensor:
+        return self._from_embedded(inputs, self._embed(inputs[0], training), training)
+
+    def _from_embedded(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
         ids, in_aspect = inputs
         mask, in_aspect = ops.not_equal(ids, PAD), ops.cast(in_aspect, "bool")
-        embedded = self._embed(ids, training)
         encoded = self.encoder(embedded, mask=mask, training=training)
         episode = self.memory(
             masked_mean(embedded, in_aspect),
@@ -115,6 +118,18 @@ class AspectClassifier(Classifier):
     def classify(self, texts: Any, aspects: Any) -> list[str]:
         """The likeliest label of each text, as it speaks of its aspect."""
         return self._names(self.probabilities(texts, aspects))
+
+    def explain(self, texts: Any, aspects: Any) -> Any:
+        """Each text's label, words and weights in each episode, to show, save or plot."""
+        texts, aspects = as_strings(texts), as_strings(aspects, "aspects")
+        whole = ["".join(parts) for parts in _split(texts, aspects)]
+        return self._explain(whole, *self._encode(texts, aspects))
+
+    def _maps(self, found: dict[str, Any]) -> ClassifierMaps:
+        return ClassifierMaps(found["memory"], "episode")
+
+    def _ids_and_aspect(self, inputs: Any) -> tuple[Any, Any]:
+        return inputs
 
     def _encode(self, texts: Any, aspects: Any) -> tuple[Any, np.ndarray]:
         import tensorflow as tf

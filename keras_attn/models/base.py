@@ -126,6 +126,12 @@ class TextModel(keras.Model):
                 stacklevel=2,
             )
 
+    def _explain(self, texts: list[str], inputs: Any, lengths: np.ndarray, *options: Any) -> Any:
+        """Explain encoded `texts`. This is the one import from the models to `explain`."""
+        from keras_attn.explain.models import explain
+
+        return explain(self, texts, inputs, lengths, *options)
+
     def _predict_rows(
         self, function: Callable, inputs: Any, lengths: np.ndarray, max_tokens: int, *options: Any
     ) -> list[Any]:

@@ -8,10 +8,11 @@ from keras import ops
 
 from keras_attn.layers import checks
 from keras_attn.models.base import TextModel, check_not_empty, check_paired
+from keras_attn.models.maps import ClassifierMaps
 from keras_attn.models.training import ClassCrossentropy
 from keras_attn.ops.tensors import Tensor, wide_dtype
 from keras_attn.text.batches import length_batches
-from keras_attn.text.inputs import as_labels
+from keras_attn.text.inputs import as_labels, as_strings
 from keras_attn.text.tokenizer import Tokenizer
 
 _BATCH_TOKENS = 32_000  # Bounds the memory of a batch of long texts.
@@ -82,6 +83,18 @@ class Classifier(TextModel):
             vectors = ops.reshape(self.token_noise(rows, training=True), ops.shape(vectors))
         return self.feature_noise(vectors, training=training)
 
+    def _from_embedded(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
+        """`call` after the embedding, which is where `faithfulness` takes its gradient."""
+        raise NotImplementedError
+
+    def _maps(self, found: dict[str, Any]) -> ClassifierMaps:
+        """Sort what `attention_weights` finds in this model."""
+        raise NotImplementedError
+
+    def _ids_and_aspect(self, inputs: Any) -> tuple[Any, Any]:
+        """The ids among the inputs of `call`, and what is 1 at an aspect's tokens."""
+        return inputs, ops.zeros_like(inputs)
+
     def _decide(self, features: Tensor, training: bool | None) -> Tensor:
         return self.head(self.feature_noise(features, training=training))
 
@@ -147,6 +160,11 @@ class WholeTextClassifier(Classifier):
     def classify(self, texts: Any) -> list[str]:
         """The likeliest label of each text."""
         return self._names(self.probabilities(texts))
+
+    def explain(self, texts: Any) -> Any:
+        """Each text's label, words and attention weights, to show, save as a page, or plot."""
+        texts = as_strings(texts)
+        return self._explain(texts, *self._encode(texts))
 
     def _encode(self, texts: Any) -> tuple[Any, np.ndarray]:
         """Ragged ids for `call`, and what each row costs in tokens."""

@@ -10,6 +10,7 @@ from keras_attn.layers import checks
 from keras_attn.layers.base import register
 from keras_attn.layers.hierarchical import HierarchicalAttention
 from keras_attn.models.classifier import WholeTextClassifier
+from keras_attn.models.maps import ClassifierMaps
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.sentences import split_sentences, wrap_sentences
@@ -86,11 +87,18 @@ class DocumentClassifier(WholeTextClassifier):
         self._build_ends(self.hierarchy.compute_output_shape(embedded)[-1])
 
     def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
+        return self._from_embedded(ids, self._embed(ids, training), training)
+
+    def _from_embedded(self, ids: Tensor, embedded: Tensor, training: bool | None) -> Tensor:
         mask = ops.not_equal(ids, PAD)
         if training and self.sentence_dropout:
             mask = ops.logical_and(mask, self._sample_sentences(ops.any(mask, axis=-1))[..., None])
-        document = self.hierarchy(self._embed(ids, training), mask=mask, training=training)
+        document = self.hierarchy(embedded, mask=mask, training=training)
         return self._decide(document, training)
+
+    def _maps(self, found: dict[str, Any]) -> ClassifierMaps:
+        words, sentences = found["hierarchy"]
+        return ClassifierMaps(words * sentences[..., None])
 
     def _sample_sentences(self, real: Tensor) -> Tensor:
         """Which sentences to keep. A document that has any keeps at least one."""

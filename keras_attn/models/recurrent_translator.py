@@ -13,6 +13,7 @@ from keras_attn.layers.decoder import AttentionDecoder
 from keras_attn.layers.encoder import BidirectionalEncoder
 from keras_attn.layers.local import LocalAttention
 from keras_attn.layers.luong import LuongAttention
+from keras_attn.models.maps import TranslatorMaps
 from keras_attn.models.translator import Translator
 from keras_attn.ops.masks import masked_mean
 from keras_attn.ops.tensors import Tensor
@@ -114,6 +115,9 @@ class RecurrentTranslator(Translator):
     def step(self, ids: Tensor, memory: Any, state: Any, index: int | Tensor) -> tuple[Tensor, Any]:
         features, state = self.decoder.step(self._embed(ids, False), state, memory, index)
         return self._read_out(features, False), state
+
+    def _maps(self, found: dict[str, Any]) -> TranslatorMaps:
+        return TranslatorMaps([found["decoder"][:, None]])
 
     def _make_attention(self) -> keras.Layer:
         if self.attention == "bahdanau":

@@ -13,6 +13,7 @@ from keras_attn.layers.multi_dimensional import MultiDimensionalAttention
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.layers.structured import StructuredSelfAttention
 from keras_attn.models.classifier import WholeTextClassifier
+from keras_attn.models.maps import ClassifierMaps
 from keras_attn.models.stack import TransformerStack
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.inputs import as_strings
@@ -102,12 +103,20 @@ class TextClassifier(WholeTextClassifier):
         self._build_ends(math.prod(self.pooling.compute_output_shape(encoded)[1:]))
 
     def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
+        return self._from_embedded(ids, self._embed(ids, training), training)
+
+    def _from_embedded(self, ids: Tensor, embedded: Tensor, training: bool | None) -> Tensor:
         mask = ops.not_equal(ids, PAD)
-        encoded = self.encoder(self._embed(ids, training), mask=mask, training=training)
+        encoded = self.encoder(embedded, mask=mask, training=training)
         if self.architecture == "multidim":
             encoded = encoded + self.mixing(encoded, mask=mask, training=training)
         pooled = self.pooling(encoded, mask=mask, training=training)
         return self._decide(ops.reshape(pooled, (-1, math.prod(pooled.shape[1:]))), training)
+
+    def _maps(self, found: dict[str, Any]) -> ClassifierMaps:
+        *encoder, pooling = found.values()
+        row_name = "hop" if self.architecture == "structured" else "group"
+        return ClassifierMaps(pooling, row_name, encoder)
 
     def _encode(self, texts: Any) -> tuple[Any, np.ndarray]:
         ids = self._cut(self.tokenizer.tokenize(squeeze_spaces(as_tensor(as_strings(texts)))))

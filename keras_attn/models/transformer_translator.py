@@ -6,6 +6,7 @@ from keras import ops
 
 from keras_attn.layers import checks
 from keras_attn.layers.base import register
+from keras_attn.models.maps import TranslatorMaps
 from keras_attn.models.stack import TransformerStack
 from keras_attn.models.translator import Translator
 from keras_attn.ops.tensors import Tensor
@@ -88,6 +89,11 @@ class TransformerTranslator(Translator):
         for cache in caches:
             del cache["memory"]
         return self._logits(features), caches
+
+    def _maps(self, found: dict[str, Any]) -> TranslatorMaps:
+        blocks = list(found.values())
+        decoder, alignment = zip(*blocks[self.num_layers :], strict=True)
+        return TranslatorMaps(alignment, blocks[: self.num_layers], decoder)
 
     def _read_source(self, source: Tensor, training: bool | None) -> tuple[Tensor, Tensor]:
         mask = ops.not_equal(source, PAD)

@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_attn.layers import checks
 from keras_attn.models.base import TextModel, check_not_empty, check_paired
+from keras_attn.models.maps import TranslatorMaps
 from keras_attn.models.search import Hypotheses, beam_search
 from keras_attn.models.training import TokenAccuracy, TokenCrossentropy
 from keras_attn.ops.masks import real_lengths
@@ -110,10 +111,22 @@ class Translator(TextModel):
     ) -> list[str]:
         """The translation of each text. The arguments are those of `search`."""
         options = _search_options(beam_size, length_penalty, max_length)
-        source = _framed(self._encode(as_strings(texts), "texts"), END, last=True)
-        lengths = source.row_lengths().numpy()
+        source, lengths = self._sources(as_strings(texts))
         budget = _SEARCH_TOKENS // beam_size
         return as_strings(self._predict_rows(self._translate, source, lengths, budget, *options))
+
+    def explain(
+        self,
+        texts: Any,
+        beam_size: int = 4,
+        length_penalty: float = 0.6,
+        *,
+        max_length: int | None = None,
+    ) -> Any:
+        """What `translate` gives each text, aligned with its words, to show, save or plot."""
+        options = _search_options(beam_size, length_penalty, max_length)
+        texts = as_strings(texts)
+        return self._explain(texts, *self._sources(texts), *options)
 
     def search(
         self,
@@ -140,6 +153,15 @@ class Translator(TextModel):
 
     def _translate(self, source: Tensor, *options: Any) -> Tensor:
         return self.tokenizer.detokenize(self.search(source, *options).ids)
+
+    def _maps(self, found: dict[str, Any]) -> TranslatorMaps:
+        """Sort what `attention_weights` finds in this model."""
+        raise NotImplementedError
+
+    def _sources(self, texts: list[str]) -> tuple[Any, np.ndarray]:
+        """Ragged ids for `search`, and their lengths."""
+        source = _framed(self._encode(texts, "texts"), END, last=True)
+        return source, source.row_lengths().numpy()
 
     def _encode(self, texts: list[str], what: str) -> Any:
         return self._cut(self.tokenizer.tokenize(as_tensor(texts)), what)

@@ -41,12 +41,17 @@ def bleu(predictions: Sequence[str], references: Sequence[str], tokenizer: str) 
     return BLEU(tokenize=tokenizer, force=True).corpus_score(hypotheses, [targets]).score
 
 
+def samples(items: Sequence[Any]) -> list[Any]:
+    """Return a few items, evenly spread, since test files are often sorted by label."""
+    count = min(_SAMPLES, len(items))
+    return [items[sample * len(items) // count] for sample in range(count)]
+
+
 def show_samples(
     inputs: Sequence[Any], predictions: Sequence[str], expected: Sequence[str]
 ) -> None:
-    """Print a few predictions, evenly spread, since test files are often sorted by label."""
-    count = min(_SAMPLES, len(inputs))
-    for index in (sample * len(inputs) // count for sample in range(count)):
+    """Print the predictions for the `samples` of the inputs."""
+    for index in samples(range(len(inputs))):
         item = inputs[index]
         text = item if isinstance(item, str) else item[0].replace(ASPECT_MARK, f"[{item[1]}]")
         _show("input", text)

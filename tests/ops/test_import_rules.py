@@ -15,7 +15,10 @@ MAY_IMPORT = {
     "layers": {"ops", "layers"},
     "text": {"text"},
     "models": {"ops", "layers", "text", "models"},
+    "explain": {"ops", "layers", "text", "models", "explain"},
 }
+# `model.explain` is the one way back, and it is imported only when called.
+EXCEPTIONS = {"models": [("base.py", "keras_attn.explain.models.explain")]}
 
 # Keras itself tries to import some of these, so what counts is who asks.
 WHO_IMPORTS = """
@@ -47,9 +50,10 @@ def imports(folder):
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_imports_go_one_way(folder):
-    ours = [name.split(".") for _, name in imports(folder) if name.startswith("keras_attn")]
+    ours = [(file, name) for file, name in imports(folder) if name.startswith("keras_attn")]
     assert ours
-    assert {".".join(name[1:2]) for name in ours} <= MAY_IMPORT[folder]
+    others = [pair for pair in ours if "".join(pair[1].split(".")[1:2]) not in MAY_IMPORT[folder]]
+    assert others == EXCEPTIONS.get(folder, [])
 
 
 def test_nothing_imports_the_inside_of_keras():

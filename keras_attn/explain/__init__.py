@@ -1,0 +1,1 @@
+"""Reading attention weights out of any model, showing them, and testing them by deletion."""

@@ -1,0 +1,105 @@
+"""What `explain` returns."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_attn.explain import page
+from keras_attn.explain.views import Card
+from keras_attn.text.files import replacing
+
+
+class _Shown:
+    """Shows itself in a notebook, as a page and as a plot."""
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page, and any folders that lead to it."""
+        path = Path(path)
+        if path.is_dir():
+            raise ValueError(f"`path` is a folder. Name a file, as in {path / 'attention.html'}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(page.whole(self._cards()).encode())
+
+    def plot(self, *, heads: bool = False) -> Any:
+        """A matplotlib `Figure`. With `heads`, it also has each grid of layers and heads."""
+        try:
+            import matplotlib  # noqa: F401
+        except ImportError as error:
+            raise ImportError(
+                "`plot` needs matplotlib: `pip install matplotlib`. `save_html` works without it."
+            ) from error
+        from keras_attn.explain import plots
+
+        return plots.draw(self._cards(), heads)
+
+    def _repr_html_(self) -> str:
+        return page.framed(self._cards())
+
+    def _cards(self) -> list[Card]:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Explanation(_Shown):
+    """What a model made of one input, and where it looked.
+
+    Attributes:
+        prediction: The label or the translation.
+        tokens: The input's words.
+        weights: `(tokens,)`; `(rows, tokens)` with hops, groups or episodes; or
+            `(target tokens, tokens)`. For an image, `(tokens, rows, columns)`.
+        probability: That of a classifier's label.
+        target_tokens: The words of a translation.
+        sentences, sentence_weights: Those of a document.
+    """
+
+    prediction: str
+    tokens: list[str]
+    weights: np.ndarray
+    _card: Card = dataclasses.field(repr=False)
+    probability: float | None = None
+    target_tokens: list[str] | None = None
+    sentences: list[str] | None = None
+    sentence_weights: np.ndarray | None = None
+
+    def _cards(self) -> list[Card]:
+        return [self._card]
+
+
+class Explanations(_Shown, Sequence[Explanation]):
+    """An `Explanation` for each input, in order. A slice is again `Explanations`."""
+
+    def __init__(self, items: Iterable[Explanation]) -> None:
+        self._items = list(items)
+
+    @property
+    def predictions(self) -> list[str]:
+        """The prediction for each input."""
+        return [item.prediction for item in self]
+
+    @property
+    def tokens(self) -> list[list[str]]:
+        """The tokens of each input."""
+        return [item.tokens for item in self]
+
+    @property
+    def weights(self) -> list[np.ndarray]:
+        """The weights of each input."""
+        return [item.weights for item in self]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Explanations(self._items[index]) if isinstance(index, slice) else self._items[index]
+
+    def __repr__(self) -> str:
+        return f"Explanations(predictions={self.predictions})"
+
+    def _cards(self) -> list[Card]:
+        return [item._card for item in self]

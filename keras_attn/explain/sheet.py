@@ -1,0 +1,96 @@
+"""A matplotlib figure that is filled from the top down, in points, and cut to size."""
+
+import io
+import unicodedata
+from typing import Any
+
+import numpy as np
+from matplotlib import font_manager, rcParams
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from matplotlib.textpath import text_to_path
+
+from keras_attn.explain.views import visible
+
+INK, GREY, RULE = "#1c2430", "#586272", "#d9dee5"
+_MARGIN = 10
+_POINTS_PER_INCH = 72
+# Matplotlib's own font has Arabic and Hebrew, but no Chinese, Japanese or Korean.
+_FALLBACK_FONTS = (
+    *("Noto Sans CJK SC", "Noto Sans CJK JP", "Noto Sans SC", "Source Han Sans SC", "PingFang SC"),
+    *("Hiragino Sans GB", "Microsoft YaHei", "WenQuanYi Micro Hei", "WenQuanYi Zen Hei"),
+    *("Droid Sans Fallback", "Arial Unicode MS"),
+)
+
+
+class _Figure(Figure):
+    """Pyplot does not hold this figure, so a notebook needs telling how to show it."""
+
+    def _repr_png_(self) -> bytes:
+        file = io.BytesIO()
+        self.savefig(file, format="png")
+        return file.getvalue()
+
+
+class Sheet:
+    """Every text is drawn by `write`, which never reads it as mathematics or TeX.
+
+    Attributes:
+        y: How far down the sheet is filled.
+    """
+
+    def __init__(self) -> None:
+        self.y = 0.0
+        self._right = 0.0
+        self._figure = _Figure(facecolor="white", layout="none")
+        self._axes = self._figure.add_axes((0, 0, 1, 1))
+        self._axes.set_axis_off()
+        installed = set(font_manager.get_font_names())
+        self._fonts = [*rcParams["font.family"], *(x for x in _FALLBACK_FONTS if x in installed)]
+
+    def measure(self, text: str, size: float) -> float:
+        """The width of `text`."""
+        font = font_manager.FontProperties(family=self._fonts, size=size)
+        return text_to_path.get_text_width_height_descent(visible(text), font, ismath=False)[0]
+
+    def write(self, x: float, y: float, text: str, size: float, **style: Any) -> None:
+        """Write `text` from `x`, on a line whose middle is at `y`."""
+        style = {"color": INK, "va": "center_baseline", **style}
+        plain: dict[str, Any] = {"parse_math": False, "usetex": False}
+        self._axes.text(x, y, visible(text), size=size, family=self._fonts, **plain, **style)
+        if not style.keys() & {"ha", "rotation"}:
+            self._reach(x + self.measure(text, size))
+
+    def box(self, x: float, y: float, width: float, height: float, **style: Any) -> None:
+        """A rectangle from its top left corner."""
+        self._axes.add_artist(Rectangle((x, y), width, height, **{"linewidth": 0, **style}))
+        self._reach(x + width)
+
+    def picture(
+        self, x: float, y: float, width: float, height: float, pixels: np.ndarray, **style: Any
+    ) -> None:
+        """An array as an outlined picture, from its top left corner."""
+        extent = (x, x + width, y + height, y)
+        self._axes.imshow(pixels, extent=extent, interpolation="none", aspect="auto", **style)
+        self.box(x, y, width, height, fill=False, edgecolor=RULE, linewidth=0.8)
+
+    def finish(self) -> Figure:
+        """The figure, as large as what was drawn."""
+        self._axes.set(xlim=(-_MARGIN, self._right + _MARGIN), ylim=(self.y + _MARGIN, -_MARGIN))
+        width, height = ((x + 2 * _MARGIN) / _POINTS_PER_INCH for x in (self._right, self.y))
+        self._figure.set_size_inches(width, height)
+        return self._figure
+
+    def _reach(self, x: float) -> None:
+        self._right = max(self._right, x)
+
+
+def stands_upright(text: str) -> bool:
+    """Whether `text` is written down a column without turning it, as Chinese is."""
+    return all(unicodedata.east_asian_width(sign) in "WF" for sign in text)
+
+
+def runs_leftward(text: str) -> bool | None:
+    """Whether the first letter is of a right-to-left script. None if there is no letter."""
+    kinds = (unicodedata.bidirectional(sign) for sign in text)
+    return next((kind != "L" for kind in kinds if kind in ("L", "R", "AL")), None)

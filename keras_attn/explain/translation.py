@@ -1,0 +1,59 @@
+"""Explaining a translator."""
+
+from typing import Any
+
+import numpy as np
+
+from keras_attn.explain import stacks
+from keras_attn.explain.explanation import Explanation
+from keras_attn.explain.views import EMPTY, Card, Matrices, View
+from keras_attn.explain.weights import outputs_and_weights
+from keras_attn.explain.words import Word, join_pieces, word_matrix
+from keras_attn.models.maps import TranslatorMaps
+from keras_attn.text.inputs import as_strings
+from keras_attn.text.tokenizer import PAD, START
+
+
+def explain_batch(model: Any, texts: list[str], batch: Any, *options: Any) -> list[Explanation]:
+    """Search, then replay each winner in one full pass, which attends as its steps did."""
+    chosen = np.asarray(model.search(batch, *options).ids)
+    chosen = chosen[:, : np.count_nonzero(chosen, axis=1).max()]
+    shifted = np.pad(chosen[:, :-1], ((0, 0), (1, 0)), constant_values=START)
+    so_far = np.where(chosen == PAD, PAD, shifted)
+    source = np.asarray(batch)
+    maps = model._maps(outputs_and_weights(model, (source, so_far))[1])
+
+    explained = []
+    for row, translation in enumerate(as_strings(model.tokenizer.detokenize(chosen))):
+        words = [
+            join_pieces(model.tokenizer, x[row][x[row] != PAD]) for x in (source, chosen, so_far)
+        ]
+        alignment, *others = _views(maps, row, *words)
+        views: list[View] = [alignment, *others]
+        explained.append(
+            Explanation(
+                translation,
+                alignment.columns,
+                alignment.weights.mean(axis=(0, 1)),
+                Card(translation, texts[row], views) if texts[row] else Card("", EMPTY, []),
+                target_tokens=alignment.rows,
+            )
+        )
+    return explained
+
+
+def _views(
+    maps: TranslatorMaps, row: int, source: list[Word], target: list[Word], so_far: list[Word]
+) -> list[Matrices]:
+    keys, queries = (sum(word.pieces for word in words) for words in (source, target))
+    weights = word_matrix(stacks.unpadded(maps.alignment, row, queries, keys), target, source)
+    rows, columns = ([word.text for word in words] for words in (target, source))
+    views = [Matrices("Alignment", rows, columns, weights)]
+    for title, layers, size, words in (
+        ("Encoder self-attention", maps.encoder, keys, source),
+        ("Decoder self-attention", maps.decoder, queries, so_far),
+    ):
+        if layers:
+            stack = stacks.unpadded(layers, row, size, size)
+            views.append(stacks.self_attention_view(title, stack, words))
+    return views
