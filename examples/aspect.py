@@ -42,6 +42,8 @@ def main() -> None:
     texts, aspects, labels = columns(corpus.test)
     predictions = model.classify(texts, aspects)
     report.write_predictions(args.out / "predictions.txt", predictions)
+    explained = model.explain(report.samples(texts), report.samples(aspects))
+    explained.save_html(args.out / "attention.html")
     report.show_samples(corpus.test.inputs, predictions, labels)
 
     sentence, both = "The food was delicious but the service was terrible.", ["food", "service"]

@@ -5,14 +5,12 @@ The digits come with scikit-learn, so this needs no network.
 
 import argparse
 import os
-from pathlib import Path
 
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
 
 import keras
 import numpy as np
 from keras import layers, ops
-from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 
 from keras_attn import (
@@ -22,6 +20,8 @@ from keras_attn import (
     PositionalEncoding,
     Reinforce,
     WarmupDecay,
+    attention_weights,
+    explain_images,
 )
 from keras_attn.text import flags
 
@@ -47,8 +47,8 @@ def make_images(part: slice, count: int) -> tuple[tuple, np.ndarray, np.ndarray]
     return (images, steps), digits.target[chosen], touched
 
 
-def make_model(kind: str, coverage: float) -> tuple[keras.Model, keras.Model]:
-    """The reader, and a view of it that gives the attention weights."""
+def make_model(kind: str, coverage: float) -> keras.Model:
+    """A reader that takes an image and the numbers of its steps."""
     image = keras.Input((HEIGHT, DIGITS * BAND, 1))
     steps = keras.Input((DIGITS,), dtype="int32")
 
@@ -63,27 +63,11 @@ def make_model(kind: str, coverage: float) -> tuple[keras.Model, keras.Model]:
     else:
         attention = HardAttention("concat", units=32, estimator=kind)
     decoder = AttentionDecoder(
-        layers.GRUCell(64), attention, style="luong", coverage_penalty=coverage
+        layers.GRUCell(64), attention, style="luong", coverage_penalty=coverage, name="decoder"
     )
     # The digits are unrelated, so a step is told its number rather than the digit before it.
-    output, weights = decoder(
-        layers.Embedding(DIGITS, 16)(steps), grid, return_attention_scores=True
-    )
-    probabilities = layers.Dense(10, "softmax")(output)
-    return keras.Model((image, steps), probabilities), keras.Model((image, steps), weights)
-
-
-def draw(images: np.ndarray, weights: np.ndarray, read: np.ndarray, path: Path) -> None:
-    """A row for each image and a column for each step, with the weights laid over the image."""
-    figure = Figure(figsize=(3 * DIGITS, 1.4 * len(images)), layout="constrained")
-    for (row, step), axes in np.ndenumerate(figure.subplots(len(images), DIGITS)):
-        axes.imshow(images[row, ..., 0], cmap="gray_r")
-        shade = np.kron(weights[row, step], np.ones((CELL, CELL)))
-        axes.imshow(
-            np.ones_like(shade), cmap="Wistia", vmin=0, vmax=1, alpha=0.7 * shade / shade.max()
-        )
-        axes.set(xticks=[], yticks=[], title=f"digit {step + 1} read as {read[row, step]}")
-    figure.savefig(path, dpi=100)
+    output = decoder(layers.Embedding(DIGITS, 16)(steps), grid)
+    return keras.Model((image, steps), layers.Dense(10, "softmax")(output))
 
 
 def main() -> None:
@@ -101,7 +85,7 @@ def main() -> None:
     valid, valid_digits, _ = make_images(slice(1300, 1450), 500)
     test, test_digits, touched = make_images(slice(1450, None), 1000)
 
-    model, looks = make_model(args.attention, args.coverage)
+    model = make_model(args.attention, args.coverage)
     trainer = Reinforce(model) if args.attention == "reinforce" else model
     epochs = args.epochs or 10
     rate = WarmupDecay(5e-3, 100, total_steps=epochs * len(train_digits) // BATCH)
@@ -119,8 +103,10 @@ def main() -> None:
     model.save(args.out / "model.keras")
 
     read = model.predict(test, verbose=0).argmax(-1)
-    weights = looks.predict(test, verbose=0).reshape(touched.shape)
-    draw(test[0][:5], weights, read, args.out / "attention.png")
+    weights = attention_weights(model, test)["decoder"].reshape(touched.shape)
+    looks = explain_images(1 - test[0][:5], weights[:5], grid=GRID, tokens=read[:5])  # Dark ink.
+    looks.save_html(args.out / "attention.html")
+    looks.plot().savefig(args.out / "attention.png")
     print(f"Where it looked is drawn in {args.out / 'attention.png'}")
     print(f"weight on the digit being read {(weights * touched).sum((2, 3)).mean():.3f}")
     print(f"accuracy {(read == test_digits).mean():.3f}")

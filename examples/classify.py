@@ -46,6 +46,7 @@ def main() -> None:
     texts, labels = corpus.test
     predictions = model.classify(texts)
     report.write_predictions(args.out / "predictions.txt", predictions)
+    model.explain(report.samples(texts)).save_html(args.out / "attention.html")
     report.show_samples(texts, predictions, labels)
     if any(labels):
         print(f"accuracy {report.accuracy(predictions, labels):.3f}")

@@ -44,6 +44,7 @@ def main() -> None:
     sources, references = corpus.test
     translations = model.translate(sources, beam_size=4, length_penalty=0.6)
     report.write_predictions(args.out / "predictions.txt", translations)
+    model.explain(report.samples(sources)).save_html(args.out / "attention.html")
     report.show_samples(sources, translations, references)
     if any(references):
         print(f"exactly right {report.accuracy(translations, references):.3f}")
