@@ -1,0 +1,196 @@
+"""The page, in headless Chromium."""
+
+import os
+import shutil
+import time
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+from tiny_models import HOSTILE, by_word, by_word_pair, encoder_weights, model
+
+from keras_attn import explain_images
+
+TEXT = "the menu was good"
+QUIET = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+    if path is None:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("There is no `chromium` on PATH. On Debian: apt-get install chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens explanations, or a page's source. Afterwards: nothing was fetched, nothing failed."""
+    file, contexts, requests, errors = tmp_path / "page.html", [], [], []
+
+    def show(shown, **options):
+        if isinstance(shown, str):
+            file.write_text(shown, "utf-8")
+        else:
+            shown.save_html(file)
+        contexts.append(browser.new_context(offline=True, **options))
+        page = contexts[-1].new_page()
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda note: note.type == "error" and errors.append(note.text))
+        page.goto(file.as_uri())
+        return page
+
+    yield show
+    for context in contexts:
+        context.close()
+    assert {url for url in requests if not url.startswith("data:")} == {file.as_uri()}
+    assert not errors
+
+
+def tip(page, target, **options):
+    target.hover(**options)
+    assert page.locator("#tip").is_visible()
+    return page.locator("#tip").inner_text()
+
+
+def cell_tip(page, row, column):
+    position = {"x": 24 * column + 12, "y": 24 * row + 12}
+    return tip(page, page.locator(".matrix canvas").first, position=position)
+
+
+def number(text):
+    return pytest.approx(float(text.split()[-1]), abs=6e-4)
+
+
+def opacities(elements):
+    colours = elements.evaluate_all("all => all.map(x => getComputedStyle(x).backgroundColor)")
+    return [float(x[:-1].split(",")[3]) if x.startswith("rgba") else 1.0 for x in colours]
+
+
+def test_words_are_shaded_by_weight_and_hover_shows_it(show):
+    (explained,) = model("aspect").explain(TEXT, "menu")
+    page = show(explained)
+    words = page.locator(".word")
+    assert page.locator(".name").all_inner_texts() == ["episode 1", "episode 2", "episode 3"]
+    assert page.locator(".line").all_inner_texts() == [TEXT] * 3
+    assert page.locator(".aspect").all_inner_texts() == ["menu"] * 3
+    expected = explained.weights / explained.weights.max(axis=1, keepdims=True)
+    np.testing.assert_allclose(opacities(words), expected.ravel(), atol=0.01)
+    assert tip(page, words.nth(6)) == f"was {explained.weights[1, 2]:.3f}"
+    page.locator("h2").hover()
+    assert page.locator("#tip").is_hidden()
+
+
+def test_controls_choose_layer_head_and_rollout(show):
+    pieces, rollout, pooling = encoder_weights(TEXT)
+    layers = by_word_pair(pieces, TEXT)
+    page = show(model("transformer").explain(TEXT))
+    assert by_word(pooling @ rollout, TEXT)[1] == number(tip(page, page.locator(".word").nth(5)))
+    page.locator("summary").click()
+    assert cell_tip(page, 1, 3).startswith("menu → good ")
+
+    def assert_shown(expected):
+        assert expected[1, 3] == number(cell_tip(page, 1, 3))
+        pixels = page.locator(".matrix canvas").evaluate(
+            "canvas => [...canvas.getContext('2d').getImageData(0, 0, 4, 4).data]"
+        )
+        lightness = np.reshape(pixels, (16, 4)).sum(axis=1)
+        assert np.corrcoef(lightness, expected.ravel())[0, 1] < -0.99
+
+    assert_shown(layers.mean(axis=(0, 1)))
+    page.get_by_label("Layer").select_option(label="2")
+    assert_shown(layers[1].mean(axis=0))
+    page.locator("select[name=head]").select_option(label="1")
+    assert_shown(layers[1, 0])
+    page.get_by_title("layer 1, head 2").click()
+    assert_shown(layers[0, 1])
+    assert page.locator("[aria-pressed=true]").get_attribute("title") == "layer 1, head 2"
+    page.get_by_label("Layer").select_option(label="rollout")
+    assert_shown(by_word_pair(rollout, TEXT))
+    assert page.locator("select[name=head]").is_disabled()
+
+
+def test_an_alignment_has_the_source_across_and_one_head_needs_no_controls(show):
+    (explained,) = model("recurrent").explain(TEXT, max_length=3, length_penalty=5)
+    page = show(explained)
+    assert page.locator(".columns bdi").all_text_contents() == [*TEXT.split(), "<end>"]
+    assert explained.weights[1, 3] == number(cell_tip(page, 1, 3))
+    assert page.locator("select").count() == 0
+
+
+def test_an_overlay_has_each_weight_in_its_place(show):
+    weights = [[0.05, 0.1, 0.5, 0.15, 0.2, 0.0]]
+    page = show(explain_images(np.ones((1, 20, 30)), weights, grid=(2, 3)))
+    box = page.locator(".picture").bounding_box()
+    assert box["width"] / box["height"] == pytest.approx(1.5, abs=0.01)
+    top_right = {"x": box["width"] - 5, "y": 5}
+    assert tip(page, page.locator(".picture"), position=top_right).strip() == "0.500"
+    np.testing.assert_allclose(opacities(page.locator("i")), np.ravel(weights) * 1.4, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["document", "aspect", "translator", "image"])
+def test_no_script_from_the_text_runs_even_without_the_pages_policy(show, name):
+    if name == "image":
+        explained = explain_images(np.ones((1, 2, 2)), [[1]], grid=(1, 1), tokens=[[HOSTILE]])
+    else:
+        extra = {"aspect": {"aspects": HOSTILE}, "translator": {"max_length": 1}}
+        explained = model(name).explain(HOSTILE, **extra.get(name, {}))
+    page = show(explained, bypass_csp=True)
+    for summary in page.locator("details:not([open]) summary").element_handles():
+        summary.click()
+    page.locator(".word, .matrix canvas, .picture").first.hover()
+    assert HOSTILE in "".join(page.locator(".line, header p, figcaption").all_text_contents())
+    assert page.evaluate("window.ran") is None
+    assert (page.locator("script").count(), page.locator("img, [onmouseover]").count()) == (1, 0)
+
+
+def test_right_to_left_and_chinese_text_keep_their_order_and_spacing(show):
+    texts = ["איפה my card שלי", "今天卡丢了，好吃。"]
+    page = show(model("transformer").explain(texts))
+    assert page.locator(".row:first-child .line").all_inner_texts() == texts
+    words = page.locator(".line").first.locator(".word").all()
+    across = [word.inner_text() for word in sorted(words, key=lambda x: x.bounding_box()["x"])]
+    assert across == ["שלי", "my", "card", "איפה"]
+
+
+def test_a_document_of_2000_words_is_small_and_quick(show, tmp_path):
+    (explained,) = model("document").explain("the food was good but the service was slow.\n" * 200)
+    start = time.perf_counter()
+    page = show(explained)
+    last = tip(page, page.locator(".word").last)
+    assert time.perf_counter() - start < 10  # Under a second on an idle core.
+    assert last.endswith(f"{explained.weights[-1]:.4f} of the document")
+    assert (page.locator(".word").count(), page.locator(".bar").count()) == (2000, 200)
+    expected = explained.sentence_weights / explained.sentence_weights.max()
+    np.testing.assert_allclose(opacities(page.locator(".bar")), expected, atol=0.01)
+    assert (tmp_path / "page.html").stat().st_size < 400_000
+
+
+def test_a_long_text_keeps_its_shading_but_not_its_square_of_weights(show):
+    page = show(model("transformer").explain("food " * 301))
+    assert (page.locator(".word").count(), page.locator("details").count()) == (2 * 301, 0)
+    assert "more than 300 words" in page.locator(".note").inner_text()
+
+
+def test_in_a_notebook_it_is_a_working_frame_that_fits(show):
+    text = '<b>"$x$" &amp; food'
+    cell = model("transformer").explain(text)._repr_html_()
+    page = show(f"<!DOCTYPE html><meta charset=utf-8><p id=other>Another cell</p>{cell}{cell}")
+    frame = page.frames[2]
+    assert frame.locator(".line").first.inner_text() == text
+    frame.locator("summary").click()
+    frame.locator(".matrix canvas").wait_for()
+    page.wait_for_function(
+        """() => {
+          const [folded, open] = [0, 1].map(i => frames[i].innerHeight);
+          return folded < 300 && open > folded && open >= frames[1].document.body.offsetHeight;
+        }""",
+        timeout=5000,
+    )
+    assert page.locator("#other").evaluate("x => getComputedStyle(x).marginTop") != "0px"

@@ -1,0 +1,85 @@
+import io
+import sys
+
+import matplotlib
+import numpy as np
+import pytest
+from tiny_models import by_word_pair, encoder_weights, model
+
+from keras_attn import explain_images
+
+TEXT = "the menu was good"
+
+
+def texts(figure):
+    return {text.get_text(): text for text in figure.axes[0].texts}
+
+
+def scaled(weights):
+    return weights / weights.max()
+
+
+def test_each_hop_is_a_row_shaded_by_its_weights():
+    (explained,) = model("structured").explain(TEXT)
+    figure = explained.plot()
+    shades = [patch.get_facecolor()[3] for patch in figure.axes[0].patches]
+    np.testing.assert_allclose(shades, np.ravel([*map(scaled, explained.weights)]), atol=1e-6)
+    assert {"hop 1", "hop 2", explained.prediction, *TEXT.split()} <= texts(figure).keys()
+    assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_translation_is_a_matrix_with_the_source_across():
+    (explained,) = model("translator").explain(TEXT, max_length=2)
+    (image,) = explained.plot().axes[0].images
+    np.testing.assert_allclose(image.get_array(), scaled(explained.weights), atol=1e-6)
+
+
+def test_the_grid_has_every_head_and_the_rollout():
+    layers, rollout, _ = encoder_weights(TEXT)
+    explained = model("transformer").explain(TEXT)
+    assert not explained.plot().axes[0].images
+    expected = [layers.mean(axis=(0, 1)), *layers[0], *layers[1], rollout]
+    for image, pieces in zip(explained.plot(heads=True).axes[0].images, expected, strict=True):
+        np.testing.assert_allclose(image.get_array(), scaled(by_word_pair(pieces, TEXT)), atol=1e-5)
+
+
+def test_an_overlay_is_as_opaque_as_its_weights():
+    figure = explain_images(np.zeros((1, 4, 4)), [[0.8, 0.2]], grid=(1, 2)).plot()
+    picture, veil = figure.axes[0].images
+    assert picture.get_extent() == veil.get_extent()
+    np.testing.assert_allclose(veil.get_array()[..., 3], [[0.7, 0.175]], atol=1e-6)
+
+
+def test_hebrew_runs_from_the_right_around_english():
+    drawn = texts(model("transformer").explain("איפה my card שלי").plot())
+    order = sorted(["איפה", "my", "card", "שלי"], key=lambda word: drawn[word].get_position())
+    assert order == ["שלי", "my", "card", "איפה"]
+
+
+@pytest.mark.filterwarnings("ignore:Glyph")
+@pytest.mark.parametrize("name", ["document", "transformer", "translator", "image"])
+def test_text_stays_text_and_inside_the_figure(name):
+    if name == "image":
+        explained = explain_images(np.zeros((1, 2, 2)), [[1]], grid=(1, 1), tokens=[["$x$"]])
+    else:
+        text = "$x$ $\\nosuch$ <script> \x01 " + "good food " * 12 * (name == "document")
+        explained = model(name).explain(text, **{"max_length": 2} if name == "translator" else {})
+    figure, file = explained.plot(heads=True), io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(file, format="svg")
+    assert ">$x$</text>" in file.getvalue()
+    assert not any(sign in file.getvalue() for sign in ("<script", "\x01"))
+    for text in figure.axes[0].texts:
+        assert all(figure.bbox.contains(*corner) for corner in text.get_window_extent().corners())
+
+
+@pytest.mark.parametrize("count", [0, 51])
+def test_too_few_or_too_many_inputs_are_refused(count):
+    with pytest.raises(ValueError, match="1 to 50 inputs"):
+        model("lstm").explain(["food"] * count).plot()
+
+
+def test_without_matplotlib_the_error_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ImportError, match="pip install matplotlib"):
+        model("lstm").explain("food").plot()
