@@ -9,14 +9,14 @@ from keras_attn.layers import checks
 from keras_attn.layers.base import register
 from keras_attn.layers.encoder import BidirectionalEncoder
 from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
-from keras_attn.models.base import check_paired
+from keras_attn.models.base import check_paired, real_tokens
 from keras_attn.models.classifier import Classifier
 from keras_attn.ops.masks import masked_mean, real_lengths, real_positions
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.aspects import split_at_aspect
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.sentences import squeeze_spaces
-from keras_attn.text.tokenizer import PAD, Tokenizer, as_tensor
+from keras_attn.text.tokenizer import Tokenizer, as_tensor
 
 
 @register
@@ -85,7 +85,7 @@ class AspectClassifier(Classifier):
 
     def call(self, inputs: tuple[Tensor, Tensor], training: bool | None = None) -> Tensor:
         ids, in_aspect = inputs
-        mask, in_aspect = ops.not_equal(ids, PAD), ops.cast(in_aspect, "bool")
+        mask, in_aspect = real_tokens(ids), ops.cast(in_aspect, "bool")
         embedded = self._embed(ids, training)
         encoded = self.encoder(embedded, mask=mask, training=training)
         episode = self.memory(

@@ -7,11 +7,13 @@ from typing import Any, ClassVar
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_attn.layers import checks
 from keras_attn.models.training import WarmupDecay
+from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.batches import length_batches
-from keras_attn.text.tokenizer import Tokenizer
+from keras_attn.text.tokenizer import PAD, Tokenizer
 
 
 class TextModel(keras.Model):
@@ -77,6 +79,11 @@ class TextModel(keras.Model):
             jit_compile=jit_compile,
             **kwargs,
         )
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        # Keras would skip a custom `compile` when loading, and lose the optimizer's state.
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        self.optimizer.build(self.trainable_variables)
 
     def suggest_epochs(self, batches: Sized) -> int:
         """A good number of epochs over `batches`: more for a small corpus than for a large one."""
@@ -158,6 +165,16 @@ class TextModel(keras.Model):
     def _graphs(self) -> dict[tuple, Callable]:
         # Not a plain attribute, which TensorFlow would track and try to export.
         return {}
+
+
+def real_tokens(ids: Tensor) -> Tensor:
+    """The padding mask of token ids."""
+    if dtype_of(ids) == "string":
+        raise ValueError(
+            "A text model's `call` takes token ids, but got strings. Train on "
+            "`model.dataset(...)`, and predict with `model.classify` or `model.translate`."
+        )
+    return ops.not_equal(ids, PAD)
 
 
 def check_paired(**columns: Sized) -> None:

@@ -15,7 +15,7 @@ from keras_attn.text.inputs import as_labels
 from keras_attn.text.tokenizer import Tokenizer
 
 _BATCH_TOKENS = 32_000  # Bounds the memory of a batch of long texts.
-_FEWEST_BATCHES = 100
+_FEWEST_BATCHES = 80
 
 
 class Classifier(TextModel):

@@ -9,11 +9,12 @@ from keras import ops
 from keras_attn.layers import checks
 from keras_attn.layers.base import register
 from keras_attn.layers.hierarchical import HierarchicalAttention
+from keras_attn.models.base import real_tokens
 from keras_attn.models.classifier import WholeTextClassifier
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.sentences import split_sentences, wrap_sentences
-from keras_attn.text.tokenizer import PAD, Tokenizer, as_tensor
+from keras_attn.text.tokenizer import Tokenizer, as_tensor
 
 
 @register
@@ -86,7 +87,7 @@ class DocumentClassifier(WholeTextClassifier):
         self._build_ends(self.hierarchy.compute_output_shape(embedded)[-1])
 
     def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
-        mask = ops.not_equal(ids, PAD)
+        mask = real_tokens(ids)
         if training and self.sentence_dropout:
             mask = ops.logical_and(mask, self._sample_sentences(ops.any(mask, axis=-1))[..., None])
         document = self.hierarchy(self._embed(ids, training), mask=mask, training=training)

@@ -13,10 +13,11 @@ from keras_attn.layers.decoder import AttentionDecoder
 from keras_attn.layers.encoder import BidirectionalEncoder
 from keras_attn.layers.local import LocalAttention
 from keras_attn.layers.luong import LuongAttention
+from keras_attn.models.base import real_tokens
 from keras_attn.models.translator import Translator
 from keras_attn.ops.masks import masked_mean
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.tokenizer import PAD, Tokenizer
+from keras_attn.text.tokenizer import Tokenizer
 
 ATTENTIONS = ("bahdanau", "luong", "local")
 
@@ -99,7 +100,7 @@ class RecurrentTranslator(Translator):
             self._embed(target, training),
             memory,
             state,
-            mask=ops.not_equal(target, PAD),
+            mask=real_tokens(target),
             memory_mask=memory_mask,
             training=training,
         )
@@ -129,7 +130,7 @@ class RecurrentTranslator(Translator):
 
     def _read_source(self, source: Tensor, training: bool | None) -> tuple[Tensor, Tensor, Tensor]:
         """The memory, its mask, and the decoder's first state, made from the memory's mean."""
-        mask = ops.not_equal(source, PAD)
+        mask = real_tokens(source)
         memory = self.encoder(self._embed(source, training), mask=mask, training=training)
         memory = self.noise(memory, training=training)
         return memory, mask, self.bridge(masked_mean(memory, mask))

@@ -1,7 +1,7 @@
 """A classifier of short and medium texts."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from keras import ops
@@ -12,14 +12,16 @@ from keras_attn.layers.encoder import BidirectionalEncoder
 from keras_attn.layers.multi_dimensional import MultiDimensionalAttention
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.layers.structured import StructuredSelfAttention
+from keras_attn.models.base import real_tokens
 from keras_attn.models.classifier import WholeTextClassifier
 from keras_attn.models.stack import TransformerStack
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.sentences import squeeze_spaces
-from keras_attn.text.tokenizer import PAD, Tokenizer, as_tensor
+from keras_attn.text.tokenizer import Tokenizer, as_tensor
 
 ARCHITECTURES = ("lstm", "structured", "multidim", "transformer")
+_SMALL_CORPUS = 4000  # Texts.
 
 
 @register
@@ -91,6 +93,13 @@ class TextClassifier(WholeTextClassifier):
             self.pooling = self._sublayer(AttentionPooling, "pooling", units, groups=groups)
         self.build()
 
+    @classmethod
+    def for_corpus(cls, texts: Any, labels: Any, **options: Any) -> Self:
+        """A model, labels and tokenizer for a training corpus. A small one gets half the width."""
+        texts = as_strings(texts)
+        sizes = {"width": 128} if len(texts) < _SMALL_CORPUS else {}
+        return super().for_corpus(texts, labels, **{**sizes, **options})
+
     def build(self, input_shape: Any = None) -> None:
         if self.built:
             return
@@ -102,7 +111,7 @@ class TextClassifier(WholeTextClassifier):
         self._build_ends(math.prod(self.pooling.compute_output_shape(encoded)[1:]))
 
     def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
-        mask = ops.not_equal(ids, PAD)
+        mask = real_tokens(ids)
         encoded = self.encoder(self._embed(ids, training), mask=mask, training=training)
         if self.architecture == "multidim":
             encoded = encoded + self.mixing(encoded, mask=mask, training=training)

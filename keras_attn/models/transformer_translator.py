@@ -6,10 +6,11 @@ from keras import ops
 
 from keras_attn.layers import checks
 from keras_attn.layers.base import register
+from keras_attn.models.base import real_tokens
 from keras_attn.models.stack import TransformerStack
 from keras_attn.models.translator import Translator
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.tokenizer import PAD, Tokenizer
+from keras_attn.text.tokenizer import Tokenizer
 
 
 @register
@@ -68,7 +69,7 @@ class TransformerTranslator(Translator):
         features = self.decoder(
             self.embedding(target),
             memory,
-            mask=ops.not_equal(target, PAD),
+            mask=real_tokens(target),
             memory_mask=memory_mask,
             training=training,
         )
@@ -90,5 +91,5 @@ class TransformerTranslator(Translator):
         return self._logits(features), caches
 
     def _read_source(self, source: Tensor, training: bool | None) -> tuple[Tensor, Tensor]:
-        mask = ops.not_equal(source, PAD)
+        mask = real_tokens(source)
         return self.encoder(self.embedding(source), mask=mask, training=training), mask

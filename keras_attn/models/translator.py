@@ -7,14 +7,14 @@ import numpy as np
 from keras import ops
 
 from keras_attn.layers import checks
-from keras_attn.models.base import TextModel, check_not_empty, check_paired
+from keras_attn.models.base import TextModel, check_not_empty, check_paired, real_tokens
 from keras_attn.models.search import Hypotheses, beam_search
 from keras_attn.models.training import TokenAccuracy, TokenCrossentropy
 from keras_attn.ops.masks import real_lengths
 from keras_attn.ops.tensors import Tensor, dtype_of, widen
 from keras_attn.text.batches import length_batches
 from keras_attn.text.inputs import as_strings
-from keras_attn.text.tokenizer import END, PAD, START, Tokenizer, as_tensor
+from keras_attn.text.tokenizer import END, START, Tokenizer, as_tensor
 
 _SEARCH_TOKENS = 6000  # Source tokens times beams in one batch.
 _NARROW_TOKENS = 200
@@ -131,7 +131,7 @@ class Translator(TextModel):
                 20 more than twice its source's. An empty source gives an empty translation.
         """
         _search_options(beam_size, length_penalty, max_length)
-        tokens = real_lengths(ops.not_equal(source, PAD)) - 1
+        tokens = real_lengths(real_tokens(source)) - 1
         limits = ops.where(tokens > 0, max_length or 2 * tokens + 20, 0) + 1
         memory, state = self.start(source, ops.max(limits))
         return beam_search(

@@ -62,6 +62,16 @@ def test_texts_come_in_any_container(trained):
     assert trained.classify([]) == []
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_saved_model_keeps_its_optimizer_and_predictions(trained, tmp_path):
+    trained.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert int(loaded.optimizer.iterations.value) == len(TEXTS) * 200 // 12
+    for ours, theirs in zip(loaded.optimizer.variables, trained.optimizer.variables, strict=True):
+        np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
+    assert loaded.classify(TEXTS) == LABELS
+
+
 def test_the_structured_penalty_is_in_the_loss():
     model = make("structured")
     model.compile()
@@ -92,8 +102,9 @@ def test_a_document_is_split_wrapped_and_cut():
     assert ids.numpy().tolist() == [[[the, bus], [the, 0], [bus, 0]]]
 
 
-def test_a_small_corpus_gets_more_epochs_than_a_large_one():
-    model = make()
+def test_a_small_corpus_gets_a_narrower_model_and_more_epochs():
+    model = TextClassifier.for_corpus(TEXTS, LABELS)
+    assert model.width < TextClassifier.for_corpus(TEXTS * 400, LABELS * 400).width
     assert model.suggest_epochs(range(10)) > model.suggest_epochs(range(100_000)) >= 1
 
 
@@ -102,6 +113,7 @@ def test_a_small_corpus_gets_more_epochs_than_a_large_one():
     [
         (lambda model: model.dataset(["a"], ["taxi"]), r"lacks, such as \['taxi'\]"),
         (lambda model: model.dataset(["a", "b"], ["food"]), "2 texts and 1 labels"),
+        (lambda model: model(tf.constant(["a"])), "takes token ids, but got strings"),
         (lambda model: model.dataset([], []), "`texts` is empty"),
         (lambda model: model.classify(["a", None]), r"texts\[1\] is missing"),
         (lambda model: TextClassifier(model.tokenizer, ["only"]), "two or more classes"),
