@@ -9,7 +9,7 @@ from keras_attn.layers import checks
 from keras_attn.layers.base import register
 from keras_attn.layers.encoder import BidirectionalEncoder
 from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
-from keras_attn.models.base import check_paired
+from keras_attn.models.base import check_paired, real_tokens
 from keras_attn.models.classifier import Classifier
 from keras_attn.models.maps import ClassifierMaps
 from keras_attn.ops.masks import masked_mean, real_lengths, real_positions
@@ -17,7 +17,7 @@ from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.aspects import split_at_aspect
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.sentences import squeeze_spaces
-from keras_attn.text.tokenizer import PAD, Tokenizer, as_tensor
+from keras_attn.text.tokenizer import Tokenizer, as_tensor
 
 
 @register
@@ -89,7 +89,7 @@ class AspectClassifier(Classifier):
 
     def _from_embedded(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
         ids, in_aspect = inputs
-        mask, in_aspect = ops.not_equal(ids, PAD), ops.cast(in_aspect, "bool")
+        mask, in_aspect = real_tokens(ids), ops.cast(in_aspect, "bool")
         encoded = self.encoder(embedded, mask=mask, training=training)
         episode = self.memory(
             masked_mean(embedded, in_aspect),

@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_attn.layers import checks
-from keras_attn.models.base import TextModel, check_not_empty, check_paired
+from keras_attn.models.base import TextModel, check_ids, check_not_empty, check_paired
 from keras_attn.models.maps import ClassifierMaps
 from keras_attn.models.training import ClassCrossentropy
 from keras_attn.ops.tensors import Tensor, wide_dtype
@@ -16,7 +16,7 @@ from keras_attn.text.inputs import as_labels, as_strings
 from keras_attn.text.tokenizer import Tokenizer
 
 _BATCH_TOKENS = 32_000  # Bounds the memory of a batch of long texts.
-_FEWEST_BATCHES = 100
+_FEWEST_BATCHES = 80
 
 
 class Classifier(TextModel):
@@ -77,6 +77,7 @@ class Classifier(TextModel):
         return cls(tokenizer, sorted(set(as_labels(labels))), **options)
 
     def _embed(self, ids: Tensor, training: bool | None) -> Tensor:
+        check_ids(ids)
         vectors = self.embedding(ids)
         if training and self.token_dropout:
             rows = ops.reshape(vectors, (-1, ops.shape(vectors)[-2], self.width))

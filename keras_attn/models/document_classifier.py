@@ -9,12 +9,13 @@ from keras import ops
 from keras_attn.layers import checks
 from keras_attn.layers.base import register
 from keras_attn.layers.hierarchical import HierarchicalAttention
+from keras_attn.models.base import real_tokens
 from keras_attn.models.classifier import WholeTextClassifier
 from keras_attn.models.maps import ClassifierMaps
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.sentences import split_sentences, wrap_sentences
-from keras_attn.text.tokenizer import PAD, Tokenizer, as_tensor
+from keras_attn.text.tokenizer import Tokenizer, as_tensor
 
 
 @register
@@ -90,7 +91,7 @@ class DocumentClassifier(WholeTextClassifier):
         return self._from_embedded(ids, self._embed(ids, training), training)
 
     def _from_embedded(self, ids: Tensor, embedded: Tensor, training: bool | None) -> Tensor:
-        mask = ops.not_equal(ids, PAD)
+        mask = real_tokens(ids)
         if training and self.sentence_dropout:
             mask = ops.logical_and(mask, self._sample_sentences(ops.any(mask, axis=-1))[..., None])
         document = self.hierarchy(embedded, mask=mask, training=training)

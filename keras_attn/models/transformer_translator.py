@@ -6,11 +6,12 @@ from keras import ops
 
 from keras_attn.layers import checks
 from keras_attn.layers.base import register
+from keras_attn.models.base import real_tokens
 from keras_attn.models.maps import TranslatorMaps
 from keras_attn.models.stack import TransformerStack
 from keras_attn.models.translator import Translator
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.tokenizer import PAD, Tokenizer
+from keras_attn.text.tokenizer import Tokenizer
 
 
 @register
@@ -69,7 +70,7 @@ class TransformerTranslator(Translator):
         features = self.decoder(
             self.embedding(target),
             memory,
-            mask=ops.not_equal(target, PAD),
+            mask=real_tokens(target),
             memory_mask=memory_mask,
             training=training,
         )
@@ -96,5 +97,5 @@ class TransformerTranslator(Translator):
         return TranslatorMaps(alignment, blocks[: self.num_layers], decoder)
 
     def _read_source(self, source: Tensor, training: bool | None) -> tuple[Tensor, Tensor]:
-        mask = ops.not_equal(source, PAD)
+        mask = real_tokens(source)
         return self.encoder(self.embedding(source), mask=mask, training=training), mask
