@@ -25,8 +25,9 @@ def python(*arguments, stdin=None):
 
 
 def run(script, out, *flags):
-    """The script's output and its predictions, as lines."""
+    """The script's output and its predictions, as lines. Every script also writes a page."""
     printed = python(EXAMPLES / script, "--out", out, *flags)
+    assert "<article>" in (out / "attention.html").read_text("utf-8")
     predictions = out / "predictions.txt"
     return printed, predictions.exists() and predictions.read_text("utf-8").split("\n")[:-1]
 

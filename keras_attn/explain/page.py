@@ -106,8 +106,8 @@ def _line(
 
 def _shaded_text(view: ShadedText) -> _Markup:
     rows = []
-    for name, weights in view.rows.items():
-        line = _line(view.words, shades(weights), (f"{x:.3f}" for x in weights), view.marked)
+    for (name, weights), depths in zip(view.rows.items(), view.shades(), strict=True):
+        line = _line(view.words, depths, (f"{x:.3f}" for x in weights), view.marked)
         label = [_tag("span", name, class_="name")] if len(view.rows) > 1 else []
         rows.append(_tag("div", *label, line, class_="row"))
     return _tag("section", *rows)

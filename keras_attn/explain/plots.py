@@ -56,10 +56,10 @@ def _paragraph(sheet: Sheet, text: str, size: int, colour: str) -> None:
 
 def _shaded_text(sheet: Sheet, view: ShadedText) -> None:
     named = len(view.rows) > 1
-    for name, weights in view.rows.items():
+    for name, depths in zip(view.rows, view.shades(), strict=True):
         if named:
             sheet.write(0, sheet.y + _LINE / 2, name, _SMALL, color=GREY)
-        _words(sheet, _GUTTER * named, view.words, shades(weights), view.marked)
+        _words(sheet, _GUTTER * named, view.words, depths, view.marked)
 
 
 def _document(sheet: Sheet, view: Document) -> None:

@@ -22,6 +22,10 @@ class ShadedText(NamedTuple):
     rows: dict[str, np.ndarray]
     marked: np.ndarray
 
+    def shades(self) -> np.ndarray:
+        """From 0 to 1, on one scale, so that a row that looks everywhere stays pale."""
+        return shades(np.array(list(self.rows.values())))
+
 
 class Sentence(NamedTuple):
     """A sentence's weight in its document, and its words' weights in it."""

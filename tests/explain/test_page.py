@@ -80,7 +80,7 @@ def test_words_are_shaded_by_weight_and_hover_shows_it(show):
     assert page.locator(".name").all_inner_texts() == ["episode 1", "episode 2", "episode 3"]
     assert page.locator(".line").all_inner_texts() == [TEXT] * 3
     assert page.locator(".aspect").all_inner_texts() == ["menu"] * 3
-    expected = explained.weights / explained.weights.max(axis=1, keepdims=True)
+    expected = explained.weights / explained.weights.max()
     np.testing.assert_allclose(opacities(words), expected.ravel(), atol=0.01)
     assert tip(page, words.nth(6)) == f"was {explained.weights[1, 2]:.3f}"
     page.locator("h2").hover()
@@ -164,7 +164,7 @@ def test_a_document_of_2000_words_is_small_and_quick(show, tmp_path):
     start = time.perf_counter()
     page = show(explained)
     last = tip(page, page.locator(".word").last)
-    assert time.perf_counter() - start < 10  # Under a second on an idle core.
+    assert time.perf_counter() - start < 10  # Loose, for a busy machine.
     assert last.endswith(f"{explained.weights[-1]:.4f} of the document")
     assert (page.locator(".word").count(), page.locator(".bar").count()) == (2000, 200)
     expected = explained.sentence_weights / explained.sentence_weights.max()

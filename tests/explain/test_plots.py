@@ -23,7 +23,7 @@ def test_each_hop_is_a_row_shaded_by_its_weights():
     (explained,) = model("structured").explain(TEXT)
     figure = explained.plot()
     shades = [patch.get_facecolor()[3] for patch in figure.axes[0].patches]
-    np.testing.assert_allclose(shades, np.ravel([*map(scaled, explained.weights)]), atol=1e-6)
+    np.testing.assert_allclose(shades, scaled(explained.weights).ravel(), atol=1e-6)
     assert {"hop 1", "hop 2", explained.prediction, *TEXT.split()} <= texts(figure).keys()
     assert figure._repr_png_().startswith(b"\x89PNG")
 
