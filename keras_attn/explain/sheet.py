@@ -42,7 +42,8 @@ class Sheet:
     def __init__(self) -> None:
         self.y = 0.0
         self._right = 0.0
-        self._figure = _Figure(facecolor="white", layout="none")
+        self._figure = _Figure(facecolor="white")
+        self._figure.set_layout_engine("none")  # Whatever the user's defaults are.
         self._axes = self._figure.add_axes((0, 0, 1, 1))
         self._axes.set_axis_off()
         installed = set(font_manager.get_font_names())
