@@ -29,7 +29,10 @@ def main() -> None:
     batches = model.dataset(*columns(corpus.train))
     epochs = args.epochs or model.suggest_epochs(batches)
     model.compile(total_steps=epochs * len(batches))
-    keep_best = keras.callbacks.EarlyStopping(patience=epochs, restore_best_weights=True)
+    # On this task the validation loss turns upwards long before the accuracy stops rising.
+    keep_best = keras.callbacks.EarlyStopping(
+        "val_accuracy", patience=epochs, restore_best_weights=True
+    )
     model.fit(
         batches,
         validation_data=model.dataset(*columns(corpus.valid), shuffle=False),

@@ -40,7 +40,10 @@ class AspectClassifier(Classifier):
     """
 
     config_keys = (*Classifier.config_keys, "episodes")
-    useful_steps = 1200
+    peak_rate = 3e-3
+    weight_decay = 0.1
+    useful_steps = 1000
+    merge_factor = 6.0
 
     def __init__(
         self,
@@ -51,7 +54,7 @@ class AspectClassifier(Classifier):
         units: int = 64,
         episodes: int = 3,
         dropout: float = 0.5,
-        token_dropout: float = 0.2,
+        token_dropout: float = 0.3,
         max_length: int = 256,
         **kwargs: Any,
     ) -> None:
