@@ -43,10 +43,11 @@ class DocumentClassifier(WholeTextClassifier):
         "sentence_dropout",
         "sentence_length",
     )
-    useful_steps = 1100
+    weight_decay = 0.5
+    useful_steps = 1050
     epoch_range = (3, 30)
     largest_batch = 16
-    merge_factor = 5.0  # Long texts are told apart by whole words.
+    merge_factor = 8.0  # Long texts are told apart by whole words.
 
     def __init__(
         self,
@@ -56,9 +57,9 @@ class DocumentClassifier(WholeTextClassifier):
         width: int = 32,
         units: int = 16,
         encoder: str | None = "gru",
-        dropout: float = 0.5,
+        dropout: float = 0.25,
         token_dropout: float = 0.3,
-        sentence_dropout: float = 0.6,
+        sentence_dropout: float = 0.5,
         sentence_length: int = 40,
         max_length: int = 256,
         **kwargs: Any,
