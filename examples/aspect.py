@@ -9,7 +9,7 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on so
 
 import keras
 
-from keras_attn import AspectClassifier
+from keras_attn import AspectClassifier, KeepBest
 from keras_attn.text import flags, report
 from keras_attn.text.splits import Split
 
@@ -29,15 +29,12 @@ def main() -> None:
     batches = model.dataset(*columns(corpus.train))
     epochs = args.epochs or model.suggest_epochs(batches)
     model.compile(total_steps=epochs * len(batches))
-    # On this task the validation loss turns upwards long before the accuracy stops rising.
-    keep_best = keras.callbacks.EarlyStopping(
-        "val_accuracy", patience=epochs, restore_best_weights=True
-    )
     model.fit(
         batches,
         validation_data=model.dataset(*columns(corpus.valid), shuffle=False),
         epochs=epochs,
-        callbacks=[keep_best],
+        # Here the validation loss turns upwards long before the accuracy stops rising.
+        callbacks=[KeepBest(by_accuracy=True)],
         shuffle=False,  # The dataset shuffles itself.
     )
     model.save(args.out / "model.keras")

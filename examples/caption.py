@@ -17,6 +17,7 @@ from keras_attn import (
     AttentionDecoder,
     BahdanauAttention,
     HardAttention,
+    KeepBest,
     PositionalEncoding,
     Reinforce,
     WarmupDecay,
@@ -91,14 +92,13 @@ def main() -> None:
     rate = WarmupDecay(5e-3, 100, total_steps=epochs * len(train_digits) // BATCH)
     optimizer = keras.optimizers.Adam(rate, global_clipnorm=1.0)
     trainer.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
-    keep_best = keras.callbacks.EarlyStopping(patience=epochs, restore_best_weights=True)
     trainer.fit(
         train,
         train_digits,
         batch_size=BATCH,
         epochs=epochs,
         validation_data=(valid, valid_digits),
-        callbacks=[keep_best],
+        callbacks=[KeepBest()],
     )
     model.save(args.out / "model.keras")
 

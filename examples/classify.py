@@ -10,7 +10,7 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on so
 
 import keras
 
-from keras_attn import DocumentClassifier, TextClassifier
+from keras_attn import DocumentClassifier, KeepBest, TextClassifier
 from keras_attn.text import flags, report
 
 
@@ -33,12 +33,11 @@ def main() -> None:
     batches = model.dataset(*corpus.train)
     epochs = args.epochs or model.suggest_epochs(batches)
     model.compile(total_steps=epochs * len(batches))
-    keep_best = keras.callbacks.EarlyStopping(patience=epochs, restore_best_weights=True)
     model.fit(
         batches,
         validation_data=model.dataset(*corpus.valid, shuffle=False),
         epochs=epochs,
-        callbacks=[keep_best],
+        callbacks=[KeepBest()],
         shuffle=False,  # The dataset shuffles itself.
     )
     model.save(args.out / "model.keras")  # The tokenizer and the labels are inside.

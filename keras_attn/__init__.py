@@ -22,7 +22,7 @@ from keras_attn.models.document_classifier import DocumentClassifier
 from keras_attn.models.recurrent_translator import RecurrentTranslator
 from keras_attn.models.reinforce import Reinforce
 from keras_attn.models.text_classifier import TextClassifier
-from keras_attn.models.training import TokenAccuracy, TokenCrossentropy, WarmupDecay
+from keras_attn.models.training import KeepBest, TokenAccuracy, TokenCrossentropy, WarmupDecay
 from keras_attn.models.transformer_translator import TransformerTranslator
 from keras_attn.text.corpora import load_corpus
 from keras_attn.text.readers import read_labelled, read_pairs
@@ -38,6 +38,7 @@ __all__ = [
     "DocumentClassifier",
     "HardAttention",
     "HierarchicalAttention",
+    "KeepBest",
     "LocalAttention",
     "LuongAttention",
     "MultiDimensionalAttention",

@@ -1,6 +1,7 @@
-"""The schedule, losses and metric that the models train with."""
+"""The schedule, losses, metric and callback that the models train with."""
 
 import math
+import warnings
 from typing import Any
 
 import keras
@@ -127,3 +128,36 @@ class TokenAccuracy(keras.metrics.Mean):
             weights = weights * ops.cast(by_row, self.dtype)
         # Keras's argmax makes several more passes over the logits to tell -0 from 0.
         super().update_state(ops.equal(ids, tf.argmax(y_pred, -1, tf.int32)), weights)
+
+
+class KeepBest(keras.callbacks.Callback):
+    """Ends `fit` with the weights of the epoch that had the lowest validation loss.
+
+    Args:
+        by_accuracy: Take the highest validation accuracy instead; the loss breaks ties.
+    """
+
+    def __init__(self, *, by_accuracy: bool = False) -> None:
+        super().__init__()
+        self.by_accuracy = checks.flag("by_accuracy", by_accuracy)
+
+    def on_train_begin(self, logs: dict | None = None) -> None:
+        self._merit = (-math.inf, -math.inf)
+        self._weights: list | None = None
+
+    def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
+        if not logs or "val_loss" not in logs:  # `validation_freq` may skip an epoch.
+            return
+        merit = (logs["val_accuracy"] if self.by_accuracy else 0.0, -logs["val_loss"])
+        if math.isfinite(logs["val_loss"]) and merit > self._merit:
+            self._merit, self._weights = merit, self.model.get_weights()
+
+    def on_train_end(self, logs: dict | None = None) -> None:
+        if self._weights is None:
+            warnings.warn(
+                "`KeepBest` saw no finite validation loss, so the last weights stay. "
+                "Check that `fit` has `validation_data`.",
+                stacklevel=2,
+            )
+        else:
+            self.model.set_weights(self._weights)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_attn import TokenAccuracy, TokenCrossentropy, WarmupDecay
+from keras_attn import KeepBest, TokenAccuracy, TokenCrossentropy, WarmupDecay
 
 
 def test_the_rate_rises_in_a_line_then_falls_along_a_cosine():
@@ -48,3 +48,27 @@ def test_accuracy_leaves_padding_out():
     ids = np.array([[1, 2, 0, 0], [2, 0, 0, 0]])
     assert float(TokenAccuracy()(ids, logits)) == pytest.approx(2 / 3)
     assert float(TokenAccuracy()(ids, logits, np.array([1.0, 0.0]))) == pytest.approx(1 / 2)
+
+
+def weight_kept_after(epochs, **options):
+    """Each epoch is (accuracy, loss), and leaves its own number in the model's one weight."""
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+    callback = KeepBest(**options)
+    callback.set_model(model)
+    callback.on_train_begin()
+    for number, scores in enumerate(epochs):
+        model.set_weights([np.full((1, 1), number)])
+        callback.on_epoch_end(number, dict(zip(("val_accuracy", "val_loss"), scores, strict=False)))
+    callback.on_train_end()
+    return model.get_weights()[0].item()
+
+
+def test_the_best_epoch_is_kept_by_loss_or_by_accuracy_then_loss():
+    epochs = [(0.6, 0.3), (0.7, 0.1), (0.9, 0.5), (0.9, 0.4), (), (0.9, 0.6), (1, np.nan)]
+    assert weight_kept_after(epochs) == 1
+    assert weight_kept_after(epochs, by_accuracy=True) == 3
+
+
+def test_with_no_validation_the_last_weights_stay_with_a_warning():
+    with pytest.warns(UserWarning, match="validation_data"):
+        assert weight_kept_after([(), ()]) == 1
