@@ -33,7 +33,6 @@ RUNS = {
     "multi30k-bahdanau": "translate.py --data multi30k --model bahdanau",
     "multi30k-luong": "translate.py --data multi30k --model luong",
     "multi30k-local": "translate.py --data multi30k --model local",
-    "tatoeba": "translate.py --data tatoeba",
     "digits": "caption.py",
     "digits-straight-through": "caption.py --attention straight_through",
     "digits-reinforce": "caption.py --attention reinforce",

@@ -1,5 +1,6 @@
 """When the core runs under XLA, and the padding that keeps its compilations few."""
 
+from collections.abc import Callable
 from typing import Any
 
 from keras import ops
@@ -29,8 +30,8 @@ _AXES = {
     "statistics": "b.q.",
 }
 
-# The kernels for which XLA wins on a CPU; `benchmarks/xla.py` measures them all.
-_FASTER_ON_CPU = (kernels.additive_scores, kernels.mlp_scores)
+# The kernels for which XLA wins on a CPU, and from what length; see `benchmarks/xla.py`.
+_FASTER_ON_CPU_FROM: dict[Callable, int] = {kernels.additive_scores: 128, kernels.mlp_scores: 128}
 
 
 def run_attention(recipe: Recipe, operands: Operands, jit_compile: bool | str) -> Attended:
@@ -47,8 +48,11 @@ def _xla_pays(recipe: Recipe, operands: Operands) -> bool:
         return False
     if backend.gpu_visible():
         return True
-    one_query = operands.query.shape[2] == 1
-    return recipe.score in _FASTER_ON_CPU and not one_query and backend.is_tracing()
+    if recipe.score not in _FASTER_ON_CPU_FROM or not backend.is_tracing():
+        return False
+    # Only for lengths that the graph fixes: rounding others up costs more than XLA gains.
+    shortest = min(operands.query.shape[2] or 0, operands.key.shape[2] or 0)
+    return shortest >= _FASTER_ON_CPU_FROM[recipe.score]
 
 
 def _attend_compiled(recipe: Recipe, operands: Operands) -> Attended:

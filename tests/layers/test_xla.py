@@ -42,6 +42,20 @@ def test_auto_chooses_xla_when_a_gpu_is_visible(case, jit_compile, compiled):
     assert forces_xla(graph_of(case, case.layer(jit_compile=jit_compile))) == compiled
 
 
+@pytest.mark.parametrize(
+    ("score", "length", "compiled"),
+    [("concat", 128, True), ("concat", 127, False), ("concat", None, False), ("dot", 128, False)],
+)
+def test_on_a_cpu_auto_compiles_only_long_fixed_additive_scores(
+    monkeypatch, score, length, compiled
+):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: [])
+    layer = ka.LuongAttention(score)
+    function = tf.function(lambda x: layer(x), autograph=False)
+    graph = function.get_concrete_function(tf.TensorSpec((None, length, 3))).graph
+    assert forces_xla(graph.as_graph_def()) == compiled
+
+
 def test_inside_compiled_code_a_layer_adds_no_function_and_no_padding():
     case = CASES["general"]
     graph = graph_of(case, case.layer(jit_compile=True), jit_compile=True)
