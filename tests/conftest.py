@@ -3,3 +3,8 @@ import os
 # Each test process takes one core, so that `pytest -n auto` does not oversubscribe them.
 for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
     os.environ.setdefault(name, "1")
+
+
+def pytest_collection_modifyitems(items):
+    # The examples take longest, so they start first while another worker does the rest.
+    items.sort(key=lambda item: item.path.name != "test_examples.py")
