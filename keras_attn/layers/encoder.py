@@ -1,5 +1,6 @@
 """The bidirectional RNN inside other layers and models."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
@@ -19,7 +20,11 @@ class BidirectionalEncoder(MaskedLayer):
     def __init__(self, kind: str, units: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         rnn = RNNS[kind](units, return_sequences=True, dtype=self.dtype_policy, name=kind)
-        self.rnn = keras.layers.Bidirectional(rnn, dtype=self.dtype_policy, name="rnn")
+        # `Bidirectional` copies its RNN by serialising it. While a file loads, Keras shares such
+        # copies by `id`, so a reused address can make two RNNs one. That registry is per thread.
+        with ThreadPoolExecutor(1) as thread:
+            options = {"dtype": self.dtype_policy, "name": "rnn"}
+            self.rnn = thread.submit(keras.layers.Bidirectional, rnn, **options).result()
 
     def build(self, inputs_shape: Shape) -> None:
         self.rnn.build(inputs_shape)

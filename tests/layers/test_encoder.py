@@ -1,9 +1,11 @@
+import keras
 import numpy as np
 import pytest
 import reference as ref
 import tensorflow as tf
 from harness import MaskProbe, assert_close, bits, built, normal
 
+import keras_attn
 from keras_attn.layers.encoder import BidirectionalEncoder
 from keras_attn.ops import backend
 
@@ -42,3 +44,18 @@ def test_on_a_gpu_the_rnn_gets_only_right_padding_and_no_empty_row(monkeypatch):
     specs = [tf.TensorSpec((None, None, 3)), tf.TensorSpec((None, None), tf.bool)]
     graph = tf.function(lambda x, mask: layer(x, mask=mask), specs, autograph=False)
     assert_close(graph(x, MASK), eager)
+
+
+def test_loading_keeps_directions_apart_when_python_reuses_an_address(monkeypatch, tmp_path):
+    inputs = keras.Input((None, None, 3))
+    model = keras.Model(inputs, keras_attn.HierarchicalAttention(2)(inputs))
+    model.save(tmp_path / "model.keras")
+    # While loading, Keras tells objects apart by `id`, which a freed RNN hands on to the next.
+    monkeypatch.setitem(
+        keras.saving.serialize_keras_object.__globals__,
+        "id",
+        lambda x: 1 if isinstance(x, keras.layers.RNN) else id(x),
+    )
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    documents = np.random.default_rng(0).normal(size=(1, 2, 5, 3))
+    np.testing.assert_array_equal(loaded(documents), model(documents))
