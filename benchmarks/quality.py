@@ -28,6 +28,7 @@ RUNS = {
     "banking77-multidim": "classify.py --data banking77 --model multidim",
     "banking77-transformer": "classify.py --data banking77 --model transformer",
     "trec": "classify.py --data trec",
+    "trec-vectors": f"classify.py --data trec {VECTORS}",
     "waimai": "classify.py --data waimai",
     "polarity": "classify.py --data polarity --model hierarchical",
     "polarity-vectors": f"classify.py --data polarity --model hierarchical {VECTORS}",
@@ -44,28 +45,23 @@ RUNS = {
     "digits-reinforce": "caption.py --attention reinforce",
 }
 COMPARED = ("banking77", "polarity", "semeval14", "multi30k-bahdanau", "multi30k-luong", "digits")
-THREE_SEEDS = ("banking77", "trec", "waimai", "semeval14-vectors")
+THREE_SEEDS = ("banking77", "trec", "waimai", *(name for name in RUNS if name.endswith("-vectors")))
 NAMES = [*RUNS, *(name + PLAIN for name in COMPARED)]
 SCORE_LINE = re.compile(r"^(accuracy|BLEU|chrF|exactly right|weight on .*) ([\d.]+)$", re.MULTILINE)
 
 
-def hold_scores_at_zero(layer: Any) -> None:
-    """Make every attention under `layer` uniform, for good."""
-    import keras
-
+def hold_scores_at_zero(model: Any) -> None:
+    """Make every attention in `model` uniform, for good."""
     from keras_attn.layers.pooling import LearnedQueryAttention
     from keras_attn.layers.scores import DotScore, Score
+    from keras_attn.layers.tree import all_layers
 
-    if isinstance(layer, DotScore):  # It has no weights to hold.
-        layer.project_query = lambda query: 0 * query[:, None]  # type: ignore[method-assign]
-    elif isinstance(layer, Score | LearnedQueryAttention):
-        layer.set_weights([0 * weight for weight in layer.get_weights()])
-        layer.trainable = False
-    parts = layer.layers if isinstance(layer, keras.Model) else vars(layer).values()
-    for part in parts:
-        for child in part if isinstance(part, list) else [part]:
-            if isinstance(child, keras.Layer):
-                hold_scores_at_zero(child)
+    for layer in all_layers(model):
+        if isinstance(layer, DotScore):  # It has no weights to hold.
+            layer.project_query = lambda query: 0 * query[:, None]  # type: ignore[method-assign]
+        elif isinstance(layer, Score | LearnedQueryAttention):
+            layer.set_weights([0 * weight for weight in layer.get_weights()])
+            layer.trainable = False
 
 
 def run_example(name: str, out: Path, seed: int) -> None:

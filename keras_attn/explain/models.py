@@ -8,7 +8,7 @@ import numpy as np
 from keras_attn.explain import classification, translation
 from keras_attn.explain.explanation import Explanation, Explanations
 from keras_attn.models.translator import Translator
-from keras_attn.text.batches import length_batches
+from keras_attn.text.batches import sorted_batches
 
 _BATCH_TOKENS = 2000  # Small, since every head's whole matrix is kept.
 
@@ -25,12 +25,6 @@ def explain(
     return Explanations(found[row] for row in range(len(texts)))
 
 
-def batches(inputs: Any, lengths: np.ndarray) -> Iterator[tuple[Any, list[int]]]:
+def batches(inputs: Any, lengths: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
     """Right-padded batches of rows of similar length, each with its rows' numbers."""
-    if not len(lengths):
-        return
-    numbered = (inputs, np.arange(len(lengths)))
-    for batch, rows in length_batches(
-        numbered, lengths, max_rows=128, max_tokens=_BATCH_TOKENS, shuffle=False
-    ):
-        yield batch, rows.numpy().tolist()
+    return sorted_batches(inputs, lengths, max_rows=128, max_tokens=_BATCH_TOKENS)

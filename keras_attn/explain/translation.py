@@ -10,16 +10,14 @@ from keras_attn.explain.views import EMPTY, Card, Matrices
 from keras_attn.explain.weights import outputs_and_weights
 from keras_attn.explain.words import Word, join_pieces, word_matrix
 from keras_attn.models.maps import TranslatorMaps
+from keras_attn.models.search import for_replay
 from keras_attn.text.inputs import as_strings
-from keras_attn.text.tokenizer import PAD, START
+from keras_attn.text.tokenizer import PAD
 
 
 def explain_batch(model: Any, texts: list[str], batch: Any, *options: Any) -> list[Explanation]:
-    """Search, then replay each winner in one full pass, which attends as its steps did."""
-    chosen = np.asarray(model.search(batch, *options).ids)
-    chosen = chosen[:, : np.count_nonzero(chosen, axis=1).max()]
-    shifted = np.pad(chosen[:, :-1], ((0, 0), (1, 0)), constant_values=START)
-    so_far = np.where(chosen == PAD, PAD, shifted)
+    """An explanation of the search's winner, for each row of one encoded batch."""
+    chosen, so_far = map(np.asarray, for_replay(model.search(batch, *options).ids))
     source = np.asarray(batch)
     maps = model._maps(outputs_and_weights(model, (source, so_far))[1])
 

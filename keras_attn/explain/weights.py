@@ -7,8 +7,8 @@ import keras
 from keras import ops
 
 from keras_attn.layers.base import MaskedLayer
-from keras_attn.layers.named_weights import sublayers
 from keras_attn.layers.recording import Record, gives_weights, recording
+from keras_attn.layers.tree import numbered, sublayers
 from keras_attn.ops import backend
 
 
@@ -73,14 +73,8 @@ def _listen(model: keras.Layer, inputs: Any) -> tuple[Any, Record]:
 
 
 def _by_key(record: Record, paths: dict[keras.Layer, str]) -> dict[str, Any]:
-    found = {}
-    uses: collections.Counter[str] = collections.Counter()
-    for layer, weights in record:
-        path = paths.get(layer) or layer.name
-        key = f"{path}:{uses[path]}" if uses[path] else path
-        uses[path] += 1
-        found[key] = weights
-    return found
+    keys = numbered(paths.get(layer) or layer.name for layer, _ in record)
+    return {key: weights for key, (_, weights) in zip(keys, record, strict=True)}
 
 
 def _paths(model: keras.Layer) -> dict[keras.Layer, str]:

@@ -10,7 +10,6 @@ from keras_attn.layers.base import SEQUENCE, STEP, MaskedLayer, register
 from keras_attn.layers.masking import with_mask
 from keras_attn.layers.query import GRID, Prepared, QueryAttention, Reading
 from keras_attn.ops import loops
-from keras_attn.ops.alignment import vary_seed
 from keras_attn.ops.masks import (
     as_column,
     clear_masked,
@@ -19,6 +18,7 @@ from keras_attn.ops.masks import (
     real_positions,
     zero_masked,
 )
+from keras_attn.ops.noise import vary_seed
 from keras_attn.ops.tensors import Shape, Tensor, at_least_one, linear, widen
 
 State = list[Tensor]

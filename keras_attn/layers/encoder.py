@@ -10,6 +10,7 @@ import keras
 from keras import ops
 
 from keras_attn.layers.base import MaskedLayer
+from keras_attn.layers.tree import all_layers
 from keras_attn.ops import backend
 from keras_attn.ops.masks import clear_masked, real_lengths, real_positions, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor, at_least_one
@@ -69,8 +70,7 @@ class BidirectionalEncoder(MaskedLayer):
 def without_cudnn(root: keras.Layer) -> Iterator[None]:
     """Inside the block, every LSTM and GRU under `root` runs on plain ops. Threads take turns."""
     with _cudnn_switch:
-        # Keras has no public way to list the sublayers of a plain layer.
-        rnns = {rnn: rnn.use_cudnn for rnn in root._flatten_layers() if hasattr(rnn, "use_cudnn")}
+        rnns = {rnn: rnn.use_cudnn for rnn in all_layers(root) if hasattr(rnn, "use_cudnn")}
         for rnn in rnns:
             rnn.use_cudnn = False
         try:

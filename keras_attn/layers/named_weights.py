@@ -1,6 +1,5 @@
 """A layer's variables by name, for bringing in weights that were trained elsewhere."""
 
-import collections
 import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+
+from keras_attn.layers.tree import numbered, sublayers
 
 _MOST_LISTED = 20
 
@@ -31,13 +32,8 @@ def named_weights(layer: keras.Layer) -> dict[str, keras.Variable]:
     paths: dict[int, str] = {}
     for path, variable in _walk(layer, ""):
         paths.setdefault(id(variable), path)
-    named = {}
-    uses: collections.Counter[str] = collections.Counter()
-    for variable in layer.weights:
-        path = paths[id(variable)]
-        named[f"{path}:{uses[path]}" if uses[path] else path] = variable
-        uses[path] += 1
-    return named
+    names = numbered(paths[id(variable)] for variable in layer.weights)
+    return dict(zip(names, layer.weights, strict=True))
 
 
 def assign_weights(layer: keras.Layer, weights: Mapping[str, Any]) -> None:
@@ -55,14 +51,6 @@ def assign_weights(layer: keras.Layer, weights: Mapping[str, Any]) -> None:
     values = {name: _checked(name, weights[name], variables[name]) for name in variables}
     for name, value in values.items():
         variables[name].assign(value)
-
-
-def sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    """The layers directly inside `layer`."""
-    if isinstance(layer, keras.Model):
-        return layer.layers
-    # Keras has no public way to list the sublayers of a plain layer.
-    return layer._flatten_layers(include_self=False, recursive=False)
 
 
 def _walk(layer: keras.Layer, prefix: str) -> Iterator[tuple[str, keras.Variable]]:

@@ -1,10 +1,10 @@
-"""Keras's dropout and layer normalisation, which take a fifth of a small Transformer's step."""
+"""Quicker dropout and layer normalisation: Keras's take a fifth of a small Transformer's step."""
 
 import keras
 from keras import ops
 
 from keras_attn.ops import backend
-from keras_attn.ops.alignment import drop
+from keras_attn.ops.noise import drop
 from keras_attn.ops.normalization import normalize
 from keras_attn.ops.tensors import Tensor
 

@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_attn.layers.base import MaskedLayer
 from keras_attn.layers.positional_encoding import PositionalEncoding
+from keras_attn.layers.query import Prepared
 from keras_attn.layers.quick import QuickDropout, QuickNormalization
 from keras_attn.layers.self_attention import Cache
 from keras_attn.layers.transformer_block import TransformerBlock
@@ -74,26 +75,43 @@ class TransformerStack(MaskedLayer):
                 x = block(x, memory, mask=mask, memory_mask=memory_mask, training=training)
         return self.norm(x, training=training)
 
-    def step(self, x: Tensor, caches: list[Cache], index: Tensor) -> tuple[Tensor, list[Cache]]:
-        """Decode one `(batch, width)` step, with a cache for each block."""
+    def start(
+        self, memory: Tensor, memory_mask: Tensor, max_length: int | Tensor
+    ) -> tuple[list[Prepared], list[Cache]]:
+        """For each block, its projection of the memory, which no step changes, and its cache."""
+        batch = ops.shape(memory)[0]
+        caches = [block.init_cache(batch, max_length, memory, memory_mask) for block in self.blocks]
+        return [cache.pop("memory") for cache in caches], caches
+
+    def step(
+        self, x: Tensor, memories: list[Prepared], caches: list[Cache], index: Tensor
+    ) -> tuple[Tensor, list[Cache]]:
+        """Decode one `(batch, width)` step, from what `start` or the last step gave."""
         x = self.positions(x[:, None] * self.scale, start=index)
-        updated = []
-        for block, cache in zip(self.blocks, caches, strict=True):
-            x, cache = block.step(x, cache, index)
-            updated.append(cache)
-        return self.norm(x)[:, 0], updated
+        x, caches = self._step_blocks(x, memories, caches, index)
+        return x[:, 0], caches
 
     def branch(
-        self, x: Tensor, caches: list[Cache], index: Tensor, seen: Tensor
+        self, x: Tensor, memories: list[Prepared], caches: list[Cache], index: Tensor, seen: Tensor
     ) -> tuple[Tensor, list[Cache]]:
         """`step` for `(batch, beams, width)`. A row's beams share its caches, as `seen` says."""
         beams, width = x.shape[1:]
         x = x * self.scale + sinusoids(ops.reshape(index, (1, 1)), width, dtype_of(x))
-        updated = []
         with lengths_up_to(self.longest):
-            for block, cache in zip(self.blocks, caches, strict=True):
-                x, cache = block._step(x, cache, index * beams, None, seen)
-                updated.append(cache)
+            return self._step_blocks(x, memories, caches, index * beams, seen)
+
+    def _step_blocks(
+        self,
+        x: Tensor,
+        memories: list[Prepared],
+        caches: list[Cache],
+        index: Tensor,
+        seen: Tensor | None = None,
+    ) -> tuple[Tensor, list[Cache]]:
+        updated = []
+        for block, memory, cache in zip(self.blocks, memories, caches, strict=True):
+            x, stepped = block._step(x, {**cache, "memory": memory}, index, None, seen)
+            updated.append({name: stepped[name] for name in cache})
         return self.norm(x), updated
 
     def compute_output_shape(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> Shape:

@@ -80,19 +80,11 @@ class TransformerTranslator(Translator):
         return self._logits(features)
 
     def start(self, source: Tensor, max_length: int | Tensor) -> tuple[Any, Any]:
-        memory, mask = self._read_source(source, training=False)
-        batch = ops.shape(source)[0]
-        caches = [
-            block.init_cache(batch, max_length, memory, mask) for block in self.decoder.blocks
-        ]
-        return [cache.pop("memory") for cache in caches], caches
+        return self.decoder.start(*self._read_source(source, training=False), max_length)
 
     def step(self, ids: Tensor, memory: Any, state: Any, index: int | Tensor) -> tuple[Tensor, Any]:
-        caches = [{**cache, "memory": fixed} for cache, fixed in zip(state, memory, strict=True)]
-        features, caches = self.decoder.step(self.embedding(ids), caches, index)
-        for cache in caches:
-            del cache["memory"]
-        return self._logits(features), caches
+        features, state = self.decoder.step(self.embedding(ids), memory, state, index)
+        return self._logits(features), state
 
     def _start_search(self, source: Tensor, steps: Any, beam_size: int) -> tuple[Advance, Any]:
         """A sentence's beams share its memory and one cache, in which each sees its ancestors."""
@@ -113,10 +105,9 @@ class TransformerTranslator(Translator):
             itself = tf.eye(beam_size, batch_shape=tf.shape(last)[:1], dtype=tf.bool)
             seen = tf.gather(state[0], parents, batch_dims=1)
             seen = loops.append(seen, itself, index * beam_size, axis=2)
-            caches = [{**x, "memory": fixed} for x, fixed in zip(state[1], memory, strict=True)]
-            features, caches = self.decoder.branch(self.embedding(last), caches, index, seen)
-            for cache in caches:
-                del cache["memory"]
+            features, caches = self.decoder.branch(
+                self.embedding(last), memory, state[1], index, seen
+            )
             return self._logits(ops.reshape(features, (-1, self.width))), (seen, caches)
 
         return advance, state

@@ -6,22 +6,11 @@ Each returns the weights and, where an estimator needs them, statistics of its s
 from keras import ops
 
 from keras_attn.ops import backend
+from keras_attn.ops.noise import vary_seed
 from keras_attn.ops.tensors import Tensor, dtype_of
 
 HIDDEN = -1e30
 """Added to a hidden key's score. Finite, because a row of -inf would make the softmax NaN."""
-
-
-def vary_seed(seed: Tensor, *, stream: int = 0, step: int | Tensor = 0) -> Tensor:
-    """A seed unrelated to `seed`, for another use (`stream`) or another `step` of a loop."""
-    offsets = ops.stack([ops.convert_to_tensor(n, "int32") for n in (stream, step)])
-    return seed + ops.cast(offsets * 1_000_003, dtype_of(seed))
-
-
-def drop(x: Tensor, rate: float, seed: Tensor) -> Tensor:
-    """Inverted dropout."""
-    kept = backend.bernoulli(ops.shape(x), 1.0 - rate, seed)
-    return x * (ops.cast(kept, dtype_of(x)) * (1.0 / (1.0 - rate)))
 
 
 def _softmax(scores: Tensor) -> Tensor:

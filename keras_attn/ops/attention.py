@@ -15,6 +15,7 @@ from keras_attn.ops.masks import (
     real_positions,
     zero_masked,
 )
+from keras_attn.ops.noise import drop
 from keras_attn.ops.tensors import Tensor, dtype_of, grouped_matmul, widen
 
 
@@ -124,7 +125,7 @@ def weigh(
 
     kept = weights
     if recipe.dropout and operands.seed is not None:
-        kept = alignment.drop(weights, recipe.dropout, operands.seed)
+        kept = drop(weights, recipe.dropout, operands.seed)
     return weights, kept, active_queries(operands, visible, weights.shape[1]), statistics
 
 

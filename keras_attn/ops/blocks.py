@@ -6,9 +6,10 @@ the keys that none of its queries sees.
 
 from keras import ops
 
-from keras_attn.ops import alignment, backend, kernels, layout, loops
+from keras_attn.ops import backend, kernels, layout, loops
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend, weigh
 from keras_attn.ops.masks import zero_masked
+from keras_attn.ops.noise import vary_seed
 from keras_attn.ops.sizes import Size, even_parts, larger, pad_axis
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of, grouped_matmul, widen
 from keras_attn.ops.tiles import Grid
@@ -32,7 +33,7 @@ def attend_in_blocks(
     def block_of(row: Size, column: Size, tile: Tensors) -> Operands:
         if "seed" in tile:
             number = row * grid.query_parts + column
-            tile = {**tile, "seed": alignment.vary_seed(tile["seed"], stream=2, step=number)}
+            tile = {**tile, "seed": vary_seed(tile["seed"], stream=2, step=number)}
         if "causal_offset" in tile:
             tile = {**tile, "causal_offset": tile["causal_offset"] + column * grid.queries}
             if skips_keys:

@@ -87,7 +87,7 @@ def _whole_or_blocks(recipe: Recipe, operands: Operands, jit_compile: bool | str
     chunks_pay = _chunks_pay(recipe, operands)
     compiles = _wants_xla(jit_compile, pays=chunks_pay or backend.gpu_visible())
     core = attend_compiled if compiles and backend.can_compile() else attend
-    if chunks_pay and (compiles or not backend.can_compile()):
+    if chunks_pay and (compiles or backend.has_fixed_shapes()):
         recipe = dataclasses.replace(recipe, score=IN_CHUNKS[recipe.score])
 
     plan = _plan(core, recipe, operands)
@@ -166,7 +166,7 @@ def _plan(core: Core, recipe: Recipe, operands: Operands) -> _Plan | None:
 
 def _at_unknown_lengths(plan: _Plan, operands: Operands) -> Attended:
     """Choose when the graph runs."""
-    if not backend.can_compile():  # XLA fails on shapes from a branch, and unrolls a single turn.
+    if backend.has_fixed_shapes():  # XLA fails on shapes from a branch, and unrolls a single turn.
         return plan.run(operands)
 
     def in_blocks() -> Attended:

@@ -1,13 +1,11 @@
 """What a model offers to a server."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_attn.ops.tensors import Tensor
-
-Named: TypeAlias = dict[str, Tensor]
+from keras_attn.ops.tensors import Tensor, Tensors
 
 
 class Endpoints(NamedTuple):
@@ -20,11 +18,11 @@ class Endpoints(NamedTuple):
     """
 
     inputs: dict[str, Any]
-    signatures: dict[str, Callable[[Named], Named]]
-    warmup: Named
+    signatures: dict[str, Callable[[Tensors], Tensors]]
+    warmup: Tensors
 
 
-def as_request(values: Any, specs: dict[str, Any]) -> Named:
+def as_request(values: Any, specs: dict[str, Any]) -> Tensors:
     """Check a user's `warmup` against the inputs: a server drops a version whose warm-up fails."""
     import tensorflow as tf
 

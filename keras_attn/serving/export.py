@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from keras_attn.layers.encoder import without_cudnn
+from keras_attn.layers.tree import all_layers
 from keras_attn.models.base import TextModel
 from keras_attn.models.translator import Translator, search_options
 from keras_attn.ops import backend
@@ -65,7 +66,7 @@ def export(
 
 
 def _check_arguments(model: Any, base_dir: Any, xla: Any) -> None:
-    if keras.backend.backend() != "tensorflow":
+    if not backend.on("tensorflow"):
         raise ValueError(
             f"`export` needs Keras's TensorFlow backend, not {keras.backend.backend()}. Save the "
             "model, and load it in a process that has KERAS_BACKEND=tensorflow."
@@ -125,7 +126,7 @@ def _state(model: keras.Model) -> list[Any]:
 
     kinds = (tf.Variable, tf.Module, tf.saved_model.experimental.TrackableResource)
     state = [variable.value for variable in model.variables]
-    for layer in model._flatten_layers():  # Keras has no public way to list every sublayer.
+    for layer in all_layers(model):
         for value in vars(layer).values():
             for part in value if isinstance(value, list | tuple) else [value]:
                 if isinstance(part, Tokenizer):

@@ -9,8 +9,8 @@ from typing import Any
 import keras
 
 from keras_attn.explain.weights import traced_weights
-from keras_attn.ops.tensors import Tensor
-from keras_attn.serving.endpoints import Endpoints, Named, as_request
+from keras_attn.ops.tensors import Tensor, Tensors
+from keras_attn.serving.endpoints import Endpoints, as_request
 
 _HALVES = ("float16", "bfloat16")  # REST carries neither.
 # Keras numbers these anew in every process, so a client could not rely on them.
@@ -29,7 +29,7 @@ def keras_endpoints(model: keras.Model, warmup: Any, input_signature: Any) -> En
     given = _by_name(arguments, "input")
     inputs = {name: _input_spec(name, spec) for name, spec in given.items()}
 
-    def run(request: Named, explain: bool) -> tuple[Named, Named]:
+    def run(request: Tensors, explain: bool) -> tuple[Tensors, Tensors]:
         flat = [tf.cast(request[name], spec.dtype or "float32") for name, spec in given.items()]
         tensors = keras.tree.pack_sequence_as(arguments, flat)
         outputs, found = (
@@ -42,7 +42,7 @@ def keras_endpoints(model: keras.Model, warmup: Any, input_signature: Any) -> En
     if warmup is None:  # A batching server refuses more rows than its `max_batch_size`.
         request = {name: tensor[:1] for name, tensor in request.items()}
 
-    def serve(request: Named, explain: bool) -> Named:
+    def serve(request: Tensors, explain: bool) -> Tensors:
         outputs, weights = run(request, explain)
         outputs |= {name: x for name, x in weights.items() if name in with_rows}
         return {name: _widened(x) for name, x in outputs.items()}
@@ -90,7 +90,7 @@ def _by_name(nest: Any, kind: str) -> dict[str, Any]:
     return named
 
 
-def _weights_by_name(found: Mapping[str, Any]) -> Named:
+def _weights_by_name(found: Mapping[str, Any]) -> Tensors:
     """`weights/` and the key in `attention_weights`; the two of a pair add `/0` and `/1`."""
     return {
         "/".join(["weights", key.replace(":", "_use_"), *map(str, path)]): weights
@@ -118,7 +118,7 @@ def _input_spec(name: str, spec: Any) -> Any:
     return tf.TensorSpec([None, *spec.shape[1:]], "float32" if dtype in _HALVES else dtype, name)
 
 
-def _made_up_request(inputs: dict[str, Any]) -> Named:
+def _made_up_request(inputs: dict[str, Any]) -> Tensors:
     import tensorflow as tf
 
     request = {}
@@ -129,7 +129,7 @@ def _made_up_request(inputs: dict[str, Any]) -> Named:
     return request
 
 
-def _try_out(run: Any, request: Named) -> set[str]:
+def _try_out(run: Any, request: Tensors) -> set[str]:
     """Run the warm-up, check the outputs, and name the weights that have a row for each row."""
     import tensorflow as tf
 

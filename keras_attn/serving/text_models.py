@@ -8,12 +8,13 @@ from keras_attn.explain.weights import traced_weights
 from keras_attn.models.aspect_classifier import AspectClassifier
 from keras_attn.models.base import TextModel
 from keras_attn.models.classifier import Classifier
+from keras_attn.models.search import for_replay
 from keras_attn.models.translator import Translator
 from keras_attn.ops import backend
-from keras_attn.ops.tensors import Tensor, at_least_one, widen
-from keras_attn.serving.endpoints import Endpoints, Named, as_request
+from keras_attn.ops.tensors import Tensor, Tensors, at_least_one, widen
+from keras_attn.serving.endpoints import Endpoints, as_request
 from keras_attn.serving.strings import split_at_aspects, valid_start
-from keras_attn.text.tokenizer import PAD, START
+from keras_attn.text.tokenizer import PAD
 
 _BYTES_PER_TOKEN = 32  # Several times what any language needs.
 _FEWEST_BYTES = 65_536
@@ -33,7 +34,7 @@ def text_endpoints(model: TextModel, warmup: Any, search: tuple) -> Endpoints:
         functools.partial(_translate, search=search) if isinstance(model, Translator) else _classify
     )
 
-    def serve(request: Named, explain: bool) -> Named:
+    def serve(request: Tensors, explain: bool) -> Tensors:
         # The models need a row, so an empty batch borrows one.
         filled = {name: _at_least_one_row(strings) for name, strings in request.items()}
         rows = tf.shape(request["text"])[0]
@@ -46,7 +47,7 @@ def text_endpoints(model: TextModel, warmup: Any, search: tuple) -> Endpoints:
     return Endpoints(inputs, signatures, as_request(warmup, inputs))
 
 
-def _classify(model: Classifier, request: Named, explain: bool) -> Named:
+def _classify(model: Classifier, request: Tensors, explain: bool) -> Tensors:
     import tensorflow as tf
 
     text, outputs = valid_start(request["text"], _byte_limit(model)), {}
@@ -65,7 +66,7 @@ def _classify(model: Classifier, request: Named, explain: bool) -> Named:
     return {"label": label, "probabilities": probabilities, **outputs}
 
 
-def _weighed_tokens(model: Classifier, ids: Tensor, found: dict[str, Any]) -> Named:
+def _weighed_tokens(model: Classifier, ids: Tensor, found: dict[str, Any]) -> Tensors:
     """One weight for each token: the mean over hops, groups or episodes."""
     import tensorflow as tf
 
@@ -88,7 +89,7 @@ def _weighed_tokens(model: Classifier, ids: Tensor, found: dict[str, Any]) -> Na
     }
 
 
-def _translate(model: Translator, request: Named, explain: bool, search: tuple) -> Named:
+def _translate(model: Translator, request: Tensors, explain: bool, search: tuple) -> Tensors:
     import tensorflow as tf
 
     ids, _ = model._source_ids(valid_start(request["text"], _byte_limit(model)))
@@ -99,10 +100,8 @@ def _translate(model: Translator, request: Named, explain: bool, search: tuple) 
     if not explain:
         return outputs
 
-    # Replay each winner in one full pass, which attends as its steps did.
-    chosen = best.ids[:, : tf.reduce_max(tf.math.count_nonzero(best.ids, axis=1, dtype=tf.int32))]
-    shifted = tf.pad(chosen[:, :-1], [[0, 0], [1, 0]], constant_values=START)
-    _, found = traced_weights(model, (source, tf.where(chosen == PAD, PAD, shifted)))
+    chosen, so_far = for_replay(best.ids)
+    _, found = traced_weights(model, (source, so_far))
     layers = widen(tf.stack(model._maps(found).alignment))
     return {
         **outputs,

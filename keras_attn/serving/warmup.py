@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from keras_attn.serving.endpoints import Named
+from keras_attn.ops.tensors import Tensors
 
 # Field numbers in Serving's .proto files. Its package of them is not worth a dependency for
 # these few, and a test reads the records back with it.
@@ -14,7 +14,7 @@ _SIGNATURE_NAME = 3  # Of ModelSpec.
 _KEY, _VALUE = 1, 2  # Of an entry in any map.
 
 
-def write_warmup(folder: Path, signatures: Iterable[str], request: Named) -> None:
+def write_warmup(folder: Path, signatures: Iterable[str], request: Tensors) -> None:
     """Write a `PredictionLog` record of `request` for each signature."""
     import tensorflow as tf
 

@@ -5,8 +5,9 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
-from keras_attn.ops import alignment, masks, positions, tensors, xla
+from keras_attn.ops import masks, positions, tensors, xla
 from keras_attn.ops.attention import Operands, Recipe, attend
+from keras_attn.ops.noise import vary_seed
 
 MASK = tf.constant([[False, True, False, True, True], [False] * 5])
 
@@ -42,7 +43,7 @@ def test_rotation_pairs_the_two_halves_of_a_head():
 
 def test_streams_and_steps_give_distinct_seeds():
     seeds = [
-        tuple(alignment.vary_seed(tf.constant([7, call]), stream=stream, step=step).numpy())
+        tuple(vary_seed(tf.constant([7, call]), stream=stream, step=step).numpy())
         for call, stream, step in np.ndindex(3, 2, 3)
     ]
     assert len(set(seeds)) == len(seeds)
