@@ -5,6 +5,9 @@ import numpy as np
 SIZES = {"b": 7, "q": 5, "k": 11, "s": 3, "w": 5}
 """Of the batch, queries, keys, sentences and words: primes, so that swapped axes fail."""
 
+POISON = [np.nan, np.inf, -np.inf]
+"""What the padding holds, so that any leak shows."""
+
 
 def normal(*shape: int, seed: int = 0) -> np.ndarray:
     """Standard normal float32 noise."""

@@ -186,6 +186,11 @@ class Case:
 
         return differentiate(run, tensors, layer.trainable_weights)
 
+    def gradient_names(self, layer: keras.Layer) -> list[str]:
+        """What to call each gradient of `with_gradients`."""
+        names = [*self.inputs, *(variable.path for variable in layer.trainable_weights)]
+        return [f"the gradient of `{name}`" for name in names]
+
     def expect(
         self, layer: keras.Layer, tensors: list[Any], masks: Masks, moves: Any = None
     ) -> list[np.ndarray]:

@@ -1,11 +1,22 @@
-"""Comparisons whose failures say which array is wrong, in which row, and by how much."""
+"""How a rule passes or fails. A failure says which array is wrong, where, and by how much."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from keras_attn.testing.backends import arrays
 from keras_attn.testing.case import Masks
+
+
+class NotApplicable(Exception):
+    """The rule says nothing about this layer, or on this backend."""
+
+
+def needs(condition: Any) -> None:
+    """Leave the rule out unless `condition` holds."""
+    if not condition:
+        raise NotApplicable
 
 
 def require(condition: Any, message: str) -> None:
@@ -49,6 +60,12 @@ def require_finite(results: Any, when: str, names: list[str] | None = None) -> N
     for i, x in enumerate(arrays(results)):
         name = names[i] if names else result_name(i)
         require(np.isfinite(x).all(), f"{when}, there is NaN or infinity in {name}.")
+
+
+def own_message(error: Exception) -> str:
+    """An error's message, less the list of all the call's arguments that Keras adds to it."""
+    message = str(error).split("Arguments received by")[0]
+    return re.sub(r"Exception encountered when calling .*|\x1b\[\d+m", "", message).strip()
 
 
 def _row(masks: Masks | None, at: tuple[int, ...]) -> str:

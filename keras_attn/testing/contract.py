@@ -8,10 +8,12 @@ from typing import Any
 import keras
 
 from keras_attn.layers import checks
-from keras_attn.testing import rules
+from keras_attn.testing import keras_rules, rules
 from keras_attn.testing.case import Case, Layout
+from keras_attn.testing.compare import NotApplicable, own_message
 
-_CHECKS = {rule.__name__: rule for rule in rules.ALL}
+# A rule's name and docstring are shown to the author of a layer that breaks it.
+_CHECKS = {rule.__name__: rule for rule in (*rules.RULES, *keras_rules.RULES)}
 
 RULES = tuple(_CHECKS)
 """The names of the rules, in the order in which they are checked."""
@@ -66,7 +68,7 @@ def check_layer(
     for name in (name for name in RULES if name in only and name not in skip):
         try:
             _CHECKS[name](case)
-        except rules.NotApplicable:
+        except NotApplicable:
             continue
         except Exception as error:  # One rule's failure must not hide what the others find.
             broken[name] = error
@@ -79,7 +81,7 @@ def check_layer(
 
 
 def _describe(name: str, error: Exception) -> str:
-    found = rules.own_message(error)
+    found = own_message(error)
     if not isinstance(error, AssertionError):
         found = f"The layer raised {type(error).__name__}: {found}"
     return f"{name}: {inspect.getdoc(_CHECKS[name])}\n{textwrap.indent(found, '    ')}"
