@@ -174,6 +174,11 @@ class KeepBest(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         if not logs or "val_loss" not in logs:  # `validation_freq` may skip an epoch.
             return
+        if self.by_accuracy and "val_accuracy" not in logs:
+            raise ValueError(
+                '`KeepBest(by_accuracy=True)` needs a metric named "accuracy". Compile with one, '
+                f"or leave out `by_accuracy`. The epoch reported: {', '.join(logs)}"
+            )
         merit = (logs["val_accuracy"] if self.by_accuracy else 0.0, -logs["val_loss"])
         if math.isfinite(logs["val_loss"]) and merit > self._merit:
             self._merit, self._weights = merit, self.model.get_weights()

@@ -69,6 +69,11 @@ def test_the_best_epoch_is_kept_by_loss_or_by_accuracy_then_loss():
     assert weight_kept_after(epochs, by_accuracy=True) == 3
 
 
+def test_keeping_the_most_accurate_epoch_needs_that_metric():
+    with pytest.raises(ValueError, match=r'metric named "accuracy".*reported: val_loss'):
+        KeepBest(by_accuracy=True).on_epoch_end(0, {"val_loss": 0.5})
+
+
 def test_with_no_validation_the_last_weights_stay_with_a_warning():
     with pytest.warns(UserWarning, match="validation_data"):
         assert weight_kept_after([(), ()]) == 1
