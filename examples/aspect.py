@@ -29,9 +29,11 @@ def main() -> None:
 
     with run.scope():
         with flags.plain_messages(parser):
-            model = AspectClassifier.for_corpus(*columns(corpus.train), vectors=args.vectors)
+            model = run.saved_model() or AspectClassifier.for_corpus(
+                *columns(corpus.train), vectors=args.vectors
+            )
         batches = model.dataset(*columns(corpus.train))
-        epochs = args.epochs or model.suggest_epochs(batches)
+        epochs = run.epochs or model.suggest_epochs(batches)
         model.compile(total_steps=epochs * len(batches))
         model.fit(
             batches,

@@ -13,6 +13,14 @@ import keras
 from keras_attn import DocumentClassifier, KeepBest, TextClassifier, export
 from keras_attn.models.runs import Run
 from keras_attn.text import flags, report
+from keras_attn.text.splits import Split
+
+
+def new_model(rows: Split, kind: str, vectors: str | None) -> DocumentClassifier | TextClassifier:
+    """`for_corpus` trains a tokenizer on the texts and collects the names of the labels."""
+    if kind == "hierarchical":
+        return DocumentClassifier.for_corpus(*rows, vectors=vectors)
+    return TextClassifier.for_corpus(*rows, vectors=vectors, architecture=kind)
 
 
 def main() -> None:
@@ -20,24 +28,18 @@ def main() -> None:
     models = ("lstm", "structured", "multidim", "transformer", "hierarchical")
     parser.add_argument("--model", choices=models, default=models[0], help="default: %(default)s")
     args = parser.parse_args()
-    by_sentence = args.model == "hierarchical"
-    corpus = flags.read_corpus(parser, args, default="modules" if by_sentence else "docstrings")
+    built_in = "modules" if args.model == "hierarchical" else "docstrings"
+    corpus = flags.read_corpus(parser, args, default=built_in)
     run = Run(parser, args, corpus)  # Finds the GPUs, or the other workers in TF_CONFIG.
     keras.utils.set_random_seed(args.seed)
 
     with run.scope():
-        # `for_corpus` trains a tokenizer on the texts and collects the names of the labels.
         with flags.plain_messages(parser):
-            if by_sentence:
-                model = DocumentClassifier.for_corpus(*corpus.train, vectors=args.vectors)
-            else:
-                model = TextClassifier.for_corpus(
-                    *corpus.train, vectors=args.vectors, architecture=args.model
-                )
+            model = run.saved_model() or new_model(corpus.train, args.model, args.vectors)
 
         # The default optimizer is Adam, with a warm-up and a decay to the last step.
         batches = model.dataset(*corpus.train)
-        epochs = args.epochs or model.suggest_epochs(batches)
+        epochs = run.epochs or model.suggest_epochs(batches)
         model.compile(total_steps=epochs * len(batches))
         model.fit(
             batches,

@@ -27,38 +27,41 @@ from keras_attn.text.splits import Split
 # `--preset paper` is Transformer-tiny, the model that papers report on Multi30k.
 PAPER = SimpleNamespace(
     sizes={"num_layers": 4, "width": 128, "ff_dim": 256, "num_heads": 4, "dropout": 0.3},
-    vocab_size=10_000,
+    vocab_size=5000,
     batch_tokens=4096,
-    epochs=100,
+    epochs=60,
     peak_rate=5e-3,
-    warmup_steps=2000,
+    warmup_steps=1000,
+    adam={"beta_2": 0.98, "epsilon": 1e-8, "weight_decay": 0.05, "global_clipnorm": 1.0},
 )
 
 
-def default_setup(pairs: Split, epochs: int | None, kind: str) -> tuple[Translator, Any, int]:
-    """A compiled model, its batches, and the number of epochs."""
-    # `for_corpus` trains one tokenizer on both languages and picks a size to suit the corpus.
+def new_model(pairs: Split, kind: str, preset: str | None) -> Translator:
+    """`for_corpus` trains one tokenizer on both languages, and picks a size to suit the corpus."""
+    if preset:
+        tokenizer = Tokenizer.train(pairs.inputs + pairs.outputs, vocab_size=PAPER.vocab_size)
+        return TransformerTranslator(tokenizer, **PAPER.sizes)
     if kind == "transformer":
-        model = TransformerTranslator.for_corpus(*pairs)
-    else:
-        model = RecurrentTranslator.for_corpus(*pairs, attention=kind)
+        return TransformerTranslator.for_corpus(*pairs)
+    return RecurrentTranslator.for_corpus(*pairs, attention=kind)
 
-    # The defaults are label smoothing, and Adam with a warm-up and a decay to the last step.
+
+def default_training(model: Translator, pairs: Split, epochs: int | None) -> tuple[Any, int]:
+    """Compile with label smoothing, a warm-up and a decay. Returns the batches and the epochs."""
     batches = model.dataset(*pairs)
     epochs = epochs or model.suggest_epochs(batches)
     model.compile(total_steps=epochs * len(batches))
-    return model, batches, epochs
+    return batches, epochs
 
 
-def paper_setup(pairs: Split, epochs: int) -> tuple[Translator, Any, int]:
+def paper_training(model: Translator, pairs: Split, epochs: int | None) -> tuple[Any, int]:
     """The same, with every choice made by hand."""
-    tokenizer = Tokenizer.train(pairs.inputs + pairs.outputs, vocab_size=PAPER.vocab_size)
-    model = TransformerTranslator(tokenizer, **PAPER.sizes)
     batches = model.dataset(*pairs, batch_tokens=PAPER.batch_tokens)
+    epochs = epochs or PAPER.epochs
     steps = epochs * len(batches)
     rate = WarmupDecay(PAPER.peak_rate, min(PAPER.warmup_steps, steps // 4 + 1), steps)
-    model.compile(keras.optimizers.Adam(rate, beta_2=0.98, epsilon=1e-8, global_clipnorm=1.0))
-    return model, batches, epochs
+    model.compile(keras.optimizers.Adam(rate, **PAPER.adam))
+    return batches, epochs
 
 
 def main() -> None:
@@ -74,10 +77,9 @@ def main() -> None:
     keras.utils.set_random_seed(args.seed)
 
     with run.scope():
-        if args.preset:
-            model, batches, epochs = paper_setup(corpus.train, args.epochs or PAPER.epochs)
-        else:
-            model, batches, epochs = default_setup(corpus.train, args.epochs, args.model)
+        model = run.saved_model() or new_model(corpus.train, args.model, args.preset)
+        training = paper_training if args.preset else default_training
+        batches, epochs = training(model, corpus.train, run.epochs)
         model.fit(
             batches,
             validation_data=model.dataset(*corpus.valid, shuffle=False),

@@ -75,7 +75,9 @@ def test_the_aspect_example_gives_one_sentence_two_answers(tmp_path, monkeypatch
 
 def test_the_paper_preset_is_transformer_tiny_with_a_schedule_for_the_whole_run():
     pairs = Split([f"number {i}" for i in range(999)], [f"Zahl {i}" for i in range(999)])
-    model, batches, epochs = load("translate.py")["paper_setup"](pairs, 40)
+    script = load("translate.py")
+    model = script["new_model"](pairs, "transformer", "paper")
+    batches, epochs = script["paper_training"](model, pairs, 40)
     assert (model.num_layers, model.width, model.ff_dim, model.num_heads) == (4, 128, 256, 4)
     schedule = model.optimizer.get_config()["learning_rate"]["config"]
     assert schedule["warmup_steps"] < schedule["total_steps"] == 40 * len(batches)

@@ -17,6 +17,7 @@ from keras_attn.layers import checks
 from keras_attn.models import replicas
 from keras_attn.models.checkpoints import with_checkpoint
 from keras_attn.models.training import WarmupDecay
+from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.batches import count_batches, sorted_batches
 from keras_attn.text.tokenizer import PAD, Tokenizer
@@ -34,6 +35,7 @@ class TextModel(keras.Model):
         weight_decay: That of the default optimizer.
         open_warmup_steps: The default warm-up when the length of training is unknown.
         useful_steps, epoch_range: About how long the model gains from training.
+        defaults_version: Goes up when a default rate changes, so that older checkpoints resume.
         input_ranks: The rank of each tensor of ids that `call` takes.
     """
 
@@ -43,6 +45,7 @@ class TextModel(keras.Model):
     weight_decay: ClassVar[float | None] = None
     useful_steps: int
     epoch_range: tuple[int, int]
+    defaults_version: ClassVar[int] = 1
     input_ranks: ClassVar[tuple[int, ...]] = (2,)
     train_function: Callable | None
     test_function: Callable | None
@@ -174,9 +177,7 @@ class TextModel(keras.Model):
 
     @property
     def _replicated(self) -> bool:
-        return keras.backend.backend() == "tensorflow" and (
-            self.distribute_strategy.num_replicas_in_sync > 1
-        )
+        return backend.on("tensorflow") and self.distribute_strategy.num_replicas_in_sync > 1
 
     @contextmanager
     def _whole_batches(self) -> Iterator[None]:

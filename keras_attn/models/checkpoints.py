@@ -5,11 +5,12 @@ import io
 import json
 import shutil
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -21,6 +22,47 @@ from keras_attn.text.files import discard_partials, replacing
 # A checkpoint is a `.keras` file with these two more members, which Keras ignores.
 _PROGRESS = "training.json"
 _STATES = "training.npz"
+# Rates whose defaults a release may change, as they leave the saved state its shape and meaning.
+_RATES = ("dropout", "learning_rate", "weight_decay")
+
+
+class CannotResume(ValueError):
+    """The checkpoint is of some other training. It is left as it is."""
+
+
+class Saved(NamedTuple):
+    """A checkpoint's bytes, how far training had come, and the states of seeds and callbacks."""
+
+    content: bytes
+    progress: dict[str, Any]
+    states: list[list[np.ndarray]]
+
+    @contextmanager
+    def as_file(self) -> Iterator[Path]:
+        """Yield a temporary copy, which a worker has though it cannot see the chief's disk."""
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder, "checkpoint.keras")
+            copy.write_bytes(self.content)
+            yield copy
+
+
+def read_checkpoint(strategy: Any, path: Path) -> Saved | None:
+    """What the chief has at `path`, or None if it has nothing there. All workers call it."""
+    content = b""
+    if workers.is_chief(strategy) and path.exists():
+        content = path.read_bytes() or b"empty"
+    if not (content := workers.from_chief(strategy, content)):
+        return None
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if archive.testzip():
+                raise zipfile.BadZipFile
+            progress = json.loads(archive.read(_PROGRESS))
+            arrays = iter(np.load(io.BytesIO(archive.read(_STATES))).values())
+    except (KeyError, zipfile.BadZipFile):
+        raise _refusal(path, "it is damaged, or is not a checkpoint") from None
+    states = [[next(arrays) for _ in range(size)] for size in progress["state_sizes"]]
+    return Saved(content, progress, states)
 
 
 def with_checkpoint(model: keras.Model, path: Path, options: dict[str, Any]) -> dict[str, Any]:
@@ -54,26 +96,21 @@ class _Checkpoint(keras.callbacks.Callback):
     def restore(self, model: keras.Model) -> int:
         """Bring `model` to the saved state, if there is one. Returns the number of epochs done."""
         self.set_model(model)
-        strategy, content = model.distribute_strategy, b""
+        strategy = model.distribute_strategy
         if workers.is_chief(strategy):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            if self.path.exists():
-                content = self.path.read_bytes() or b"empty"
-        if not (content := workers.from_chief(strategy, content)):
+        if not (saved := read_checkpoint(strategy, self.path)):
             return 0
 
-        progress, states = self._unpack(content)
-        self._check_same_training(progress)
-        with tempfile.TemporaryDirectory() as folder, strategy.scope():
+        self._check_same_training(saved.progress)
+        with saved.as_file() as file, strategy.scope():
             if not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
-            copy = Path(folder, "checkpoint.keras")
-            copy.write_bytes(content)
-            model.load_weights(copy)
-        seeds, *self._saved_states = states
+            model.load_weights(file)
+        seeds, *self._saved_states = saved.states
         for variable, value in zip(seed_states(model), seeds, strict=True):
             variable.assign(value)
-        return progress["epochs_done"]
+        return saved.progress["epochs_done"]
 
     def on_train_begin(self, logs: dict | None = None) -> None:
         # Not in `restore`, since callbacks reset themselves when training begins.
@@ -86,6 +123,7 @@ class _Checkpoint(keras.callbacks.Callback):
         progress = {
             "epochs_done": epoch + 1,
             "epochs": self._epochs,
+            "defaults_version": self.model.defaults_version,
             "state_sizes": [len(state) for state in states],
             "setup": self._setup(),
         }
@@ -105,38 +143,34 @@ class _Checkpoint(keras.callbacks.Callback):
             "callbacks": [type(keeper).__name__ for keeper in self._keepers],
         }
 
-    def _unpack(self, content: bytes) -> tuple[dict[str, Any], list[list[np.ndarray]]]:
-        try:
-            with zipfile.ZipFile(io.BytesIO(content)) as archive:
-                if archive.testzip():
-                    raise zipfile.BadZipFile
-                progress = json.loads(archive.read(_PROGRESS))
-                arrays = iter(np.load(io.BytesIO(archive.read(_STATES))).values())
-        except (KeyError, zipfile.BadZipFile):
-            raise self._refusal("it is damaged, or is not a checkpoint") from None
-        return progress, [[next(arrays) for _ in range(size)] for size in progress["state_sizes"]]
-
     def _check_same_training(self, progress: dict[str, Any]) -> None:
-        # A setting that the checkpoint's release lacked is no change.
-        saved = progress["setup"]
-        changed = [name for name in workers.differences(saved, self._setup()) if name in saved]
+        changed = changes(progress["setup"], self._setup())
         if self._epochs < progress["epochs"]:
             planned = f"it is from a run of {progress['epochs']} epochs"
-            raise self._refusal(f"{planned}, which may grow but not shrink to {self._epochs}")
+            raise _refusal(self.path, f"{planned}, which may grow but not shrink to {self._epochs}")
         if self._epochs > progress["epochs"] and "learning_rate" in changed:
             changed.remove("learning_rate")  # A longer run has a longer schedule.
+        older = progress.get("defaults_version", 1) < self.model.defaults_version
+        if refused := [name for name in changed if not (older and name in _RATES)]:
+            raise _refusal(self.path, f"it was saved with another {', '.join(refused)}")
         if changed:
-            raise self._refusal(f"it was saved with another {', '.join(changed)}")
-
-    def _refusal(self, reason: str) -> "CannotResume":
-        return CannotResume(
-            f"Cannot resume from {self.path}: {reason}. Train as before to go on from it, or use "
-            "another folder to start anew."
-        )
+            warnings.warn(
+                f"{self.path} is from a release with other defaults. Training goes on from it "
+                f"with this run's {', '.join(changed)}.",
+                stacklevel=5,
+            )
 
 
-class CannotResume(ValueError):
-    """The checkpoint is of some other training. It is left as it is."""
+def _refusal(path: Path, reason: str) -> CannotResume:
+    return CannotResume(
+        f"Cannot resume from {path}: {reason}. Train as before to go on from it, or use another "
+        "folder to start anew."
+    )
+
+
+def changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """The settings that differ. One that the checkpoint's release lacked is no change."""
+    return [name for name in workers.differences(saved, now) if name in saved]
 
 
 def describe(model: keras.Model) -> dict[str, str]:

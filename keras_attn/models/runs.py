@@ -12,8 +12,7 @@ from typing import Any, NoReturn
 
 import keras
 
-from keras_attn.models import workers
-from keras_attn.models.checkpoints import CannotResume, digest, install, staged
+from keras_attn.models import checkpoints, workers
 from keras_attn.text.files import replacing
 from keras_attn.text.flags import data_flags
 from keras_attn.text.splits import Corpus
@@ -36,6 +35,7 @@ class Run:
     ) -> None:
         self._parser = parser
         self._out: Path = args.out
+        self._asked_epochs: int | None = args.epochs
         self._strategy = workers.choose_strategy()
         self.is_chief = workers.is_chief(self._strategy)
         self.checkpoint = self._out / "checkpoint" / "last.keras"
@@ -59,19 +59,38 @@ class Run:
         try:
             with self._strategy.scope():
                 yield
-        except CannotResume as error:
+        except checkpoints.CannotResume as error:
             self._refuse(str(error))
+
+    def saved_model(self) -> Any:
+        """The model of the run that is resumed, not yet compiled; or None for a new run.
+
+        A model made anew might differ from it, as after an upgrade. Call this inside `scope`.
+        """
+        if not self._saved:
+            return None
+        with self._saved.as_file() as file:
+            return keras.saving.load_model(file, compile=False)
+
+    @property
+    def epochs(self) -> int | None:
+        """`--epochs`, or else those that the resumed run planned. Read it inside `scope`."""
+        return self._asked_epochs or (self._saved.progress["epochs"] if self._saved else None)
 
     def save(self, model: Any) -> Any:
         """Write `model.keras`, and return the model for use on one device. All workers call it."""
         path = self._out / "model.keras"
-        with staged(model) as file:
+        with checkpoints.staged(model) as file:
             if not self.is_chief:
                 return model
-            install(file, path, make_room=lambda: self._set_aside("model", _RESULTS))
+            checkpoints.install(file, path, make_room=lambda: self._set_aside("model", _RESULTS))
         if self._strategy.num_replicas_in_sync == 1:
             return model
         return keras.saving.load_model(path, compile=False)
+
+    @cached_property
+    def _saved(self) -> checkpoints.Saved | None:
+        return checkpoints.read_checkpoint(self._strategy, self.checkpoint)
 
     def _prepare_folder(self, settings: dict[str, Any], resume: bool) -> str:
         """Make the checkpoint's folder ready for `fit`. Returns what forbids resuming, or ""."""
@@ -120,13 +139,13 @@ def _settings(args: argparse.Namespace, corpus: Corpus) -> dict[str, Any]:
         for name, value in vars(args).items()
         if name not in ignored
     }
-    data = {"the training data": digest(corpus.train), "the validation data": digest(corpus.valid)}
+    splits = {"the training data": corpus.train, "the validation data": corpus.valid}
+    data = {name: checkpoints.digest(rows) for name, rows in splits.items()}
     return json.loads(json.dumps({**flags, **data}, default=str))
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    # A flag that the checkpoint's release lacked is no change.
-    names = [name for name in workers.differences(before, now) if name in before]
+    names = checkpoints.changes(before, now)
     if "--epochs" in names and (now["--epochs"] or 0) > (before["--epochs"] or 0):
         names.remove("--epochs")  # A run may be lengthened, and `fit` checks that it is.
     return [

@@ -29,7 +29,8 @@ class TransformerTranslator(Translator):
     """
 
     config_keys = (*Translator.config_keys, "num_layers", "num_heads", "ff_dim")
-    peak_rate = 3e-3
+    weight_decay = 0.1
+    defaults_version = 2
     compiles_search = True
     sizes: ClassVar = {
         "narrow": {"num_layers": 2, "width": 64, "ff_dim": 128, "dropout": 0.05},
@@ -44,7 +45,7 @@ class TransformerTranslator(Translator):
         width: int = 128,
         num_heads: int = 4,
         ff_dim: int = 256,
-        dropout: float = 0.15,
+        dropout: float = 0.2,
         max_length: int = 256,
         **kwargs: Any,
     ) -> None:
@@ -53,7 +54,8 @@ class TransformerTranslator(Translator):
         self.num_heads = checks.size("num_heads", num_heads)
         self.ff_dim = checks.size("ff_dim", ff_dim)
         checks.divides("num_heads", num_heads, "`width`", width)
-        self.useful_steps = 1400 if width <= 64 else 5800
+        self.peak_rate = 4e-3 * min(1, 128 / width) ** 0.5  # Wider models need a lower rate.
+        self.useful_steps = 1400 if width <= 64 else 11_500
         sizes = (num_layers, num_heads, ff_dim, dropout, max_length + 1)
         self.encoder = self._sublayer(TransformerStack, "encoder", *sizes)
         self.decoder = self._sublayer(TransformerStack, "decoder", *sizes, decoder=True)

@@ -117,6 +117,28 @@ def test_a_refusal_from_fit_is_a_plain_message(capsys):
     assert "error: Cannot resume from" in capsys.readouterr().err
 
 
+def test_a_damaged_checkpoint_gives_no_model_but_a_plain_message(capsys):
+    start().checkpoint.write_text("damaged")
+    run = start("--resume")
+    with pytest.raises(SystemExit, match="2"), run.scope():
+        run.saved_model()
+    assert "error: Cannot resume from" in capsys.readouterr().err
+
+
+def test_a_resumed_run_has_the_model_and_the_epochs_that_it_began_with():
+    run, model = start(), SmallClassifier(dropout=0.25)
+    assert (run.saved_model(), run.epochs) == (None, None)
+    model.compile()
+    model.fit(model.dataset(TEXTS, LABELS), epochs=2, checkpoint=run.checkpoint, verbose=0)
+
+    resumed = start("--resume")
+    saved = resumed.saved_model()
+    assert (saved.dropout, saved.tokenizer.model) == (0.25, model.tokenizer.model)
+    assert resumed.epochs == 2
+    assert start("--resume", "--epochs", "5").epochs == 5
+    assert start().saved_model() is None
+
+
 def test_a_full_disk_leaves_the_earlier_model_in_its_place(monkeypatch):
     def fill_the_disk(source, target):
         target.write(source.read(100))
