@@ -1,7 +1,7 @@
 """Time each kind of core with and without XLA on this machine, forward and backward.
 
-The table behind `jit_compile="auto"` on a CPU comes from here. Lengths are unknown when tracing,
-as they are for text, so XLA pays for its padding. Run: python benchmarks/xla.py
+Lengths are unknown when tracing, as they are for text, so XLA pays for its padding. This is why
+`jit_compile="auto"` leaves it off there on a CPU. Run: python benchmarks/xla.py
 """
 
 from collections.abc import Callable

@@ -39,8 +39,9 @@ PAPER = SimpleNamespace(
 def new_model(pairs: Split, kind: str, preset: str | None) -> Translator:
     """`for_corpus` trains one tokenizer on both languages, and picks a size to suit the corpus."""
     if preset:
-        tokenizer = Tokenizer.train(pairs.inputs + pairs.outputs, vocab_size=PAPER.vocab_size)
-        return TransformerTranslator(tokenizer, **PAPER.sizes)
+        texts = pairs.inputs + pairs.outputs
+        size = max(PAPER.vocab_size, 2 * len(set().union(*texts)))  # For scripts such as Chinese.
+        return TransformerTranslator(Tokenizer.train(texts, vocab_size=size), **PAPER.sizes)
     if kind == "transformer":
         return TransformerTranslator.for_corpus(*pairs)
     return RecurrentTranslator.for_corpus(*pairs, attention=kind)
@@ -77,7 +78,8 @@ def main() -> None:
     keras.utils.set_random_seed(args.seed)
 
     with run.scope():
-        model = run.saved_model() or new_model(corpus.train, args.model, args.preset)
+        with flags.plain_messages(parser):
+            model = run.saved_model() or new_model(corpus.train, args.model, args.preset)
         training = paper_training if args.preset else default_training
         batches, epochs = training(model, corpus.train, run.epochs)
         model.fit(

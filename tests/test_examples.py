@@ -84,6 +84,12 @@ def test_the_paper_preset_is_transformer_tiny_with_a_schedule_for_the_whole_run(
     assert epochs == 40
 
 
+def test_the_paper_preset_makes_room_for_a_large_alphabet():
+    lines = ["".join(map(chr, range(start, start + 50))) for start in range(0x4E00, 0x6200, 50)]
+    model = load("translate.py")["new_model"](Split(lines, lines), "transformer", "paper")
+    assert model.tokenizer.vocab_size > 5150
+
+
 def test_the_caption_example_looks_at_the_digits_and_draws_it(tmp_path):
     printed, _ = run("caption.py", tmp_path, "--epochs", 2)
     on_digit, accuracy = (float(line.split()[-1]) for line in printed[-2:])

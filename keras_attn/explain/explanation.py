@@ -18,7 +18,7 @@ class _Shown:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page, and any folders that lead to it."""
-        path = Path(path)
+        path = Path(path).expanduser()
         if path.is_dir():
             raise ValueError(f"`path` is a folder. Name a file, as in {path / 'attention.html'}")
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@ from keras_attn.models.checkpoints import with_checkpoint
 from keras_attn.models.training import WarmupDecay
 from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor, dtype_of
-from keras_attn.text.batches import count_batches, sorted_batches
+from keras_attn.text.batches import count_batches, is_by_length, sorted_batches
 from keras_attn.text.tokenizer import PAD, Tokenizer
 
 
@@ -106,18 +106,31 @@ class TextModel(keras.Model):
                 If it exists, training goes on from it as though it had never stopped.
         """
         options = inspect.signature(super().fit).bind(*args, **kwargs).arguments
+        check_ids(options.get("x"))
         if count_batches(options.get("x")) is not None:
             options.setdefault("shuffle", False)  # Keras warns that it cannot shuffle a dataset.
         if self.compiled and self._replicated:
             replicas.check_same_training(self, options)
         if self.compiled and checkpoint is not None:
-            options = with_checkpoint(self, Path(checkpoint), options)
+            options = with_checkpoint(self, Path(checkpoint).expanduser(), options)
         with self._whole_batches():
             return super().fit(**options)
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        check_ids(x)
         with self._whole_batches():
-            return super().evaluate(*args, **kwargs)
+            return super().evaluate(x, *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        check_ids(x)
+        if is_by_length(x):
+            warnings.warn(
+                "`dataset` groups rows by length, also with `shuffle=False`, so these predictions "
+                "are not in the order of your texts. `probabilities`, `classify` and `translate` "
+                "keep it.",
+                stacklevel=2,
+            )
+        return super().predict(x, *args, **kwargs)
 
     @property
     def distribute_strategy(self) -> Any:
@@ -292,13 +305,23 @@ def real_tokens(ids: Tensor) -> Tensor:
     return ops.not_equal(ids, PAD)
 
 
-def check_ids(ids: Tensor) -> None:
+def check_ids(ids: Any) -> None:
     """Refuse strings in the place of token ids."""
-    if dtype_of(ids) == "string":
+    if _holds_strings(ids):
         raise ValueError(
             "A text model's `call` takes token ids, but got strings. Train on "
             "`model.dataset(...)`, and predict with `model.classify` or `model.translate`."
         )
+
+
+def _holds_strings(x: Any) -> bool:
+    if isinstance(x, np.ndarray):
+        x = x.flat[:1].tolist()
+    if isinstance(x, list | tuple):
+        return bool(x) and _holds_strings(x[0])
+    if ops.is_tensor(x) or keras.backend.is_keras_tensor(x):
+        return dtype_of(x) == "string"
+    return isinstance(x, str | bytes) or hasattr(x, "str")  # A pandas column of strings has it.
 
 
 def check_paired(**columns: Sized) -> None:

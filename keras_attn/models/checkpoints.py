@@ -67,6 +67,8 @@ def read_checkpoint(strategy: Any, path: Path) -> Saved | None:
 
 def with_checkpoint(model: keras.Model, path: Path, options: dict[str, Any]) -> dict[str, Any]:
     """Restore `model` from `path` if that exists, and return `fit`'s options for going on."""
+    if path.is_dir():
+        raise ValueError(f"`checkpoint` is a folder. Name a file, as in {path / 'last.keras'}")
     callbacks = keras.tree.flatten(options.get("callbacks") or [])
     batches = count_batches(options.get("x"))
     saver = _Checkpoint(path, callbacks, options.get("epochs", 1), batches)
@@ -97,16 +99,21 @@ class _Checkpoint(keras.callbacks.Callback):
         """Bring `model` to the saved state, if there is one. Returns the number of epochs done."""
         self.set_model(model)
         strategy = model.distribute_strategy
+        self._first_rate = describe(model)["learning_rate"]
         if workers.is_chief(strategy):
             self.path.parent.mkdir(parents=True, exist_ok=True)
         if not (saved := read_checkpoint(strategy, self.path)):
             return 0
 
-        self._check_same_training(saved.progress)
+        changed, rate = self._allowed_changes(saved.progress), _plain_rate(model)
         with saved.as_file() as file, strategy.scope():
             if not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
             model.load_weights(file)
+        if "learning_rate" not in changed:
+            self._first_rate = saved.progress.get("first_rate", self._first_rate)
+        elif rate is not None:  # It is one of the optimizer's variables, so it was just replaced.
+            _inner_optimizer(model).learning_rate = rate
         seeds, *self._saved_states = saved.states
         for variable, value in zip(seed_states(model), seeds, strict=True):
             variable.assign(value)
@@ -124,6 +131,7 @@ class _Checkpoint(keras.callbacks.Callback):
             "epochs_done": epoch + 1,
             "epochs": self._epochs,
             "defaults_version": self.model.defaults_version,
+            "first_rate": self._first_rate,
             "state_sizes": [len(state) for state in states],
             "setup": self._setup(),
         }
@@ -139,26 +147,43 @@ class _Checkpoint(keras.callbacks.Callback):
         """What must be the same for training to go on."""
         return {
             **describe(self.model),
+            "kind of learning rate": _plain_rate(self.model) is None,
             "batches in an epoch": self._batches,
             "callbacks": [type(keeper).__name__ for keeper in self._keepers],
         }
 
-    def _check_same_training(self, progress: dict[str, Any]) -> None:
-        changed = changes(progress["setup"], self._setup())
+    def _allowed_changes(self, progress: dict[str, Any]) -> list[str]:
+        """The settings that differ from the checkpoint's. Refuses any that may not."""
         if self._epochs < progress["epochs"]:
             planned = f"it is from a run of {progress['epochs']} epochs"
             raise _refusal(self.path, f"{planned}, which may grow but not shrink to {self._epochs}")
-        if self._epochs > progress["epochs"] and "learning_rate" in changed:
-            changed.remove("learning_rate")  # A longer run has a longer schedule.
+        changed = changes(progress["setup"], self._setup())
+        if self._first_rate == progress.get("first_rate"):  # A callback may have moved it since.
+            changed = [name for name in changed if name != "learning_rate"]
+
+        longer = self._epochs > progress["epochs"]
         older = progress.get("defaults_version", 1) < self.model.defaults_version
-        if refused := [name for name in changed if not (older and name in _RATES)]:
+        allowed = _RATES if older else ("learning_rate",) if longer else ()
+        if refused := [name for name in changed if name not in allowed]:
             raise _refusal(self.path, f"it was saved with another {', '.join(refused)}")
-        if changed:
+        if older and changed:
             warnings.warn(
                 f"{self.path} is from a release with other defaults. Training goes on from it "
-                f"with this run's {', '.join(changed)}.",
+                f"with this run's {', '.join(changed)}, up to epoch {self._epochs} where it had "
+                f"planned {progress['epochs']}.",
                 stacklevel=5,
             )
+        return changed
+
+
+def _inner_optimizer(model: keras.Model) -> Any:
+    return getattr(model.optimizer, "inner_optimizer", model.optimizer)
+
+
+def _plain_rate(model: keras.Model) -> float | None:
+    """The learning rate, unless it is a schedule."""
+    rate = _inner_optimizer(model).get_config()["learning_rate"]
+    return rate if isinstance(rate, float) else None
 
 
 def _refusal(path: Path, reason: str) -> CannotResume:
@@ -175,7 +200,7 @@ def changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def describe(model: keras.Model) -> dict[str, str]:
     """A digest of each setting of a compiled model and its optimizer."""
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    optimizer = _inner_optimizer(model)
     config = {**optimizer.get_config(), **model.get_config()}
     config.update(name=type(model).__name__, optimizer=type(optimizer).__name__)
     config["model"] = config.pop("name")  # Names count the objects that a process has made.

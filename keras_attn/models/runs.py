@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 
 from keras_attn.models import checkpoints, workers
 from keras_attn.text.files import replacing
-from keras_attn.text.flags import data_flags
+from keras_attn.text.flags import data_flags, fail
 from keras_attn.text.splits import Corpus
 
 _RESULTS = ("model.keras", "predictions.txt", "attention.html")
@@ -42,13 +42,16 @@ class Run:
 
         settings = _settings(args, corpus)
         if differing := workers.disagreements(self._strategy, settings):
-            self._refuse(f"the workers differ in {', '.join(differing)}. Give them all the same.")
+            fail(
+                self._parser,
+                f"the workers differ in {', '.join(differing)}. Give them all the same.",
+            )
         try:
             problem = self._prepare_folder(settings, args.resume) if self.is_chief else ""
         except OSError as error:
             problem = f"cannot use {error.filename} ({error.strerror}). Give another --out."
         if problem := workers.from_chief(self._strategy, problem.encode(errors="replace")).decode():
-            self._refuse(problem)
+            fail(self._parser, problem)
         if (replicas := self._strategy.num_replicas_in_sync) > 1:
             several = "MultiWorker" if workers.has_peers(self._strategy) else ""
             _say(f"Training on {replicas} devices with {several}MirroredStrategy.")
@@ -60,7 +63,7 @@ class Run:
             with self._strategy.scope():
                 yield
         except checkpoints.CannotResume as error:
-            self._refuse(str(error))
+            fail(self._parser, str(error))
 
     def saved_model(self) -> Any:
         """The model of the run that is resumed, not yet compiled; or None for a new run.
@@ -106,7 +109,7 @@ class Run:
                 "and data as before, or leave out --resume to start anew."
             )
         else:
-            _say(f"Resuming from {self.checkpoint}.")
+            _say(f"Resuming from {self.checkpoint}, with the model that is saved there.")
             return ""
         record.parent.mkdir(exist_ok=True)
         with replacing(record) as file:
@@ -126,9 +129,6 @@ class Run:
         folder = next(folder for folder in folders if not folder.exists())
         folder.mkdir(parents=True)
         return folder
-
-    def _refuse(self, problem: str) -> NoReturn:
-        self._parser.exit(2, f"{self._parser.prog}: error: {problem}\n")
 
 
 def _settings(args: argparse.Namespace, corpus: Corpus) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class TransformerTranslator(Translator):
     """
 
     config_keys = (*Translator.config_keys, "num_layers", "num_heads", "ff_dim")
+    peak_rate = 4e-3
     weight_decay = 0.1
     defaults_version = 2
     compiles_search = True
@@ -54,7 +55,8 @@ class TransformerTranslator(Translator):
         self.num_heads = checks.size("num_heads", num_heads)
         self.ff_dim = checks.size("ff_dim", ff_dim)
         checks.divides("num_heads", num_heads, "`width`", width)
-        self.peak_rate = 4e-3 * min(1, 128 / width) ** 0.5  # Wider models need a lower rate.
+        if type(self).peak_rate == TransformerTranslator.peak_rate:  # A subclass's own rate stands.
+            self.peak_rate *= min(1, 128 / width) ** 0.5  # As in Vaswani et al. 2017, section 5.3.
         self.useful_steps = 1400 if width <= 64 else 11_500
         sizes = (num_layers, num_heads, ff_dim, dropout, max_length + 1)
         self.encoder = self._sublayer(TransformerStack, "encoder", *sizes)

@@ -151,7 +151,7 @@ class Translator(TextModel):
         length_penalty: float = LENGTH_PENALTY,
         max_length: int | None = None,
     ) -> Hypotheses:
-        """Beam search from `(batch, steps)` ids. Works inside a graph.
+        """Beam search from `(batch, steps)` ids that close with the end token. Works in a graph.
 
         Args:
             beam_size: The number of open hypotheses. 1 is greedy search.

@@ -62,7 +62,9 @@ def export(
         endpoints = text_endpoints(model, warmup, search_options(**search))
     else:
         raise ValueError("A text model takes strings, so leave out `input_signature`.")
-    return write_version(Path(base_dir), lambda folder: _write(folder, model, endpoints, xla))
+    return write_version(
+        Path(base_dir).expanduser(), lambda folder: _write(folder, model, endpoints, xla)
+    )
 
 
 def _check_arguments(model: Any, base_dir: Any, xla: Any) -> None:

@@ -2,10 +2,13 @@
 
 import itertools
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
+_by_length: weakref.WeakSet = weakref.WeakSet()
 
 
 def length_batches(
@@ -57,7 +60,14 @@ def length_batches(
     # There is nothing to tune, and closing an iterator can wait seconds for the tuner to wake.
     options = tf.data.Options()
     options.autotune.enabled = False
-    return batches.with_options(options)
+    batches = batches.with_options(options)
+    _by_length.add(batches)
+    return batches
+
+
+def is_by_length(data: Any) -> bool:
+    """Whether `data` came from `length_batches`, so that its rows are out of order."""
+    return count_batches(data) is not None and data in _by_length
 
 
 def sorted_batches(

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NoReturn
 
 from keras_attn.text.aspects import read_aspects
 from keras_attn.text.cluster import read_place
@@ -58,8 +59,8 @@ def example_parser(task: str, description: str | None) -> argparse.ArgumentParse
 def add_run_flags(parser: argparse.ArgumentParser, task: str) -> None:
     """Add `--out`, `--epochs` and `--seed`."""
     add = parser.add_argument
-    add("--out", type=Path, default=Path("runs", task), metavar="DIR", help="default: %(default)s")
-    add("--epochs", type=_epochs, metavar="N", help="default: chosen by the corpus's size")
+    add("--out", type=_path, default=Path("runs", task), metavar="DIR", help="default: %(default)s")
+    add("--epochs", type=_epochs, metavar="N", help="default: as many as suit the corpus")
     add("--seed", type=_seed, default=0, metavar="N", help="default: %(default)s")
 
 
@@ -85,7 +86,12 @@ def plain_messages(parser: argparse.ArgumentParser) -> Iterator[None]:
         with _plain_warnings():
             yield
     except (ImportError, OSError, ValueError) as error:
-        parser.exit(2, f"{parser.prog}: error: {error}\n")
+        fail(parser, str(error))
+
+
+def fail(parser: argparse.ArgumentParser, problem: str) -> NoReturn:
+    """`parser.error` without the usage, for what is wrong with files rather than with flags."""
+    parser.exit(2, f"{parser.prog}: error: {problem}\n")
 
 
 def data_flags(task: str) -> list[str]:
@@ -99,8 +105,7 @@ def make_out_folder(parser: argparse.ArgumentParser, args: argparse.Namespace) -
         args.out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=args.out).close()
     except OSError as error:
-        problem = f"cannot write in {args.out} ({error.strerror}). Give another --out."
-        parser.exit(2, f"{parser.prog}: error: {problem}\n")
+        fail(parser, f"cannot write in {args.out} ({error.strerror}). Give another --out.")
 
 
 def _epochs(text: str) -> int:

@@ -28,7 +28,7 @@ def test_a_cut_inside_a_character_leaves_no_broken_bytes():
     assert join_pieces(tokenizer(), pieces) == [Word("card", len(pieces), True)]
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(st.text(st.sampled_from("aZ .,'卡。😀א\t\n\u200d9"), max_size=12))
 def test_no_piece_and_no_character_is_lost(text):
     pieces = ids(text)[0]

@@ -22,7 +22,7 @@ def test_jax_runs_with_no_tensorflow_installed():
     assert importlib.util.find_spec("tensorflow") is None
 
 
-@pytest.mark.skipif(BACKEND == "tensorflow", reason="The models and examples fit them there.")
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="There the text models are fitted instead.")
 def test_fit_trains_every_layer():
     """One model, for the sake of one compilation. Each layer has dropout and a loss of its own."""
     keras.utils.set_random_seed(0)

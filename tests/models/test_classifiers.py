@@ -82,6 +82,13 @@ def test_the_structured_penalty_is_in_the_loss():
     assert model.test_on_batch(ids, label)[0] == pytest.approx(plain + 0.01 * 12, rel=1e-5)
 
 
+def test_predict_warns_that_a_dataset_reorders_its_rows():
+    model = TextClassifier(Tokenizer.train(["a b"]), ["no", "yes"], width=4, units=2)
+    model.compile(run_eagerly=True)
+    with pytest.warns(UserWarning, match="not in the order of your texts"):
+        model.predict(model.dataset(["a b a", "b"], ["no", "yes"], shuffle=False), verbose=0)
+
+
 def test_integer_labels_become_names():
     model = TextClassifier(Tokenizer.train(TEXTS), labels=[7, 3], **SMALL)
     ((_, numbers),) = model.dataset(["bus", "the bus"], np.array([3, 7]), shuffle=False)
@@ -118,6 +125,9 @@ def test_a_small_corpus_gets_a_narrower_transformer_and_more_epochs():
         (lambda model: model.dataset(["a"], ["taxi"]), r"lacks, such as \['taxi'\]"),
         (lambda model: model.dataset(["a", "b"], ["food"]), "2 texts and 1 labels"),
         (lambda model: model(tf.constant(["a"])), "takes token ids, but got strings"),
+        (lambda model: model.fit(["a"], ["food"]), "takes token ids, but got strings"),
+        (lambda model: model.evaluate(pd.Series(["a"])), "takes token ids, but got strings"),
+        (lambda model: model.predict(np.array(["a"])), "takes token ids, but got strings"),
         (lambda model: model.dataset([], []), "`texts` is empty"),
         (lambda model: model.classify(["a", None]), r"texts\[1\] is missing"),
         (lambda model: TextClassifier(model.tokenizer, ["only"]), "two or more classes"),

@@ -98,6 +98,15 @@ def test_long_texts_are_cut_with_a_warning_that_counts_them(tokenizer):
     assert source.shape == (2, 5)
 
 
+def test_a_wide_model_has_a_lower_rate_unless_a_subclass_sets_one(tokenizer):
+    class Gentle(TransformerTranslator):
+        peak_rate = 1e-4
+
+    wide = {"num_layers": 1, "width": 512, "ff_dim": 4}
+    assert TransformerTranslator(tokenizer, **wide).peak_rate == TransformerTranslator.peak_rate / 2
+    assert Gentle(tokenizer, **wide).peak_rate == 1e-4
+
+
 def test_for_corpus_gives_a_narrow_task_a_small_model():
     varied = [chr(0x4E00 + i) for i in range(300)]
     assert TransformerTranslator.for_corpus(SOURCES, TARGETS).width == 64

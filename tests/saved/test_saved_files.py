@@ -61,7 +61,7 @@ def resume_translator(version, folder, **options):
 
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="It holds a text model.")
 def test_a_checkpoint_outlives_a_change_of_default_rates_and_of_nothing_else(tmp_path):
-    with pytest.warns(UserWarning, match="this run's weight_decay, dropout"):
+    with pytest.warns(UserWarning, match="this run's learning_rate, weight_decay, dropout"):
         resume_translator("v2", tmp_path)
     resume_translator("v3", tmp_path)
     with pytest.raises(ValueError, match=r"another num_heads\."):

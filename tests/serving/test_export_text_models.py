@@ -106,6 +106,14 @@ def test_answers_equal_the_models_own(served, name):
     assert len({str(row) for row in answer.get("probabilities", answer.get("score"))}) > 3
 
 
+def test_a_compiled_search_gives_the_same_translations(served, tmp_path):
+    plain = served("transformer")
+    folder = ka.export(plain.model, tmp_path, xla=True, **plain.search)
+    assert forces_xla(folder)
+    with Loader(xla=True) as able:
+        plain.check(able.run(folder, text=TEXTS), TEXTS, ASPECTS)
+
+
 @pytest.mark.parametrize("name", TRANSLATORS)
 def test_a_score_is_the_log_probability_over_the_length_penalty(served, name):
     model, answer = served(name).model, served(name).ask(TEXTS[:1], None, "explain")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from small_models import LABELS, TEXTS, TOKENIZER, SmallClassifier
 
-from keras_attn import KeepBest, Tokenizer
+from keras_attn import KeepBest, Tokenizer, WarmupDecay
 from keras_attn.models import checkpoints
 
 
@@ -130,6 +130,39 @@ def test_other_training_is_refused_by_name(path, halfway, making, training, name
     with pytest.raises(ValueError, match=named):
         train(classifier(**making), path, **training)
     assert path.read_bytes() == halfway
+
+
+def fit_at(rate, path, epochs, *callbacks):
+    """The learning rate that a short run ends with."""
+    model = SmallClassifier()
+    model.compile(keras.optimizers.SGD(rate), run_eagerly=True)
+    batches = model.dataset(TEXTS[:2], LABELS[:2])
+    model.fit(batches, epochs=epochs, callbacks=list(callbacks), checkpoint=path, verbose=0)
+    return float(model.optimizer.learning_rate)
+
+
+def test_a_rate_that_a_callback_has_moved_goes_on_from_where_it_was(tmp_path):
+    halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+    ends = [fit_at(1.0, tmp_path / "last.keras", epochs, halve) for epochs in (1, 1, 2, 3)]
+    assert ends == [0.5, 0.5, 0.25, 0.125]
+
+
+def test_a_longer_run_may_take_another_rate_but_not_another_kind(tmp_path):
+    path = tmp_path / "last.keras"
+    fit_at(0.5, path, 1)
+    assert fit_at(0.25, path, 2) == 0.25
+    with pytest.raises(ValueError, match="another learning_rate"):
+        fit_at(0.5, path, 2)
+    with pytest.raises(ValueError, match="another kind of learning rate"):
+        fit_at(WarmupDecay(0.25, 1), path, 3)
+
+
+def test_the_path_may_start_at_home_and_must_name_a_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    fit_at(0.5, "~/last.keras", 1)
+    assert (tmp_path / "last.keras").is_file()
+    with pytest.raises(ValueError, match="is a folder"):
+        fit_at(0.5, tmp_path, 1)
 
 
 @pytest.mark.parametrize("kind", ["empty", "cut", "flipped", "a model"])
