@@ -134,9 +134,11 @@ class Classifier(TextModel):
         check_ids(ids)
         vectors = self.embedding(ids)
         if training and self.token_dropout:
-            rows = ops.reshape(vectors, (-1, ops.shape(vectors)[-2], self.width))
-            vectors = ops.reshape(self.token_noise(rows, training=True), ops.shape(vectors))
+            vectors = self._blank_tokens(vectors)
         return self.feature_noise(vectors, training=training)
+
+    def _blank_tokens(self, vectors: Tensor) -> Tensor:
+        return self.token_noise(vectors, training=True)
 
     def _from_embedded(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
         """`call` after the embedding, which is where `faithfulness` takes its gradient."""

@@ -31,7 +31,7 @@ class DocumentClassifier(WholeTextClassifier):
         width: That of the embedding.
         units, encoder: As in `HierarchicalAttention`.
         dropout: The rate on the embedding and on the document's vector.
-        token_dropout: The share of whole tokens blanked in training.
+        token_dropout: The share of tokens left out in training.
         sentence_dropout: The share of sentences left out in training, which also saves their time.
         sentence_length: A sentence of more tokens goes on as a new sentence.
         max_length: Documents are cut to this many sentences, with a warning.
@@ -97,12 +97,24 @@ class DocumentClassifier(WholeTextClassifier):
         mask = real_tokens(ids)
         if training and self.sentence_dropout:
             mask = ops.logical_and(mask, self._sample_sentences(ops.any(mask, axis=-1))[..., None])
+        if training and self.token_dropout:
+            mask = ops.logical_and(mask, self._sample_tokens(ids))
         document = self.hierarchy(embedded, mask=mask, training=training)
         return self._decide(document, training)
 
     def _maps(self, found: dict[str, Any]) -> ClassifierMaps:
         words, sentences = found["hierarchy"]
         return ClassifierMaps(words * sentences[..., None])
+
+    def _blank_tokens(self, vectors: Tensor) -> Tensor:
+        """Tokens are masked instead. Over a long text, blanks add up to a bias towards a class."""
+        return vectors
+
+    def _sample_tokens(self, ids: Tensor) -> Tensor:
+        """Which tokens to keep."""
+        ones = ops.ones(ops.shape(ids), self.compute_dtype)
+        kept = self.token_noise(ops.reshape(ones, (-1, 1, 1)), training=True) > 0
+        return ops.reshape(kept, ops.shape(ids))
 
     def _sample_sentences(self, real: Tensor) -> Tensor:
         """Which sentences to keep. A document that has any keeps at least one."""

@@ -110,6 +110,18 @@ def test_a_document_is_split_wrapped_and_cut():
     assert ids.numpy().tolist() == [[[the, bus], [the, 0], [bus, 0]]]
 
 
+def test_a_documents_dropped_tokens_are_as_if_never_written():
+    keras.utils.set_random_seed(0)
+    rates = {"dropout": 0, "sentence_dropout": 0, "token_dropout": 0.5}
+    model = DocumentClassifier(Tokenizer.train(["a b"]), ["no", "yes"], width=4, units=2, **rates)
+    model.set_weights([np.random.normal(size=weight.shape) for weight in model.get_weights()])
+    subsets = np.array(model(np.array([[[7, 9]], [[7, 0]], [[9, 0]], [[0, 0]]])))[:, 0]
+    trained = np.array(model(np.tile([[7, 9]], (40, 1, 1)), training=True))[:, :1]
+    matches = np.isclose(trained, subsets, atol=1e-6)
+    assert matches.any(axis=1).all()
+    assert matches.any(axis=0).all()
+
+
 def test_a_small_corpus_gets_a_narrower_transformer_and_more_epochs():
     model, large = (
         TextClassifier.for_corpus(TEXTS * n, LABELS * n, architecture="transformer")
