@@ -33,6 +33,7 @@ PAPER = SimpleNamespace(
     peak_rate=5e-3,
     warmup_steps=1000,
     adam={"beta_2": 0.98, "epsilon": 1e-8, "weight_decay": 0.05, "global_clipnorm": 1.0},
+    search={"beam_size": 5, "length_penalty": 1.4},
 )
 
 
@@ -94,10 +95,11 @@ def main() -> None:
         return
 
     sources, references = corpus.test
-    translations = model.translate(sources, beam_size=4, length_penalty=0.6)
+    search = PAPER.search if args.preset else {"beam_size": 4, "length_penalty": 0.6}
+    translations = model.translate(sources, **search)
     report.write_predictions(args.out / "predictions.txt", translations)
-    model.explain(report.samples(sources)).save_html(args.out / "attention.html")
-    export(model, args.out / "serving")  # The next numbered version for TF Serving.
+    model.explain(report.samples(sources), **search).save_html(args.out / "attention.html")
+    export(model, args.out / "serving", **search)  # The next numbered version for TF Serving.
     report.show_samples(sources, translations, references)
     if any(references):
         print(f"exactly right {report.accuracy(translations, references):.3f}")
