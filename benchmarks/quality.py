@@ -45,7 +45,10 @@ RUNS = {
     "digits-reinforce": "caption.py --attention reinforce",
 }
 COMPARED = ("banking77", "polarity", "semeval14", "multi30k-bahdanau", "multi30k-luong", "digits")
-THREE_SEEDS = ("banking77", "trec", "waimai", *(name for name in RUNS if name.endswith("-vectors")))
+THREE_SEEDS = (
+    *("banking77", "trec", "waimai", "polarity", "polarity" + PLAIN),
+    *(name for name in RUNS if name.endswith("-vectors")),
+)
 NAMES = [*RUNS, *(name + PLAIN for name in COMPARED)]
 SCORE_LINE = re.compile(r"^(accuracy|BLEU|chrF|exactly right|weight on .*) ([\d.]+)$", re.MULTILINE)
 
