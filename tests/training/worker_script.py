@@ -82,7 +82,7 @@ def save_time():
     """For the examples that follow: the thinnest Transformer, no graph rewriting, no export."""
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     keras_attn.TransformerTranslator.sizes["narrow"]["num_layers"] = 1
-    keras_attn.export = lambda model, folder: None
+    keras_attn.export = lambda model, folder, **search: None
 
 
 def die_in_the_second_epoch():
