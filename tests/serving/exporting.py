@@ -18,9 +18,15 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="The C loader is o
 @contextlib.contextmanager
 def as_if_on_a_gpu():
     """Keras then traces cuDNN's RNNs, and the layers choose XLA."""
+    real_devices = tf.config.list_logical_devices
+
+    def devices(device_type=None):
+        if device_type == "GPU":
+            return [tf.config.LogicalDevice("/device:GPU:0", "GPU")]
+        return real_devices(device_type)
+
     with pytest.MonkeyPatch.context() as patch:
-        rnns = sys.modules["keras.src.backend.tensorflow.rnn"]
-        patch.setattr(rnns, "_is_gpu_available", lambda: True)
+        patch.setattr(tf.config, "list_logical_devices", devices)
         patch.setattr(backend, "gpu_visible", lambda: True)
         yield
 
