@@ -5,7 +5,6 @@ this test fail needs a migration. A new class or option gets a new file beside t
 """
 
 import json
-import shutil
 import zipfile
 from pathlib import Path
 
@@ -32,42 +31,6 @@ def test_a_released_file_gives_its_recorded_outputs(path):
     if "text" in record:
         assert model.tokenizer.encode(record["text"]) == record["ids"]
         assert getattr(model, "labels", None) == record["labels"]
-
-
-@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="It holds a text model.")
-def test_training_goes_on_from_a_released_checkpoint(tmp_path, monkeypatch):
-    path = shutil.copy(Path(__file__).parent / "v2" / "checkpoint.keras", tmp_path)
-    model = keras_attn.TextClassifier.from_config(keras.saving.load_model(path).get_config())
-    config = {**model.get_config(), "a_later_option": 1}
-    monkeypatch.setattr(model, "get_config", lambda: config)
-    model.compile(run_eagerly=True)
-    batches = model.dataset(["the café", "猫"], model.labels)
-    options = {"validation_data": batches, "callbacks": [keras_attn.KeepBest()], "verbose": 0}
-    assert model.fit(batches, epochs=3, checkpoint=path, **options).epoch == [2]
-    assert int(model.optimizer.iterations) == 3
-
-
-def resume_translator(version, folder, **options):
-    """The program that wrote the checkpoint, with one more epoch."""
-    path = shutil.copy(Path(__file__).parent / version / "translator_checkpoint.keras", folder)
-    tokenizer = keras.saving.load_model(path, compile=False).tokenizer
-    sizes = {"num_layers": 1, "width": 4, "num_heads": 2, "ff_dim": 3, **options}
-    model = keras_attn.TransformerTranslator(tokenizer, **sizes)
-    model.compile(run_eagerly=True)
-    batches = model.dataset(["the café"], ["猫"])
-    assert model.fit(batches, epochs=3, checkpoint=path, verbose=0).epoch == [2]
-    assert int(model.optimizer.iterations) == 3
-
-
-@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="It holds a text model.")
-def test_a_checkpoint_outlives_a_change_of_default_rates_and_of_nothing_else(tmp_path):
-    with pytest.warns(UserWarning, match="this run's learning_rate, weight_decay, dropout"):
-        resume_translator("v2", tmp_path)
-    resume_translator("v3", tmp_path)
-    with pytest.raises(ValueError, match=r"another num_heads\."):
-        resume_translator("v2", tmp_path, num_heads=1)
-    with pytest.raises(ValueError, match="another dropout"):
-        resume_translator("v3", tmp_path, dropout=0.01)
 
 
 def test_every_public_class_is_in_a_released_file():

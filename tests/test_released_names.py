@@ -1,0 +1,39 @@
+"""Every name that a release has made public stays importable from where it was. Only add here."""
+
+import importlib
+
+import pytest
+
+RELEASED = {
+    "keras_attn": """
+        AspectClassifier AttentionDecoder AttentionPooling BahdanauAttention CustomScore
+        DocumentClassifier HardAttention HierarchicalAttention KeepBest LocalAttention
+        LuongAttention MultiDimensionalAttention MultiHeadCrossAttention MultiHeadSelfAttention
+        PositionalEncoding RecurrentMemoryAttention RecurrentTranslator Reinforce
+        StructuredSelfAttention TextClassifier TokenAccuracy TokenCrossentropy Tokenizer
+        TransformerBlock TransformerTranslator WarmupDecay assign_weights attention_weights
+        explain_heads explain_images export faithfulness load_corpus named_weights read_labelled
+        read_pairs __version__
+    """,
+    "keras_attn.testing": "RULES check_layer",
+    "keras_attn.models.runs": "Run",
+    "keras_attn.models.search": "Hypotheses beam_search",
+    "keras_attn.models.translator": "Translator",
+    "keras_attn.text.flags": """
+        add_run_flags data_flags example_parser fail make_out_folder plain_messages read_corpus
+    """,
+    "keras_attn.text.report": "accuracy bleu chrf samples show_samples write_predictions",
+    "keras_attn.text.splits": "ASPECT_MARK Corpus Split hold_out select split_validation",
+    "keras_attn.text.tokenizer": "Tokenizer",  # Pickles name it.
+}
+
+
+@pytest.mark.parametrize("path", RELEASED)
+def test_a_released_path_keeps_its_names(path):
+    module = importlib.import_module(path)
+    assert [name for name in RELEASED[path].split() if not hasattr(module, name)] == []
+
+
+def test_every_exported_name_is_pinned():
+    for path in ("keras_attn", "keras_attn.testing"):
+        assert set(importlib.import_module(path).__all__) <= set(RELEASED[path].split())
