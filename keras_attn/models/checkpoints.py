@@ -24,6 +24,11 @@ _PROGRESS = "training.json"
 _STATES = "training.npz"
 # Rates whose defaults a release may change, as they leave the saved state its shape and meaning.
 _RATES = ("dropout", "learning_rate", "weight_decay")
+# Up to format 3, the digest of an object covered its module. These are where ours then stood.
+_HASHED_MODULES = {
+    "keras_attn>Tokenizer": "keras_attn.text" + ".tokenizer",
+    "keras_attn>WarmupDecay": "keras_attn.models" + ".training",
+}
 
 
 class CannotResume(ValueError):
@@ -105,19 +110,20 @@ class _Checkpoint(keras.callbacks.Callback):
         if not (saved := read_checkpoint(strategy, self.path)):
             return 0
 
-        changed, rate = self._allowed_changes(saved.progress), _plain_rate(model)
+        progress = _upgraded(saved.progress, model)
+        changed, rate = self._allowed_changes(progress), _plain_rate(model)
         with saved.as_file() as file, strategy.scope():
             if not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
             model.load_weights(file)
         if "learning_rate" not in changed:
-            self._first_rate = saved.progress.get("first_rate", self._first_rate)
+            self._first_rate = progress["first_rate"] or self._first_rate
         elif rate is not None:  # It is one of the optimizer's variables, so it was just replaced.
             _inner_optimizer(model).learning_rate = rate
         seeds, *self._saved_states = saved.states
         for variable, value in zip(seed_states(model), seeds, strict=True):
             variable.assign(value)
-        return saved.progress["epochs_done"]
+        return progress["epochs_done"]
 
     def on_train_begin(self, logs: dict | None = None) -> None:
         # Not in `restore`, since callbacks reset themselves when training begins.
@@ -158,7 +164,7 @@ class _Checkpoint(keras.callbacks.Callback):
             planned = f"it is from a run of {progress['epochs']} epochs"
             raise _refusal(self.path, f"{planned}, which may grow but not shrink to {self._epochs}")
         changed = changes(progress["setup"], self._setup())
-        if self._first_rate == progress.get("first_rate"):  # A callback may have moved it since.
+        if self._first_rate == progress["first_rate"]:  # A callback may have moved it since.
             changed = [name for name in changed if name != "learning_rate"]
 
         longer = self._epochs > progress["epochs"]
@@ -198,14 +204,28 @@ def changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return [name for name in workers.differences(saved, now) if name in saved]
 
 
-def describe(model: keras.Model) -> dict[str, str]:
-    """A digest of each setting of a compiled model and its optimizer."""
+def describe(model: keras.Model, module_of: Callable = lambda _: None) -> dict[str, str]:
+    """A digest of each setting of a compiled model and its optimizer, wherever classes live."""
     optimizer = _inner_optimizer(model)
     config = {**optimizer.get_config(), **model.get_config()}
     config.update(name=type(model).__name__, optimizer=type(optimizer).__name__)
     config["model"] = config.pop("name")  # Names count the objects that a process has made.
     plain = keras.saving.serialize_keras_object(config)
+
+    def relocated(part: dict[str, Any]) -> dict[str, Any]:
+        return {**part, "module": module_of(part)} if "module" in part else part
+
+    plain = json.loads(json.dumps(plain), object_hook=relocated)
     return {key: digest(value) for key, value in plain.items()}
+
+
+def _upgraded(progress: dict[str, Any], model: keras.Model) -> dict[str, Any]:
+    """`progress`, with today's digest for each one of `model` that covered a module."""
+    old = describe(model, lambda x: _HASHED_MODULES.get(x["registered_name"], x["module"]))
+    renewed = {old[name]: value for name, value in describe(model).items()}
+    setup = {name: renewed.get(str(x), x) for name, x in progress["setup"].items()}
+    first_rate = progress.get("first_rate", "")
+    return {**progress, "setup": setup, "first_rate": renewed.get(first_rate, first_rate)}
 
 
 def digest(value: Any) -> str:
