@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from keras_attn.layers import checks
-from keras_attn.ops import kernels
+from keras_attn.ops.scores import dot_scores
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, split_heads
 
 
@@ -48,7 +48,7 @@ class CustomScore(keras.Layer):
         """The weights and numbers that `pairwise` takes after the features."""
         return ()
 
-    pairwise: Any = staticmethod(kernels.dot_scores)
+    pairwise: Any = staticmethod(dot_scores)
     """`(batch, 1, queries, features)` and `(batch, 1, keys, features)` to
     `(batch, 1, queries, keys)`. By default the dot product."""
 

@@ -10,8 +10,8 @@ from keras import ops
 from keras_attn.layers import checks
 from keras_attn.layers.base import MaskedLayer
 from keras_attn.layers.custom_score import CustomScore
-from keras_attn.ops import kernels
 from keras_attn.ops.masks import mask_or_ones, real_positions
+from keras_attn.ops.scores import additive_scores, dot_scores, mlp_scores
 from keras_attn.ops.tensors import Shape, Tensor, linear, split_heads
 
 LUONG_SCORES = ("dot", "scaled_dot", "general", "concat", "mlp", "location")
@@ -26,7 +26,7 @@ class Score(MaskedLayer):
         max_keys: If set, only so many real keys can be scored, and later ones are hidden.
     """
 
-    pairwise: Callable = staticmethod(kernels.dot_scores)
+    pairwise: Callable = staticmethod(dot_scores)
     max_keys: int | None = None
 
     def project_query(self, query: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class BilinearScore(Score):
 class AdditiveScore(Score):
     """`wᵀ tanh(W q + U k + b)`, with one w for each of `groups`."""
 
-    pairwise: Callable = staticmethod(kernels.additive_scores)
+    pairwise: Callable = staticmethod(additive_scores)
 
     def __init__(
         self, units: int | None, *, groups: int = 1, use_bias: bool = True, **kwargs: Any
@@ -111,7 +111,7 @@ class AdditiveScore(Score):
 class MLPScore(AdditiveScore):
     """Weights in proportion to `sigmoid(w₂ᵀ tanh(W₁ [q; k] + b₁) + b₂)`."""
 
-    pairwise = staticmethod(kernels.mlp_scores)
+    pairwise = staticmethod(mlp_scores)
 
     def build(self, query_shape: Shape, key_shape: Shape) -> None:
         super().build(query_shape, key_shape)

@@ -11,7 +11,7 @@ from keras_attn.layers.query import Prepared
 from keras_attn.layers.quick import QuickDropout, QuickNormalization
 from keras_attn.layers.self_attention import Cache
 from keras_attn.layers.transformer_block import TransformerBlock
-from keras_attn.ops.paths import lengths_up_to
+from keras_attn.ops.fast.paths import lengths_up_to
 from keras_attn.ops.positions import sinusoids
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of
 

@@ -13,10 +13,10 @@ from keras_attn.models.base import TextModel, check_not_empty, check_paired, rea
 from keras_attn.models.maps import TranslatorMaps
 from keras_attn.models.search import Advance, Hypotheses, as_rows, search_beams
 from keras_attn.models.training import TokenAccuracy, TokenCrossentropy
+from keras_attn.ops.fast.xla import round_up
 from keras_attn.ops.masks import real_lengths
 from keras_attn.ops.sizes import pad_axis
 from keras_attn.ops.tensors import Tensor, dtype_of, widen
-from keras_attn.ops.xla import round_up
 from keras_attn.text.batches import length_batches
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.tokenizer import END, START, Tokenizer, as_tensor

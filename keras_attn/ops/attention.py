@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from keras import ops
 
-from keras_attn.ops import alignment, kernels
+from keras_attn.ops import alignment
 from keras_attn.ops.masks import (
     all_of,
     clear_masked,
@@ -16,6 +16,7 @@ from keras_attn.ops.masks import (
     zero_masked,
 )
 from keras_attn.ops.noise import drop
+from keras_attn.ops.scores import dot_scores
 from keras_attn.ops.tensors import Tensor, dtype_of, grouped_matmul, widen
 
 
@@ -33,7 +34,7 @@ class Recipe:
         return_weights: Whether the caller wants the weights.
     """
 
-    score: Callable = kernels.dot_scores
+    score: Callable = dot_scores
     align: Callable = alignment.soft
     window: int | None = None
     ordered: bool = True
@@ -44,7 +45,7 @@ class Recipe:
     @property
     def is_plain_dot(self) -> bool:
         """Whether all that is wanted is `softmax(q · k) @ value`, with any masks and dropout."""
-        plain = self.score is kernels.dot_scores and self.align is alignment.soft
+        plain = self.score is dot_scores and self.align is alignment.soft
         return plain and not self.gaussian and not self.return_weights
 
 

@@ -12,7 +12,7 @@ from harness import arrays, assert_close, built, floats, normal
 from layer_cases import CASES, VARIANTS, each
 
 import keras_attn as ka
-from keras_attn.ops import paths
+from keras_attn.ops.fast import paths
 
 BACKEND = keras.backend.backend()
 

@@ -11,7 +11,8 @@ from layer_cases import CASES, VARIANTS, each
 from tensorflow.core.protobuf import saved_model_pb2
 
 from keras_attn.layers.hard import collect_samples
-from keras_attn.ops import backend, paths
+from keras_attn.ops import backend
+from keras_attn.ops.fast import paths
 from keras_attn.testing import backends
 from keras_attn.testing.backends import load_export, trace
 

@@ -12,8 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
 
-from keras_attn.ops import alignment, backend, bands, chunks, flash, kernels, layout, paths
+from keras_attn.ops import alignment, backend
 from keras_attn.ops.attention import Recipe, attend
+from keras_attn.ops.fast import bands, chunks, flash, layout, paths
+from keras_attn.ops.scores import additive_scores, dot_scores, mlp_scores
 
 BLOCK, WINDOW, WIDTH = 4, 2, 3
 EDGES = st.sampled_from([0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK, 2 * BLOCK + 1, 23])
@@ -29,13 +31,13 @@ class Kind:
     masks: tuple[str, ...] = ("query_mask", "key_mask")
 
 
-ADDITIVE = Recipe(kernels.additive_scores)
+ADDITIVE = Recipe(additive_scores)
 KINDS = {
     "bare": Kind(Recipe(), (2, 2), masks=()),
     "causal grouped": Kind(Recipe(), (4, 2), causal=True),
     "causal with a mask of pairs": Kind(Recipe(), (2, 2), True, ("key_mask", "attention_mask")),
     "additive with weights": Kind(dataclasses.replace(ADDITIVE, return_weights=True), causal=True),
-    "mlp": Kind(Recipe(kernels.mlp_scores)),
+    "mlp": Kind(Recipe(mlp_scores)),
     "hard": Kind(Recipe(align=alignment.straight_through), causal=True),
     "window causal": Kind(Recipe(window=WINDOW), (4, 2), causal=True),
     "window bare": Kind(Recipe(window=WINDOW), masks=()),
@@ -64,9 +66,9 @@ def make_tensors(kind, batch, queries, keys, seed=0, dtype="float32"):
         "key": (batch, groups, keys, WIDTH),
         "value": (batch, groups, keys, WIDTH),
     }
-    if kind.recipe.score is not kernels.dot_scores:
+    if kind.recipe.score is not dot_scores:
         shapes["parameter_0"] = (WIDTH, 1)
-    if kind.recipe.score is kernels.mlp_scores:
+    if kind.recipe.score is mlp_scores:
         shapes["parameter_1"] = (1,)
     tensors = {name: rng.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
     real = rng.choice([0.0, 0.5, 0.9, 1.0], (batch, 1), p=[0.1, 0.3, 0.3, 0.3])

@@ -5,8 +5,9 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
-from keras_attn.ops import masks, positions, tensors, xla
+from keras_attn.ops import masks, positions, tensors
 from keras_attn.ops.attention import Operands, Recipe, attend
+from keras_attn.ops.fast import xla
 from keras_attn.ops.noise import vary_seed
 
 MASK = tf.constant([[False, True, False, True, True], [False] * 5])

@@ -10,16 +10,18 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from keras_attn.ops import backend, kernels, layout, loops
+from keras_attn.ops import backend, loops
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend
-from keras_attn.ops.bands import attend_in_bands, bands_pay
-from keras_attn.ops.blocks import attend_in_blocks
-from keras_attn.ops.chunks import IN_CHUNKS
-from keras_attn.ops.flash import attend_flash, suits_flash
-from keras_attn.ops.fused import attend_fused, can_fuse
+from keras_attn.ops.fast import layout
+from keras_attn.ops.fast.bands import attend_in_bands, bands_pay
+from keras_attn.ops.fast.blocks import attend_in_blocks
+from keras_attn.ops.fast.chunks import IN_CHUNKS
+from keras_attn.ops.fast.flash import attend_flash, suits_flash
+from keras_attn.ops.fast.fused import attend_fused, can_fuse
+from keras_attn.ops.fast.xla import attend_compiled
+from keras_attn.ops.scores import dot_scores
 from keras_attn.ops.sizes import Size, larger
 from keras_attn.ops.tensors import Tensors
-from keras_attn.ops.xla import attend_compiled
 
 
 class Limits(NamedTuple):
@@ -152,7 +154,7 @@ def _plan(core: Core, recipe: Recipe, operands: Operands) -> _Plan | None:
         return None  # Keras's export may be for TFLite, whose built-in ops lack these loops.
     _, heads, queries, width = operands.query.shape
     # Any score that is not known to do without is taken to hold a vector for each pair.
-    if recipe.score not in (kernels.dot_scores, *IN_CHUNKS.values()):
+    if recipe.score not in (dot_scores, *IN_CHUNKS.values()):
         limits, per_pair = LIMITS["hidden layer"], heads * width
     elif not recipe.return_weights:
         limits = LIMITS["scores" if operands.causal_offset is None else "causal scores"]

@@ -7,16 +7,17 @@ from collections.abc import Callable
 
 from keras import ops
 
-from keras_attn.ops import kernels, loops
+from keras_attn.ops import loops
+from keras_attn.ops.fast.tiles import Grid
+from keras_attn.ops.scores import additive_scores, mlp_output, mlp_scores
 from keras_attn.ops.sizes import Size, even_parts
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of, widen
-from keras_attn.ops.tiles import Grid
 
 _CHUNK_SIZE = 2**19
 _QUERIES = 16
 
 
-def additive_scores(query: Tensor, key: Tensor, output_kernel: Tensor) -> Tensor:
+def additive_in_chunks(query: Tensor, key: Tensor, output_kernel: Tensor) -> Tensor:
     """`kernels.additive_scores` with one head, for lengths known at trace time."""
     batch, _, queries, units = ops.shape(query)
     parts = even_parts(queries, _QUERIES)
@@ -30,14 +31,14 @@ def additive_scores(query: Tensor, key: Tensor, output_kernel: Tensor) -> Tensor
     return ops.cast(grid.join(cells["scores"])[:batch, :, :queries], dtype_of(query))
 
 
-def mlp_scores(query: Tensor, key: Tensor, output_kernel: Tensor, output_bias: Tensor) -> Tensor:
+def mlp_in_chunks(query: Tensor, key: Tensor, output_kernel: Tensor, output_bias: Tensor) -> Tensor:
     """`kernels.mlp_scores`, likewise."""
-    return kernels.mlp_output(additive_scores(query, key, output_kernel), output_bias)
+    return mlp_output(additive_in_chunks(query, key, output_kernel), output_bias)
 
 
 IN_CHUNKS: dict[Callable, Callable] = {
-    kernels.additive_scores: additive_scores,
-    kernels.mlp_scores: mlp_scores,
+    additive_scores: additive_in_chunks,
+    mlp_scores: mlp_in_chunks,
 }
 
 

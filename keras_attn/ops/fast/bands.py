@@ -6,8 +6,8 @@ reach. Each band then is a row of a smaller attention.
 
 from keras import ops
 
-from keras_attn.ops import layout
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe
+from keras_attn.ops.fast import layout
 from keras_attn.ops.masks import mask_or_ones, real_lengths, real_positions
 from keras_attn.ops.sizes import Size, choose, larger, pad_axis, parts_needed
 from keras_attn.ops.tensors import Tensor, at_least_one, dtype_of

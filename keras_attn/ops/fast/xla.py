@@ -2,8 +2,9 @@
 
 from keras import ops
 
-from keras_attn.ops import backend, layout
+from keras_attn.ops import backend
 from keras_attn.ops.attention import Attended, Operands, Recipe, attend
+from keras_attn.ops.fast import layout
 from keras_attn.ops.masks import mask_or_ones
 from keras_attn.ops.sizes import Size
 from keras_attn.ops.tensors import Tensors, dtype_of

@@ -6,13 +6,15 @@ the keys that none of its queries sees.
 
 from keras import ops
 
-from keras_attn.ops import backend, kernels, layout, loops
+from keras_attn.ops import backend, loops
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend, weigh
+from keras_attn.ops.fast import layout
+from keras_attn.ops.fast.tiles import Grid
 from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.noise import vary_seed
+from keras_attn.ops.scores import dot_scores
 from keras_attn.ops.sizes import Size, even_parts, larger, pad_axis
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of, grouped_matmul, widen
-from keras_attn.ops.tiles import Grid
 
 
 def attend_in_blocks(
@@ -70,9 +72,9 @@ def _dot_gradient(recipe: Recipe, block: Operands, context: Tensor, above: Tenso
     mean = ops.sum(above * widen(context), axis=-1, keepdims=True)
     if kept is weights:  # One more column makes the product subtract the mean, and saves a pass.
         with_ones = ops.concatenate([value, ops.ones_like(value[..., :1])], axis=-1)
-        of_scores = kernels.dot_scores(ops.concatenate([above, -mean], -1), with_ones) * weights
+        of_scores = dot_scores(ops.concatenate([above, -mean], -1), with_ones) * weights
     else:
-        of_scores = kernels.dot_scores(above, value) * kept - mean * weights
+        of_scores = dot_scores(above, value) * kept - mean * weights
     found = {
         "query": grouped_matmul(of_scores, key),
         "key": _summed_over_queries(of_scores, query, key.shape[1]),
