@@ -55,9 +55,9 @@ SCORE_LINE = re.compile(r"^(accuracy|BLEU|chrF|exactly right|weight on .*) ([\d.
 
 def hold_scores_at_zero(model: Any) -> None:
     """Make every attention in `model` uniform, for good."""
+    from keras_attn.layers.core.sublayers import all_layers
+    from keras_attn.layers.parts.scores import DotScore, Score
     from keras_attn.layers.pooling import LearnedQueryAttention
-    from keras_attn.layers.scores import DotScore, Score
-    from keras_attn.layers.tree import all_layers
 
     for layer in all_layers(model):
         if isinstance(layer, DotScore):  # It has no weights to hold.

@@ -13,13 +13,13 @@ from keras_attn.layers.hierarchical import HierarchicalAttention
 from keras_attn.layers.local import LocalAttention
 from keras_attn.layers.luong import LuongAttention
 from keras_attn.layers.multi_dimensional import MultiDimensionalAttention
-from keras_attn.layers.named_weights import assign_weights, named_weights
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.layers.positional_encoding import PositionalEncoding
 from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
 from keras_attn.layers.self_attention import MultiHeadSelfAttention
 from keras_attn.layers.structured import StructuredSelfAttention
 from keras_attn.layers.transformer_block import TransformerBlock
+from keras_attn.layers.weights.names import assign_weights, named_weights
 from keras_attn.models.aspect_classifier import AspectClassifier
 from keras_attn.models.document_classifier import DocumentClassifier
 from keras_attn.models.recurrent_translator import RecurrentTranslator

@@ -8,7 +8,7 @@ import numpy as np
 from keras_attn.explain.classification import Attended, attend
 from keras_attn.explain.models import batches
 from keras_attn.explain.words import sum_by_word
-from keras_attn.layers import checks
+from keras_attn.layers.core import checks
 from keras_attn.models.aspect_classifier import AspectClassifier
 from keras_attn.models.classifier import Classifier
 from keras_attn.text.tokenizer import PAD

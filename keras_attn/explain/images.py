@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_attn.explain.explanation import Explanation, Explanations
 from keras_attn.explain.views import Card, Overlay, checked_weights
-from keras_attn.layers import checks
+from keras_attn.layers.core import checks
 from keras_attn.text.inputs import as_labels
 
 

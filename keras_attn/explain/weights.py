@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attn.layers.base import MaskedLayer
-from keras_attn.layers.recording import Record, gives_weights, recording
-from keras_attn.layers.tree import numbered, sublayers
+from keras_attn.layers.core.base import MaskedLayer
+from keras_attn.layers.core.recording import Record, gives_weights, recording
+from keras_attn.layers.core.sublayers import numbered, sublayers
 from keras_attn.ops import backend
 
 

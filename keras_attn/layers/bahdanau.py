@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import register
-from keras_attn.layers.scored import ScoredAttention
-from keras_attn.layers.scores import AdditiveScore
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.scored import ScoredAttention
+from keras_attn.layers.parts.scores import AdditiveScore
 
 
 @register

@@ -2,10 +2,10 @@
 
 from typing import Any, Self
 
-from keras_attn.layers.base import register
-from keras_attn.layers.conversion import to_cross_attention
-from keras_attn.layers.heads import MultiHeadLayer
-from keras_attn.layers.query import QueryAttention
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.multi_head import MultiHeadLayer
+from keras_attn.layers.core.query import QueryAttention
+from keras_attn.layers.weights.from_keras import to_cross_attention
 from keras_attn.ops.attention import Attended, Operands, Recipe
 from keras_attn.ops.tensors import Shape, Tensor, linear, split_heads
 

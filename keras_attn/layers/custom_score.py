@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attn.layers import checks
+from keras_attn.layers.core import checks
 from keras_attn.ops.scores import dot_scores
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, split_heads
 

@@ -5,10 +5,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attn.layers import cells, checks
-from keras_attn.layers.base import SEQUENCE, STEP, MaskedLayer, register
-from keras_attn.layers.masking import with_mask
-from keras_attn.layers.query import GRID, Prepared, QueryAttention, Reading
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import SEQUENCE, STEP, MaskedLayer, register
+from keras_attn.layers.core.masking import with_mask
+from keras_attn.layers.core.query import GRID, Prepared, QueryAttention, Reading
+from keras_attn.layers.parts import cells
 from keras_attn.ops import loops
 from keras_attn.ops.masks import (
     as_column,

@@ -7,8 +7,8 @@ from typing import Any
 
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import register
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import register
 from keras_attn.layers.custom_score import CustomScore
 from keras_attn.layers.luong import LuongAttention
 from keras_attn.ops import alignment

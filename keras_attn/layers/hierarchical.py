@@ -4,9 +4,9 @@ from typing import Any
 
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import AttentionLayer, MaskedLayer, child_seed, register
-from keras_attn.layers.encoder import RNNS, BidirectionalEncoder
+from keras_attn.layers.bidirectional_encoder import RNNS, BidirectionalEncoder
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import AttentionLayer, MaskedLayer, child_seed, register
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.ops import backend
 from keras_attn.ops.masks import non_empty, real_positions, zero_masked

@@ -4,12 +4,12 @@ from typing import Any
 
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import register
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.query import refuse_grid
+from keras_attn.layers.core.scored import ScoredAttention
 from keras_attn.layers.custom_score import CustomScore
-from keras_attn.layers.query import refuse_grid
-from keras_attn.layers.scored import ScoredAttention
-from keras_attn.layers.scores import luong_score, refuse_unused_units
+from keras_attn.layers.parts.scores import luong_score, refuse_unused_units
 from keras_attn.ops.attention import Attended, Operands, Recipe
 from keras_attn.ops.masks import as_column, mask_or_ones, real_lengths, real_positions
 from keras_attn.ops.tensors import Tensor, dtype_of, linear, widen

@@ -2,11 +2,11 @@
 
 from typing import Any, ClassVar
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import ConfigKeys, register
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import ConfigKeys, register
+from keras_attn.layers.core.scored import ScoredAttention
 from keras_attn.layers.custom_score import CustomScore
-from keras_attn.layers.scored import ScoredAttention
-from keras_attn.layers.scores import luong_score, refuse_unused_units
+from keras_attn.layers.parts.scores import luong_score, refuse_unused_units
 
 
 @register

@@ -4,8 +4,8 @@ from typing import Any
 
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import SEQUENCE, AttentionLayer, register
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import SEQUENCE, AttentionLayer, register
 from keras_attn.ops.attention import Attended, Operands, Recipe
 from keras_attn.ops.masks import clear_masked
 from keras_attn.ops.tensors import Shape, Tensor, linear, merge_heads, split_heads

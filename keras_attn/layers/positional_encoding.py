@@ -1,8 +1,8 @@
 """Sinusoidal positions."""
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import SEQUENCE, MaskedLayer, register
-from keras_attn.layers.masking import with_mask
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import SEQUENCE, MaskedLayer, register
+from keras_attn.layers.core.masking import with_mask
 from keras_attn.ops.masks import as_column, clear_masked, mask_or_ones, real_positions
 from keras_attn.ops.positions import sinusoids
 from keras_attn.ops.tensors import Shape, Tensor

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import SEQUENCE, STEP, AttentionLayer, register
-from keras_attn.layers.scores import AdditiveScore, KeyScore
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import SEQUENCE, STEP, AttentionLayer, register
+from keras_attn.layers.parts.scores import AdditiveScore, KeyScore
 from keras_attn.ops.attention import Operands, Recipe
 from keras_attn.ops.masks import clear_masked, non_empty, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor, linear, split_heads

@@ -4,11 +4,11 @@ from typing import Any, Self
 
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import SEQUENCE, STEP, register
-from keras_attn.layers.conversion import to_self_attention
-from keras_attn.layers.heads import MultiHeadLayer
-from keras_attn.layers.masking import mask_of, with_mask
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import SEQUENCE, STEP, register
+from keras_attn.layers.core.masking import mask_of, with_mask
+from keras_attn.layers.core.multi_head import MultiHeadLayer
+from keras_attn.layers.weights.from_keras import to_self_attention
 from keras_attn.ops import loops
 from keras_attn.ops.attention import Attended, Operands, Recipe, weigh
 from keras_attn.ops.masks import clear_masked, mask_or_ones, real_lengths, real_positions

@@ -4,8 +4,8 @@ from typing import Any
 
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import SEQUENCE, AttentionLayer, register
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import SEQUENCE, AttentionLayer, register
 from keras_attn.layers.pooling import LearnedQueryAttention
 from keras_attn.ops.masks import mask_or_ones, mean_of_rows
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen

@@ -5,12 +5,13 @@ from typing import Any
 
 import keras
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import SEQUENCE, MaskedLayer, child_seed, register
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import SEQUENCE, MaskedLayer, child_seed, register
+from keras_attn.layers.core.masking import with_mask
+from keras_attn.layers.core.query import GRID
 from keras_attn.layers.cross_attention import MultiHeadCrossAttention
-from keras_attn.layers.masking import with_mask
-from keras_attn.layers.query import GRID
-from keras_attn.layers.quick import QuickDropout, QuickNormalization
+from keras_attn.layers.parts.dropout import QuickDropout
+from keras_attn.layers.parts.normalization import QuickNormalization
 from keras_attn.layers.self_attention import Cache, MultiHeadSelfAttention, run_step
 from keras_attn.ops.masks import clear_masked, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor, linear

@@ -5,9 +5,9 @@ from typing import Any, Self
 import numpy as np
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import register
-from keras_attn.layers.encoder import BidirectionalEncoder
+from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import register
 from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
 from keras_attn.models.base import check_paired, real_tokens
 from keras_attn.models.classifier import Classifier

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.layers import checks
+from keras_attn.layers.core import checks
 from keras_attn.models import replicas
 from keras_attn.models.checkpoints import with_checkpoint
 from keras_attn.models.training import WarmupDecay

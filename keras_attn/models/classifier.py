@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.layers import checks
+from keras_attn.layers.core import checks
 from keras_attn.models.adversarial import adversarial_step
 from keras_attn.models.base import TextModel, check_ids, check_not_empty, check_paired
 from keras_attn.models.embeddings import PretrainedEmbedding, SubwordEmbedding

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import register
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import register
 from keras_attn.layers.hierarchical import HierarchicalAttention
 from keras_attn.models.base import real_tokens
 from keras_attn.models.classifier import WholeTextClassifier

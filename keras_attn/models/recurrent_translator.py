@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from keras_attn.layers import checks
 from keras_attn.layers.bahdanau import BahdanauAttention
-from keras_attn.layers.base import register
+from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import register
 from keras_attn.layers.decoder import AttentionDecoder
-from keras_attn.layers.encoder import BidirectionalEncoder
 from keras_attn.layers.local import LocalAttention
 from keras_attn.layers.luong import LuongAttention
 from keras_attn.models.base import real_tokens

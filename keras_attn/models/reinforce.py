@@ -5,10 +5,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import register
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.masking import mask_of
 from keras_attn.layers.hard import collect_samples
-from keras_attn.layers.masking import mask_of
 from keras_attn.ops.tensors import Tensor, dtype_of, widen
 
 BASELINE_DECAY = 0.9

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import register
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import register
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.tokenizer import PAD
 

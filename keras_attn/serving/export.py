@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from keras_attn.layers.encoder import without_cudnn
-from keras_attn.layers.tree import all_layers
+from keras_attn.layers.bidirectional_encoder import without_cudnn
+from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.models.base import TextModel
 from keras_attn.models.translator import Translator, search_options
 from keras_attn.ops import backend

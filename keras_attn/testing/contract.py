@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_attn.layers import checks
+from keras_attn.layers.core import checks
 from keras_attn.testing import keras_rules, rules
 from keras_attn.testing.case import Case, Layout
 from keras_attn.testing.compare import NotApplicable, own_message

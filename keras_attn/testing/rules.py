@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.masking import mask_of, with_mask
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.masking import mask_of, with_mask
 from keras_attn.ops.backend import on
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.testing import backends

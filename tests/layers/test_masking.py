@@ -8,7 +8,7 @@ from harness import MaskProbe, assert_close, bits, normal, randomise
 from keras import layers
 
 import keras_attn as ka
-from keras_attn.layers.masking import with_mask
+from keras_attn.layers.core.masking import with_mask
 
 IDS = np.array([[3, 1, 2, 0, 0], [0, 0, 3, 1, 2], [3, 0, 1, 0, 2]])
 

@@ -19,7 +19,7 @@ from harness import (
 from layer_cases import QUERY_CASES, each
 
 from keras_attn import BahdanauAttention, LocalAttention, LuongAttention, MultiHeadCrossAttention
-from keras_attn.layers.masking import with_mask
+from keras_attn.layers.core.masking import with_mask
 
 SCORES = {"return_attention_scores": True}
 IN_A_LINE = ("location", "monotonic", "predictive")

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.layers.tree import numbered, sublayers
+from keras_attn.layers.core.sublayers import numbered, sublayers
 
 _MOST_LISTED = 20
 

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, TypeAlias
 import keras
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.masking import first_given
-from keras_attn.layers.recording import gives_weights, recordable
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.masking import first_given
+from keras_attn.layers.core.recording import gives_weights, recordable
 from keras_attn.ops.attention import Attended, Operands, Recipe, clear_unused
 from keras_attn.ops.fast.paths import lengths_up_to, run_attention
 from keras_attn.ops.tensors import Shape, Tensor

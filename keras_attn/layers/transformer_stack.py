@@ -5,10 +5,11 @@ from typing import Any
 
 from keras import ops
 
-from keras_attn.layers.base import MaskedLayer
+from keras_attn.layers.core.base import MaskedLayer
+from keras_attn.layers.core.query import Prepared
+from keras_attn.layers.parts.dropout import QuickDropout
+from keras_attn.layers.parts.normalization import QuickNormalization
 from keras_attn.layers.positional_encoding import PositionalEncoding
-from keras_attn.layers.query import Prepared
-from keras_attn.layers.quick import QuickDropout, QuickNormalization
 from keras_attn.layers.self_attention import Cache
 from keras_attn.layers.transformer_block import TransformerBlock
 from keras_attn.ops.fast.paths import lengths_up_to

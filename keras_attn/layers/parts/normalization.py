@@ -1,21 +1,11 @@
-"""Quicker dropout and layer normalisation: Keras's take a fifth of a small Transformer's step."""
+"""Layer normalisation that is quicker than Keras's."""
 
 import keras
 from keras import ops
 
 from keras_attn.ops import backend
-from keras_attn.ops.noise import drop
 from keras_attn.ops.normalization import normalize
 from keras_attn.ops.tensors import Tensor
-
-
-class QuickDropout(keras.layers.Dropout):
-    """Draws half as many random bits."""
-
-    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        if not training or not self.rate:
-            return inputs
-        return drop(inputs, self.rate, self.seed_generator.next())
 
 
 class QuickNormalization(keras.layers.LayerNormalization):

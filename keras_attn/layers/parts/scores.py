@@ -7,8 +7,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import MaskedLayer
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import MaskedLayer
 from keras_attn.layers.custom_score import CustomScore
 from keras_attn.ops.masks import mask_or_ones, real_positions
 from keras_attn.ops.scores import additive_scores, dot_scores, mlp_scores

@@ -9,8 +9,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attn.layers.base import MaskedLayer
-from keras_attn.layers.tree import all_layers
+from keras_attn.layers.core.base import MaskedLayer
+from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.ops import backend
 from keras_attn.ops.masks import clear_masked, real_lengths, real_positions, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor, at_least_one

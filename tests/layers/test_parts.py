@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_attn.layers.quick import QuickDropout, QuickNormalization
+from keras_attn.layers.parts.dropout import QuickDropout
+from keras_attn.layers.parts.normalization import QuickNormalization
 
 
 @pytest.mark.parametrize("traced", [False, True])

@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import ConfigKeys
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import ConfigKeys
+from keras_attn.layers.core.query import QueryAttention, refuse_grid
 from keras_attn.layers.custom_score import CustomScore, as_parameters, try_score
-from keras_attn.layers.query import QueryAttention, refuse_grid
-from keras_attn.layers.scores import Score
+from keras_attn.layers.parts.scores import Score
 from keras_attn.ops.attention import Attended, Operands, Recipe
 from keras_attn.ops.masks import mask_or_ones, real_positions
 from keras_attn.ops.tensors import Tensor, linear, merge_heads, split_heads

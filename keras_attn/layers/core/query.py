@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import SEQUENCE, STEP, AttentionLayer
-from keras_attn.layers.masking import first_given, mask_of, with_mask
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import SEQUENCE, STEP, AttentionLayer
+from keras_attn.layers.core.masking import first_given, mask_of, with_mask
 from keras_attn.ops.attention import Attended, Operands
 from keras_attn.ops.masks import all_of, clear_masked
 from keras_attn.ops.tensors import Shape, Tensor

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from keras import ops
 
-from keras_attn.layers import checks
-from keras_attn.layers.base import AttentionLayer, ConfigKeys
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import AttentionLayer, ConfigKeys
 from keras_attn.ops.attention import Attended
 from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.tensors import Tensor, linear, merge_heads

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.layers.named_weights import assign_weights
+from keras_attn.layers.weights.names import assign_weights
 
 _INPUTS = ("query", "key", "value")
 _TRAINING_ONLY = (

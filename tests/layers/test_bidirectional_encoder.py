@@ -6,7 +6,7 @@ import tensorflow as tf
 from harness import MaskProbe, assert_close, bits, built, normal
 
 import keras_attn
-from keras_attn.layers.encoder import BidirectionalEncoder
+from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.ops import backend
 
 MASK = bits("11111", "11000", "00111", "10101", "00000", "01000", "01101")

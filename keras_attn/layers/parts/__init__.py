@@ -1,0 +1,1 @@
+"""Sublayers that are not attention, and the built-in scores."""

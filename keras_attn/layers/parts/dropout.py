@@ -1,0 +1,15 @@
+"""Dropout that is quicker than Keras's."""
+
+import keras
+
+from keras_attn.ops.noise import drop
+from keras_attn.ops.tensors import Tensor
+
+
+class QuickDropout(keras.layers.Dropout):
+    """Draws half as many random bits."""
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        if not training or not self.rate:
+            return inputs
+        return drop(inputs, self.rate, self.seed_generator.next())

@@ -1,0 +1,1 @@
+"""Weights by name, and Keras's layers brought in."""
