@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from keras_attn import TextClassifier, Tokenizer, read_labelled
-from keras_attn.text.splits import Split, split_validation
+from keras_attn.data.splits import Split, split_validation
 
 # A stage prepares what it needs from the rows and a scratch folder, and returns the work to time.
 Stage = Callable[[Split, Path], Callable[[], object]]

@@ -1,5 +1,7 @@
 """Attention layers for Keras 3. Importing the package registers every class for loading."""
 
+from keras_attn.data.corpora.loaders import load_corpus
+from keras_attn.data.readers import read_labelled, read_pairs
 from keras_attn.explain.deletion import faithfulness
 from keras_attn.explain.heads import explain_heads
 from keras_attn.explain.images import explain_images
@@ -28,8 +30,6 @@ from keras_attn.models.text_classifier import TextClassifier
 from keras_attn.models.training import KeepBest, TokenAccuracy, TokenCrossentropy, WarmupDecay
 from keras_attn.models.transformer_translator import TransformerTranslator
 from keras_attn.serving.export import export
-from keras_attn.text.corpora import load_corpus
-from keras_attn.text.readers import read_labelled, read_pairs
 from keras_attn.text.tokenizer import Tokenizer
 
 __version__ = "0.1.0"

@@ -19,7 +19,7 @@ from unittest import mock
 import keras
 import pytest
 
-from keras_attn.text.corpora import LOADERS
+from keras_attn.data.corpora.loaders import LOADERS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

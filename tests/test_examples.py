@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 import keras_attn
-from keras_attn.text.splits import Split
+from keras_attn.data.splits import Split
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

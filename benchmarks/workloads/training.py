@@ -8,8 +8,8 @@ import numpy as np
 from keras import layers, ops
 
 from keras_attn import DocumentClassifier, TransformerTranslator
+from keras_attn.data.corpora.loaders import load_corpus
 from keras_attn.ops.positions import sinusoids
-from keras_attn.text.corpora import load_corpus
 from workloads.timing import Timing, all_close, seconds_of
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from keras_attn.atomic_files import replacing
 from keras_attn.explain import page
 from keras_attn.explain.views import Card
-from keras_attn.text.files import replacing
 
 
 class _Shown:

@@ -5,6 +5,8 @@ from typing import Any, Self
 import numpy as np
 from keras import ops
 
+from keras_attn.data.aspects import split_at_aspect
+from keras_attn.data.vectors.vocabulary import VectorSource
 from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
@@ -14,11 +16,9 @@ from keras_attn.models.classifier import Classifier
 from keras_attn.models.maps import ClassifierMaps
 from keras_attn.ops.masks import masked_mean, real_lengths, real_positions
 from keras_attn.ops.tensors import Tensor, dtype_of
-from keras_attn.text.aspects import split_at_aspect
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.sentences import squeeze_spaces
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
-from keras_attn.text.vectors import VectorSource
 
 
 @register

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_attn.data.vectors.vocabulary import VectorSource, pretrained_vocabulary
 from keras_attn.layers.core import checks
 from keras_attn.models.adversarial import adversarial_step
 from keras_attn.models.base import TextModel, check_ids, check_not_empty, check_paired
@@ -17,7 +18,6 @@ from keras_attn.ops.tensors import Tensor, wide_dtype
 from keras_attn.text.batches import length_batches
 from keras_attn.text.inputs import as_labels, as_strings
 from keras_attn.text.tokenizer import Tokenizer
-from keras_attn.text.vectors import VectorSource, pretrained_vocabulary
 
 _BATCH_TOKENS = 32_000  # Bounds the memory of a batch of long texts.
 _FEWEST_BATCHES = 80

@@ -12,10 +12,10 @@ from typing import Any
 
 import keras
 
+from keras_attn.atomic_files import replacing
+from keras_attn.data.splits import Corpus
 from keras_attn.models import checkpoints, workers
-from keras_attn.text.files import replacing
 from keras_attn.text.flags import data_flags, fail
-from keras_attn.text.splits import Corpus
 
 _RESULTS = ("model.keras", "predictions.txt", "attention.html")
 

@@ -1,7 +1,7 @@
 """Raw strings from a request, made safe and split inside the graph. No row can raise."""
 
+from keras_attn.data.splits import ASPECT_MARK
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.splits import ASPECT_MARK
 
 _CUT = b"\xff"  # Never part of valid UTF-8.
 _NOT_A_WORD = r"[^\pL\pN_]"

@@ -1,1 +1,1 @@
-"""Users' files, named corpora, the tokenizer, and batches grouped by length."""
+"""Strings to ids: the tokenizer, sentences, and batches grouped by length."""

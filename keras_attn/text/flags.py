@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from keras_attn.text.aspects import read_aspects
+from keras_attn.data.aspects import read_aspects
+from keras_attn.data.corpora.loaders import LOADERS, load_corpus
+from keras_attn.data.readers import read_aligned, read_columns
+from keras_attn.data.reading.messages import excerpt, refusal, some, warn
+from keras_attn.data.reading.roles import ASPECT, LABEL, SOURCE, TARGET, TEXT, Request
+from keras_attn.data.splits import Corpus, Split, select, split_validation
 from keras_attn.text.cluster import read_place
-from keras_attn.text.corpora import LOADERS, load_corpus
-from keras_attn.text.readers import read_aligned, read_columns
-from keras_attn.text.reading.messages import excerpt, refusal, some, warn
-from keras_attn.text.reading.roles import ASPECT, LABEL, SOURCE, TARGET, TEXT, Request
-from keras_attn.text.splits import Corpus, Split, select, split_validation
 
 _ROLES = {"classify": (TEXT, LABEL), "translate": (SOURCE, TARGET), "aspect": (TEXT, ASPECT, LABEL)}
 _FILE_FLAGS = {

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_attn.text.files import replacing
-from keras_attn.text.splits import ASPECT_MARK
+from keras_attn.atomic_files import replacing
+from keras_attn.data.splits import ASPECT_MARK
 
 # Everything that `str.splitlines` breaks at, so that every reader counts the same lines.
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")

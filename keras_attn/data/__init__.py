@@ -1,0 +1,1 @@
+"""Files to rows: readers, named corpora and word vectors."""

@@ -1,0 +1,1 @@
+"""Named corpora: published ones, and ones that are made offline."""

@@ -1,0 +1,1 @@
+"""Pretrained word vectors, from a file or a Hugging Face model."""
