@@ -25,12 +25,14 @@ from keras_attn.layers.weights.names import assign_weights, named_weights
 from keras_attn.models.aspect_classifier import AspectClassifier
 from keras_attn.models.document_classifier import DocumentClassifier
 from keras_attn.models.recurrent_translator import RecurrentTranslator
-from keras_attn.models.reinforce import Reinforce
 from keras_attn.models.text_classifier import TextClassifier
-from keras_attn.models.training import KeepBest, TokenAccuracy, TokenCrossentropy, WarmupDecay
 from keras_attn.models.transformer_translator import TransformerTranslator
 from keras_attn.serving.export import export
 from keras_attn.text.tokenizer import Tokenizer
+from keras_attn.training.callbacks import KeepBest
+from keras_attn.training.losses import TokenAccuracy, TokenCrossentropy
+from keras_attn.training.reinforce import Reinforce
+from keras_attn.training.schedules import WarmupDecay
 
 __version__ = "0.1.0"
 

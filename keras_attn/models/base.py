@@ -14,13 +14,13 @@ import numpy as np
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.models import replicas
-from keras_attn.models.checkpoints import with_checkpoint
-from keras_attn.models.training import WarmupDecay
 from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.batches import count_batches, is_by_length, sorted_batches
 from keras_attn.text.tokenizer import PAD, Tokenizer
+from keras_attn.training import replicas
+from keras_attn.training.checkpoints import with_checkpoint
+from keras_attn.training.schedules import WarmupDecay
 
 
 class TextModel(keras.Model):

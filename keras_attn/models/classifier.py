@@ -13,11 +13,11 @@ from keras_attn.models.adversarial import adversarial_step
 from keras_attn.models.base import TextModel, check_ids, check_not_empty, check_paired
 from keras_attn.models.embeddings import PretrainedEmbedding, SubwordEmbedding
 from keras_attn.models.maps import ClassifierMaps
-from keras_attn.models.training import ClassCrossentropy
 from keras_attn.ops.tensors import Tensor, wide_dtype
 from keras_attn.text.batches import length_batches
 from keras_attn.text.inputs import as_labels, as_strings
 from keras_attn.text.tokenizer import Tokenizer
+from keras_attn.training.losses import ClassCrossentropy
 
 _BATCH_TOKENS = 32_000  # Bounds the memory of a batch of long texts.
 _FEWEST_BATCHES = 80

@@ -14,8 +14,8 @@ import keras
 
 from keras_attn.atomic_files import replacing
 from keras_attn.data.splits import Corpus
-from keras_attn.models import checkpoints, workers
 from keras_attn.text.flags import data_flags, fail
+from keras_attn.training import checkpoints, workers
 
 _RESULTS = ("model.keras", "predictions.txt", "attention.html")
 

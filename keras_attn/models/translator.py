@@ -12,7 +12,6 @@ from keras_attn.layers.core import checks
 from keras_attn.models.base import TextModel, check_not_empty, check_paired, real_tokens
 from keras_attn.models.maps import TranslatorMaps
 from keras_attn.models.search import Advance, Hypotheses, as_rows, search_beams
-from keras_attn.models.training import TokenAccuracy, TokenCrossentropy
 from keras_attn.ops.fast.xla import round_up
 from keras_attn.ops.masks import real_lengths
 from keras_attn.ops.sizes import pad_axis
@@ -20,6 +19,7 @@ from keras_attn.ops.tensors import Tensor, dtype_of, widen
 from keras_attn.text.batches import length_batches
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.tokenizer import END, START, Tokenizer, as_tensor
+from keras_attn.training.losses import TokenAccuracy, TokenCrossentropy
 
 BEAM_SIZE, LENGTH_PENALTY = 4, 0.6
 _SEARCH_TOKENS = 6000  # Source tokens times beams in one batch.

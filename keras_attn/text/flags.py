@@ -17,7 +17,7 @@ from keras_attn.data.readers import read_aligned, read_columns
 from keras_attn.data.reading.messages import excerpt, refusal, some, warn
 from keras_attn.data.reading.roles import ASPECT, LABEL, SOURCE, TARGET, TEXT, Request
 from keras_attn.data.splits import Corpus, Split, select, split_validation
-from keras_attn.text.cluster import read_place
+from keras_attn.training.cluster import read_place
 
 _ROLES = {"classify": (TEXT, LABEL), "translate": (SOURCE, TARGET), "aspect": (TEXT, ASPECT, LABEL)}
 _FILE_FLAGS = {

@@ -10,8 +10,8 @@ import tensorflow as tf
 from distributed import WORKER_SCRIPT, assert_equals_one_device, lines, steps, table
 
 import keras_attn
-from keras_attn.models.training import loss_terms
-from keras_attn.models.workers import choose_strategy
+from keras_attn.training.losses import loss_terms
+from keras_attn.training.workers import choose_strategy
 
 
 @pytest.fixture(scope="module")

@@ -8,10 +8,10 @@ import keras
 import pytest
 from small_models import LABELS, TEXTS, SmallClassifier
 
-from keras_attn.models import checkpoints
 from keras_attn.models.runs import Run
 from keras_attn.text import flags
-from keras_attn.text.cluster import read_place
+from keras_attn.training import checkpoints
+from keras_attn.training.cluster import read_place
 
 DATA = "text,label\n" + "".join(f"text {index},{'ab'[index % 2]}\n" for index in range(20))
 

@@ -16,8 +16,8 @@ import keras
 import tensorflow as tf
 
 import keras_attn
-from keras_attn.models.workers import choose_strategy
-from keras_attn.text.cluster import read_place
+from keras_attn.training.cluster import read_place
+from keras_attn.training.workers import choose_strategy
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

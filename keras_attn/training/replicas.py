@@ -13,12 +13,12 @@ from typing import Any
 
 import keras
 
-from keras_attn.models import workers
-from keras_attn.models.checkpoints import describe, seed_states
-from keras_attn.models.training import loss_terms
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.batches import count_batches
 from keras_attn.text.tokenizer import PAD
+from keras_attn.training import workers
+from keras_attn.training.checkpoints import describe, seed_states
+from keras_attn.training.losses import loss_terms
 
 
 class WholeBatches:

@@ -16,8 +16,8 @@ import keras
 import numpy as np
 
 from keras_attn.atomic_files import discard_partials, replacing
-from keras_attn.models import workers
 from keras_attn.text.batches import count_batches, skip_epochs
+from keras_attn.training import workers
 
 # A checkpoint is a `.keras` file with these two more members, which Keras ignores.
 _PROGRESS = "training.json"

@@ -1,49 +1,14 @@
-"""The schedule, losses, metric and callback that the models train with."""
+"""The losses and the metric that the text models train with."""
 
-import math
-import warnings
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.tokenizer import PAD
-
-_STEPS_BEFORE_OPEN_DECAY = 1000
-
-
-@register
-class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
-    """A learning rate that rises in a line to `peak`, then falls.
-
-    Args:
-        peak: The highest rate.
-        warmup_steps: The step at which it is reached.
-        total_steps: With it, the rate falls along a half cosine to 1% of `peak` at this step,
-            and stays there. Without it, the rate falls as `1 / √step` from step 1,000.
-    """
-
-    def __init__(self, peak: float, warmup_steps: int, total_steps: int | None = None) -> None:
-        self.peak = checks.positive("peak", peak)
-        self.warmup_steps = checks.size("warmup_steps", warmup_steps)
-        self.total_steps = checks.optional_size("total_steps", total_steps)
-
-    def __call__(self, step: int | Tensor) -> Tensor:
-        taken = ops.cast(step, "float32") + 1.0
-        if self.total_steps is None:
-            decay = ops.sqrt(max(self.warmup_steps, _STEPS_BEFORE_OPEN_DECAY) / taken)
-        else:
-            span = max(self.total_steps - self.warmup_steps, 1)
-            progress = ops.clip((taken - self.warmup_steps) / span, 0.0, 1.0)
-            decay = 0.01 + 0.99 * (1.0 + ops.cos(math.pi * progress)) / 2
-        return self.peak * ops.minimum(ops.minimum(taken / self.warmup_steps, decay), 1.0)
-
-    def get_config(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("peak", "warmup_steps", "total_steps")}
 
 
 class _SmoothedLoss(keras.losses.Loss):
@@ -154,49 +119,3 @@ class TokenAccuracy(keras.metrics.Mean):
             weights = weights * ops.cast(by_row, self.dtype)
         likeliest = _likeliest(ops.reshape(y_pred, (-1, y_pred.shape[-1])))
         super().update_state(ops.equal(ids, ops.reshape(likeliest, ops.shape(ids))), weights)
-
-
-class KeepBest(keras.callbacks.Callback):
-    """Ends `fit` with the weights of the epoch that had the lowest validation loss.
-
-    Args:
-        by_accuracy: Take the highest validation accuracy instead; the loss breaks ties.
-    """
-
-    def __init__(self, *, by_accuracy: bool = False) -> None:
-        super().__init__()
-        self.by_accuracy = checks.flag("by_accuracy", by_accuracy)
-
-    def on_train_begin(self, logs: dict | None = None) -> None:
-        self._merit = (-math.inf, -math.inf)
-        self._weights: list | None = None
-
-    def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
-        if not logs or "val_loss" not in logs:  # `validation_freq` may skip an epoch.
-            return
-        if self.by_accuracy and "val_accuracy" not in logs:
-            raise ValueError(
-                '`KeepBest(by_accuracy=True)` needs a metric named "accuracy". Compile with one, '
-                f"or leave out `by_accuracy`. The epoch reported: {', '.join(logs)}"
-            )
-        merit = (logs["val_accuracy"] if self.by_accuracy else 0.0, -logs["val_loss"])
-        if math.isfinite(logs["val_loss"]) and merit > self._merit:
-            self._merit, self._weights = merit, self.model.get_weights()
-
-    def get_state(self) -> list[np.ndarray]:
-        """The best epoch's scores and weights so far, for `fit(checkpoint=)`."""
-        return [np.array(self._merit), *(self._weights or [])]
-
-    def set_state(self, state: list[np.ndarray]) -> None:
-        """Go on from what `get_state` returned."""
-        self._merit, self._weights = tuple(state[0]), state[1:] or None
-
-    def on_train_end(self, logs: dict | None = None) -> None:
-        if self._weights is None:
-            warnings.warn(
-                "`KeepBest` saw no finite validation loss, so the last weights stay. "
-                "Check that `fit` has `validation_data`.",
-                stacklevel=2,
-            )
-        else:
-            self.model.set_weights(self._weights)

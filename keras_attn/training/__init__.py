@@ -1,0 +1,1 @@
+"""Losses, schedules, callbacks, REINFORCE, checkpoints, devices and workers."""
