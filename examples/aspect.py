@@ -10,9 +10,9 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on so
 import keras
 
 from keras_attn import AspectClassifier, KeepBest, export
+from keras_attn.cli import flags, report
+from keras_attn.cli.runs import Run
 from keras_attn.data.splits import Split
-from keras_attn.models.runs import Run
-from keras_attn.text import flags, report
 
 
 def columns(rows: Split) -> tuple[list[str], list[str], list[str]]:

@@ -24,7 +24,7 @@ from keras_attn import (
     attention_weights,
     explain_images,
 )
-from keras_attn.text import flags
+from keras_attn.cli import flags
 
 DIGITS, SIDE = 4, 8  # Each 8 x 8 digit lies somewhere in a band of its own.
 HEIGHT, BAND, CELL = 16, 12, 4

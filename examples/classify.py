@@ -11,9 +11,9 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on so
 import keras
 
 from keras_attn import DocumentClassifier, KeepBest, TextClassifier, export
+from keras_attn.cli import flags, report
+from keras_attn.cli.runs import Run
 from keras_attn.data.splits import Split
-from keras_attn.models.runs import Run
-from keras_attn.text import flags, report
 
 
 def new_model(rows: Split, kind: str, vectors: str | None) -> DocumentClassifier | TextClassifier:

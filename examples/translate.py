@@ -19,10 +19,10 @@ from keras_attn import (
     WarmupDecay,
     export,
 )
+from keras_attn.cli import flags, report
+from keras_attn.cli.runs import Run
 from keras_attn.data.splits import Split
-from keras_attn.models.runs import Run
 from keras_attn.models.translator import Translator
-from keras_attn.text import flags, report
 
 # `--preset paper` is Transformer-tiny, the model that papers report on Multi30k.
 PAPER = SimpleNamespace(

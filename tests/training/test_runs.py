@@ -8,8 +8,8 @@ import keras
 import pytest
 from small_models import LABELS, TEXTS, SmallClassifier
 
-from keras_attn.models.runs import Run
-from keras_attn.text import flags
+from keras_attn.cli import flags
+from keras_attn.cli.runs import Run
 from keras_attn.training import checkpoints
 from keras_attn.training.cluster import read_place
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from keras_attn.text.report import accuracy, bleu, chrf, show_samples, write_predictions
+from keras_attn.cli.report import accuracy, bleu, chrf, show_samples, write_predictions
 
 
 def test_each_prediction_is_one_line(tmp_path):

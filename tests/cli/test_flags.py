@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from keras_attn.text.flags import example_parser, read_corpus
+from keras_attn.cli.flags import example_parser, read_corpus
 
 TRAIN = "text,label\n" + "".join(f"text {index},{'ab'[index % 2]}\n" for index in range(20))
 PAIRS = "source,target\nyes,ja\nno,nein\n"

@@ -1,0 +1,1 @@
+"""What the example scripts share: flags, a run's folder, and reports."""

@@ -1,0 +1,3 @@
+"""A released path of `keras_attn.data.splits`."""
+
+from keras_attn.data.splits import *  # noqa: F403
