@@ -2,7 +2,7 @@
 
 from keras_attn.data.corpora.loaders import load_corpus
 from keras_attn.data.readers import read_labelled, read_pairs
-from keras_attn.explain.deletion import faithfulness
+from keras_attn.explain.faithfulness import faithfulness
 from keras_attn.explain.heads import explain_heads
 from keras_attn.explain.images import explain_images
 from keras_attn.explain.weights import attention_weights

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_attn.explain import stacks
 from keras_attn.explain.explanation import Explanation
+from keras_attn.explain.protocol import ClassifierMaps
+from keras_attn.explain.rollout import rollout, self_attention_view, unpadded
 from keras_attn.explain.views import EMPTY, Card, Document, Sentence, ShadedText, View
 from keras_attn.explain.weights import outputs_and_weights
 from keras_attn.explain.words import Word, as_text, first_pieces, join_pieces, sum_by_word
 from keras_attn.models.classifier import Classifier
-from keras_attn.models.maps import ClassifierMaps
 from keras_attn.text.tokenizer import PAD
 
 
@@ -90,11 +90,11 @@ def _text_views(text: Attended, maps: ClassifierMaps, row: int) -> list[View]:
     if not (maps.encoder and text.words):
         return [ShadedText(text.words, rows, text.in_aspect)]
     pieces = int(text.real.sum())
-    stack = stacks.unpadded(maps.encoder, row, pieces, pieces)
+    stack = unpadded(maps.encoder, row, pieces, pieces)
     if len(stack) > 1:
-        reached = text.piece_weights.mean(axis=0) @ stacks.rollout(stack)
+        reached = text.piece_weights.mean(axis=0) @ rollout(stack)
         rows["rollout"] = sum_by_word(reached, text.words)
-    grid = stacks.self_attention_view("Self-attention", stack, text.words)
+    grid = self_attention_view("Self-attention", stack, text.words)
     return [ShadedText(text.words, rows, text.in_aspect), grid]
 
 

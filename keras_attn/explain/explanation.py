@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_attn.atomic_files import replacing
-from keras_attn.explain import page
+from keras_attn.explain.render import page
 from keras_attn.explain.views import Card
 
 
@@ -33,7 +33,7 @@ class _Shown:
             raise ImportError(
                 "`plot` needs matplotlib: `pip install matplotlib`. `save_html` works without it."
             ) from error
-        from keras_attn.explain import plots
+        from keras_attn.explain.render import plots
 
         return plots.draw(self._cards(), heads)
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_attn.explain import stacks
 from keras_attn.explain.explanation import Explanation, Explanations
+from keras_attn.explain.rollout import self_attention_view
 from keras_attn.explain.views import EMPTY, Card, checked_weights
 from keras_attn.explain.words import Word
 from keras_attn.text.inputs import as_labels, as_strings
@@ -55,7 +55,7 @@ def _explanation(title: str, tokens: list[str], stack: np.ndarray) -> Explanatio
         return Explanation(title, tokens, stack, Card(title, EMPTY, []))
     # A line break is a token to many tokenizers, and would be a blank label.
     words = [Word(token.replace("\n", "↵"), pieces=1, spaced=False) for token in tokens]
-    view = stacks.self_attention_view("Self-attention", stack, words)._replace(folded=False)
+    view = self_attention_view("Self-attention", stack, words)._replace(folded=False)
     return Explanation(title, tokens, stack, Card(title, "", [view]))
 
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_attn.explain import stacks
 from keras_attn.explain.explanation import Explanation
+from keras_attn.explain.protocol import TranslatorMaps
+from keras_attn.explain.rollout import self_attention_view, unpadded
 from keras_attn.explain.views import EMPTY, Card, Matrices
 from keras_attn.explain.weights import outputs_and_weights
 from keras_attn.explain.words import Word, join_pieces, word_matrix
-from keras_attn.models.maps import TranslatorMaps
 from keras_attn.models.search import for_replay
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.tokenizer import PAD
@@ -44,7 +44,7 @@ def _views(
     maps: TranslatorMaps, row: int, source: list[Word], target: list[Word], so_far: list[Word]
 ) -> list[Matrices]:
     keys, queries = (sum(word.pieces for word in words) for words in (source, target))
-    weights = word_matrix(stacks.unpadded(maps.alignment, row, queries, keys), target, source)
+    weights = word_matrix(unpadded(maps.alignment, row, queries, keys), target, source)
     rows, columns = ([word.text for word in words] for words in (target, source))
     views = [Matrices("Alignment", rows, columns, weights)]
     for title, layers, size, words in (
@@ -52,6 +52,6 @@ def _views(
         ("Decoder self-attention", maps.decoder, queries, so_far),
     ):
         if layers:
-            stack = stacks.unpadded(layers, row, size, size)
-            views.append(stacks.self_attention_view(title, stack, words))
+            stack = unpadded(layers, row, size, size)
+            views.append(self_attention_view(title, stack, words))
     return views

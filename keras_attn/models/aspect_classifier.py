@@ -7,13 +7,13 @@ from keras import ops
 
 from keras_attn.data.aspects import split_at_aspect
 from keras_attn.data.vectors.vocabulary import VectorSource
+from keras_attn.explain.protocol import ClassifierMaps
 from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
 from keras_attn.models.base import check_paired, real_tokens
 from keras_attn.models.classifier import Classifier
-from keras_attn.models.maps import ClassifierMaps
 from keras_attn.ops.masks import masked_mean, real_lengths, real_positions
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.inputs import as_strings

@@ -243,7 +243,7 @@ class TextModel(keras.Model):
 
     def _explain(self, texts: list[str], inputs: Any, lengths: np.ndarray, *options: Any) -> Any:
         """Explain encoded `texts`. This is the one import from the models to `explain`."""
-        from keras_attn.explain.models import explain
+        from keras_attn.explain.text_models import explain
 
         check_backend()
         return explain(self, texts, inputs, lengths, *options)

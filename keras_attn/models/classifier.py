@@ -8,11 +8,11 @@ import numpy as np
 from keras import ops
 
 from keras_attn.data.vectors.vocabulary import VectorSource, pretrained_vocabulary
+from keras_attn.explain.protocol import ClassifierMaps
 from keras_attn.layers.core import checks
 from keras_attn.models.adversarial import adversarial_step
 from keras_attn.models.base import TextModel, check_ids, check_not_empty, check_paired
 from keras_attn.models.embeddings import PretrainedEmbedding, SubwordEmbedding
-from keras_attn.models.maps import ClassifierMaps
 from keras_attn.ops.tensors import Tensor, wide_dtype
 from keras_attn.text.batches import length_batches
 from keras_attn.text.inputs import as_labels, as_strings

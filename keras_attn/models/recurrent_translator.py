@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
+from keras_attn.explain.protocol import TranslatorMaps
 from keras_attn.layers.bahdanau import BahdanauAttention
 from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.layers.core import checks
@@ -14,7 +15,6 @@ from keras_attn.layers.decoder import AttentionDecoder
 from keras_attn.layers.local import LocalAttention
 from keras_attn.layers.luong import LuongAttention
 from keras_attn.models.base import real_tokens
-from keras_attn.models.maps import TranslatorMaps
 from keras_attn.models.translator import Translator
 from keras_attn.ops.masks import masked_mean
 from keras_attn.ops.tensors import Tensor

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from keras_attn.explain.protocol import ClassifierMaps
 from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
@@ -15,7 +16,6 @@ from keras_attn.layers.structured import StructuredSelfAttention
 from keras_attn.layers.transformer_stack import TransformerStack
 from keras_attn.models.base import real_tokens
 from keras_attn.models.classifier import WholeTextClassifier
-from keras_attn.models.maps import ClassifierMaps
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.sentences import squeeze_spaces

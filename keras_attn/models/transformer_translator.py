@@ -4,11 +4,11 @@ from typing import Any, ClassVar
 
 from keras import ops
 
+from keras_attn.explain.protocol import TranslatorMaps
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.transformer_stack import TransformerStack
 from keras_attn.models.base import real_tokens
-from keras_attn.models.maps import TranslatorMaps
 from keras_attn.models.search import Advance
 from keras_attn.models.translator import Translator
 from keras_attn.ops import backend, loops

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_attn.explain.protocol import TranslatorMaps
 from keras_attn.layers.core import checks
 from keras_attn.models.base import TextModel, check_not_empty, check_paired, real_tokens
-from keras_attn.models.maps import TranslatorMaps
 from keras_attn.models.search import Advance, Hypotheses, as_rows, search_beams
 from keras_attn.ops.fast.xla import round_up
 from keras_attn.ops.masks import real_lengths

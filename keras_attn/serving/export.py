@@ -14,7 +14,7 @@ from keras_attn.models.translator import Translator, search_options
 from keras_attn.ops import backend
 from keras_attn.serving.endpoints import Endpoints
 from keras_attn.serving.keras_models import keras_endpoints
-from keras_attn.serving.stock import check_runs_on_stock_server
+from keras_attn.serving.server_ops import check_runs_on_stock_server
 from keras_attn.serving.text_models import text_endpoints
 from keras_attn.serving.versions import write_version
 from keras_attn.serving.warmup import write_warmup

@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "serving": {"ops", "layers", "text", "models", "explain", "serving"},
 }
 # `model.explain` is the one way back, and it is imported only when called.
-EXCEPTIONS = {"models": [("base.py", "keras_attn.explain.models.explain")]}
+EXCEPTIONS = {"models": [("base.py", "keras_attn.explain.text_models.explain")]}
 
 # Keras itself tries to import some of these, so what counts is who asks.
 WHO_IMPORTS = """

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from keras_attn.explain.classification import Attended, attend
-from keras_attn.explain.models import batches
+from keras_attn.explain.text_models import batches
 from keras_attn.explain.words import sum_by_word
 from keras_attn.layers.core import checks
 from keras_attn.models.aspect_classifier import AspectClassifier

@@ -33,7 +33,7 @@ class _Markup(str):
 
 def whole(cards: list[Card]) -> str:
     """The page. Its policy lets it load nothing, and run no script but its own."""
-    folder = importlib.resources.files("keras_attn.explain")
+    folder = importlib.resources.files("keras_attn.explain.render")
     style, script = ((folder / name).read_text("utf-8") for name in ("page.css", "page.js"))
     policy = (
         "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "

@@ -32,11 +32,11 @@ class _Figure(Figure):
         return file.getvalue()
 
 
-class Sheet:
+class Canvas:
     """Every text is drawn by `write`, which never reads it as mathematics or TeX.
 
     Attributes:
-        y: How far down the sheet is filled.
+        y: How far down the canvas is filled.
     """
 
     def __init__(self) -> None:

@@ -1,0 +1,1 @@
+"""Drawing the views: as a page, and as a plot."""
