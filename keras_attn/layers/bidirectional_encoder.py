@@ -23,9 +23,9 @@ _cudnn_switch = threading.RLock()
 class BidirectionalEncoder(MaskedLayer):
     """`(batch, steps, width)` to `(batch, steps, 2 * units)`, with padding anywhere."""
 
-    def __init__(self, kind: str, units: int, **kwargs: Any) -> None:
+    def __init__(self, units: int, *, cell: str = "lstm", **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        rnn = RNNS[kind](units, return_sequences=True, dtype=self.dtype_policy, name=kind)
+        rnn = RNNS[cell](units, return_sequences=True, dtype=self.dtype_policy, name=cell)
         # `Bidirectional` copies its RNN by serialising it. While a file loads, Keras shares such
         # copies by `id`, so a reused address can make two RNNs one. That registry is per thread.
         with ThreadPoolExecutor(1) as thread:

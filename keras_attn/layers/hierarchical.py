@@ -23,7 +23,9 @@ class _Level(MaskedLayer):
     def __init__(self, encoder: str | None, units: int, pooling: dict, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         dtype = self.dtype_policy
-        self.encoder = encoder and BidirectionalEncoder(encoder, units, dtype=dtype, name="encoder")
+        self.encoder = encoder and BidirectionalEncoder(
+            units, cell=encoder, dtype=dtype, name="encoder"
+        )
         hidden = 2 * units if encoder else units
         self.pooling = AttentionPooling(hidden, dtype=dtype, name="pooling", **pooling)
 

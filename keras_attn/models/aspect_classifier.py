@@ -71,7 +71,7 @@ class AspectClassifier(Classifier):
             **kwargs,
         )
         self.episodes = checks.size("episodes", episodes)
-        self.encoder = self._sublayer(BidirectionalEncoder, "encoder", "lstm", units)
+        self.encoder = self._sublayer(BidirectionalEncoder, "encoder", units)
         self.memory = self._sublayer(RecurrentMemoryAttention, "memory", units, episodes=episodes)
         self.build()
 

@@ -69,7 +69,7 @@ class RecurrentTranslator(Translator):
 
         layers, make = keras.layers, self._sublayer
         self.noise = make(layers.Dropout, "noise", dropout)
-        self.encoder = make(BidirectionalEncoder, "encoder", "gru", units // 2)
+        self.encoder = make(BidirectionalEncoder, "encoder", units // 2, cell="gru")
         self.bridge = make(layers.Dense, "bridge", units, "tanh")
         self.decoder = make(
             AttentionDecoder,

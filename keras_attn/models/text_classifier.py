@@ -94,7 +94,7 @@ class TextClassifier(WholeTextClassifier):
                 TransformerStack, "encoder", 2, heads, 2 * units, 0.1, max_length
             )
         else:
-            self.encoder = self._sublayer(BidirectionalEncoder, "encoder", "lstm", units)
+            self.encoder = self._sublayer(BidirectionalEncoder, "encoder", units)
             if self.adversarial:
                 self.peak_rate = 2e-2 * min(1, 64 / units)
                 self.epoch_range = (3, 8)

@@ -25,7 +25,7 @@ class Recipe:
     """The choices that make a mechanism. Hashable: equal recipes share compilations.
 
     Attributes:
-        score: A function from `kernels`.
+        score: A function from `scores`.
         align: A function from `alignment`.
         window: Keys further than this from a query's centre are hidden.
         ordered: Each query's centre is the one before it, or one more.

@@ -21,7 +21,7 @@ def padded_inputs():
 def test_real_steps_are_encoded_as_if_there_were_no_padding(kind, cell, gpu, monkeypatch):
     monkeypatch.setattr(backend, "gpu_visible", lambda: gpu)
     x = padded_inputs()
-    layer, expected = built(BidirectionalEncoder(kind, 2), x), np.zeros((7, 5, 4))
+    layer, expected = built(BidirectionalEncoder(2, cell=kind), x), np.zeros((7, 5, 4))
     for row, real in enumerate(MASK):
         expected[row, real] = ref.bidirectional(ref.Weights(layer.rnn), x[row, real], cell)
     output = layer(x, mask=MASK)
@@ -32,7 +32,7 @@ def test_real_steps_are_encoded_as_if_there_were_no_padding(kind, cell, gpu, mon
 def test_on_a_gpu_the_rnn_gets_only_right_padding_and_no_empty_row(monkeypatch):
     monkeypatch.setattr(backend, "gpu_visible", lambda: True)
     x = padded_inputs()
-    layer, masks = built(BidirectionalEncoder("gru", 2), x), []
+    layer, masks = built(BidirectionalEncoder(2, cell="gru"), x), []
     rnn = layer.rnn.forward_layer
     loop = rnn.inner_loop
     monkeypatch.setattr(rnn, "inner_loop", lambda **kw: masks.append(kw["mask"]) or loop(**kw))

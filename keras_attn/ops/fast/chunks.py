@@ -18,7 +18,7 @@ _QUERIES = 16
 
 
 def additive_in_chunks(query: Tensor, key: Tensor, output_kernel: Tensor) -> Tensor:
-    """`kernels.additive_scores` with one head, for lengths known at trace time."""
+    """`additive_scores` with one head, for lengths known at trace time."""
     batch, _, queries, units = ops.shape(query)
     parts = even_parts(queries, _QUERIES)
     grid = Grid(*even_parts(batch, _CHUNK_SIZE // (parts[1] * key.shape[2] * units)), *parts)
@@ -32,7 +32,7 @@ def additive_in_chunks(query: Tensor, key: Tensor, output_kernel: Tensor) -> Ten
 
 
 def mlp_in_chunks(query: Tensor, key: Tensor, output_kernel: Tensor, output_bias: Tensor) -> Tensor:
-    """`kernels.mlp_scores`, likewise."""
+    """`mlp_scores`, likewise."""
     return mlp_output(additive_in_chunks(query, key, output_kernel), output_bias)
 
 

@@ -11,16 +11,19 @@ import keras_attn
 
 PACKAGE = pathlib.Path(keras_attn.__file__).parent
 MAY_IMPORT = {
-    "ops": {"ops"},
-    "layers": {"ops", "layers"},
-    "testing": {"ops", "layers", "testing"},
-    "text": {"text"},
-    "models": {"ops", "layers", "text", "models"},
-    "explain": {"ops", "layers", "text", "models", "explain"},
-    "serving": {"ops", "layers", "text", "models", "explain", "serving"},
+    "ops": "",
+    "layers": "ops",
+    "testing": "ops layers",
+    "text": "",
+    "data": "text",
+    "explain": "ops layers text",
+    "training": "ops layers text",
+    "models": "ops layers text data explain training",
+    "serving": "ops layers text data explain models",
+    "cli": "data training",
 }
-# `model.explain` is the one way back, and it is imported only when called.
-EXCEPTIONS = {"models": [("base.py", "keras_attn.explain.text_models.explain")]}
+# These only re-export, so that released programs find what has moved.
+RELEASED_PATHS = {"models/runs.py", "text/flags.py", "text/report.py", "text/splits.py"}
 
 # Keras itself tries to import some of these, so what counts is who asks.
 WHO_IMPORTS = """
@@ -42,6 +45,8 @@ import keras_attn
 def imports(folder):
     """Every `(file name, dotted name)` imported under `folder`, also inside functions."""
     for path in (PACKAGE / folder).rglob("*.py"):
+        if path.relative_to(PACKAGE).as_posix() in RELEASED_PATHS:
+            continue
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 yield from ((path.name, alias.name) for alias in node.names)
@@ -54,8 +59,8 @@ def imports(folder):
 def test_imports_go_one_way(folder):
     ours = [(file, name) for file, name in imports(folder) if name.startswith("keras_attn")]
     assert ours
-    others = [pair for pair in ours if "".join(pair[1].split(".")[1:2]) not in MAY_IMPORT[folder]]
-    assert others == EXCEPTIONS.get(folder, [])
+    allowed = {folder, "atomic_files", *MAY_IMPORT[folder].split()}
+    assert [pair for pair in ours if "".join(pair[1].split(".")[1:2]) not in allowed] == []
 
 
 def test_nothing_imports_the_inside_of_keras():
