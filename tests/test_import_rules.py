@@ -2,6 +2,7 @@
 
 import ast
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -78,3 +79,9 @@ def test_importing_the_package_asks_for_no_heavy_library():
     asked = set(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split())
     assert "keras" in asked
     assert not asked & {"tensorflow", "tensorflow_text", "sentencepiece", "matplotlib"}
+
+
+@pytest.mark.parametrize("folder", ["explain", "serving"])
+def test_no_private_method_of_a_model_is_called(folder):
+    for path in (PACKAGE / folder).rglob("*.py"):
+        assert not re.findall(r"\bmodel\._[a-z]\w*", path.read_text(encoding="utf-8")), path

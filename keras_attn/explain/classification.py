@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_attn.explain.explanation import Explanation
-from keras_attn.explain.protocol import ClassifierMaps
+from keras_attn.explain.protocol import ClassifierMaps, Classifies
 from keras_attn.explain.rollout import rollout, self_attention_view, unpadded
 from keras_attn.explain.views import EMPTY, Card, Document, Sentence, ShadedText, View
 from keras_attn.explain.weights import outputs_and_weights
 from keras_attn.explain.words import Word, as_text, first_pieces, join_pieces, sum_by_word
-from keras_attn.models.classifier import Classifier
 from keras_attn.text.tokenizer import PAD
 
 
@@ -37,12 +36,12 @@ class Attended(NamedTuple):
 
 
 def attend(
-    model: Classifier, texts: list[str], batch: Any
+    model: Classifies, texts: list[str], batch: Any
 ) -> tuple[list[Attended], ClassifierMaps]:
     """Run one encoded batch, and read each of its texts."""
     probabilities, found = outputs_and_weights(model, batch)
-    maps = model._maps(found)
-    ids, in_aspect = map(np.asarray, model._ids_and_aspect(batch))
+    maps = model.attention_maps(found)
+    ids, in_aspect = map(np.asarray, model.ids_and_aspect(batch))
     weights = maps.tokens.reshape(len(ids), -1, *ids.shape[1:]).astype("float32")
     attended = []
     for row, chances in enumerate(np.asarray(probabilities)):
@@ -53,13 +52,13 @@ def attend(
     return attended, maps
 
 
-def explain_batch(model: Any, texts: list[str], batch: Any) -> list[Explanation]:
+def explain_batch(model: Classifies, texts: list[str], batch: Any) -> list[Explanation]:
     """An explanation for each row of one encoded batch."""
     attended, maps = attend(model, texts, batch)
     return [_explanation(model, text, maps, row) for row, text in enumerate(attended)]
 
 
-def _explanation(model: Classifier, text: Attended, maps: ClassifierMaps, row: int) -> Explanation:
+def _explanation(model: Classifies, text: Attended, maps: ClassifierMaps, row: int) -> Explanation:
     label = model.labels[text.probabilities.argmax()]
     probability = float(text.probabilities.max())
     note = f"probability {probability:.2f}"

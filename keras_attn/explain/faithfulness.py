@@ -6,11 +6,10 @@ import keras
 import numpy as np
 
 from keras_attn.explain.classification import Attended, attend
+from keras_attn.explain.protocol import Classifies
 from keras_attn.explain.text_models import batches
 from keras_attn.explain.words import sum_by_word
 from keras_attn.layers.core import checks
-from keras_attn.models.aspect_classifier import AspectClassifier
-from keras_attn.models.classifier import Classifier
 from keras_attn.text.tokenizer import PAD
 
 _RANDOM_DRAWS = 5
@@ -33,7 +32,7 @@ class Faithfulness(NamedTuple):
 
 
 def faithfulness(
-    model: Classifier, texts: Any, aspects: Any = None, *, share: float = 0.2, seed: int = 0
+    model: Any, texts: Any, aspects: Any = None, *, share: float = 0.2, seed: int = 0
 ) -> Faithfulness:
     """Delete some of each text's words, and measure how far the prediction's probability falls.
 
@@ -56,23 +55,22 @@ def faithfulness(
 
 
 def _encode(model: Any, texts: Any, aspects: Any) -> tuple[Any, np.ndarray]:
-    if not isinstance(model, Classifier):
+    if not isinstance(model, Classifies):
         raise ValueError(
             "`faithfulness` follows a class's probability, so `model` must be a `TextClassifier`, "
             f"`DocumentClassifier` or `AspectClassifier`. Received: a {type(model).__name__}"
         )
-    if isinstance(model, AspectClassifier) == (aspects is None):
+    if model.takes_aspects == (aspects is None):
         raise ValueError(
             "Call `faithfulness(model, texts, aspects)` for an `AspectClassifier`, and "
             f"`faithfulness(model, texts)` for any other. Received: a {type(model).__name__}"
         )
-    encoder: Any = model
-    return encoder._encode(texts) if aspects is None else encoder._encode(texts, aspects)
+    return model.encode(texts) if aspects is None else model.encode(texts, aspects)
 
 
-def _falls(model: Classifier, batch: Any, share: float, random: np.random.Generator) -> np.ndarray:
+def _falls(model: Classifies, batch: Any, share: float, random: np.random.Generator) -> np.ndarray:
     """`(measured texts, ways)`: by attention, by gradient, then by each random draw."""
-    ids, _ = model._ids_and_aspect(batch)
+    ids, _ = model.ids_and_aspect(batch)
     texts, _ = attend(model, [""] * len(ids), batch)
     before = np.array([text.probabilities for text in texts])
     predicted = before.argmax(axis=1)
@@ -101,7 +99,7 @@ def _top_pieces(text: Attended, scores: np.ndarray, share: float) -> np.ndarray:
     return pieces
 
 
-def _probabilities_without(model: Classifier, batch: Any, deleted: np.ndarray) -> np.ndarray:
+def _probabilities_without(model: Any, batch: Any, deleted: np.ndarray) -> np.ndarray:
     """`(ways, batch, labels)`. Padding changes nothing wherever it stands, so it deletes."""
 
     def thinned(part: Any) -> np.ndarray:
@@ -111,13 +109,13 @@ def _probabilities_without(model: Classifier, batch: Any, deleted: np.ndarray) -
     return np.asarray(probabilities).reshape(*deleted.shape[:2], -1)
 
 
-def _gradient_times_input(model: Classifier, batch: Any, classes: np.ndarray) -> np.ndarray:
+def _gradient_times_input(model: Classifies, batch: Any, classes: np.ndarray) -> np.ndarray:
     """For each id, its embedding dotted with the gradient there of its row's class probability."""
     import tensorflow as tf
 
-    embedded = model._embed(model._ids_and_aspect(batch)[0], False)
+    embedded = model.embed(model.ids_and_aspect(batch)[0], False)
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(embedded)
-        chosen = tf.gather(model._from_embedded(batch, embedded, False), classes, batch_dims=1)
+        chosen = tf.gather(model.from_embedded(batch, embedded, False), classes, batch_dims=1)
     gradient = tf.convert_to_tensor(tape.gradient(chosen, embedded))
     return np.sum(np.asarray(gradient, "float32") * np.asarray(embedded, "float32"), axis=-1)

@@ -1,9 +1,11 @@
-"""What a model's attention weights mean, as it tells `explain`. Every array is batch-first."""
+"""All that `explain` knows of a text model. Every array is batch-first."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+
+from keras_attn.text.tokenizer import Tokenizer
 
 
 class ClassifierMaps(NamedTuple):
@@ -32,3 +34,39 @@ class TranslatorMaps(NamedTuple):
     alignment: Sequence[np.ndarray]
     encoder: Sequence[np.ndarray] = ()
     decoder: Sequence[np.ndarray] = ()
+
+
+@runtime_checkable
+class Classifies(Protocol):
+    """A Keras model that gives each text a probability for each of its `labels`."""
+
+    tokenizer: Tokenizer
+    labels: list[str]
+    takes_aspects: bool
+
+    def encode(self, *columns: Any) -> tuple[Any, np.ndarray]:
+        """From texts, and aspects if it takes them: ragged inputs, and each row's tokens."""
+
+    def ids_and_aspect(self, inputs: Any) -> tuple[Any, Any]:
+        """The ids among the inputs, and what is 1 at an aspect's tokens."""
+
+    def embed(self, ids: Any, training: bool | None) -> Any:
+        """The first half of a call."""
+
+    def from_embedded(self, inputs: Any, embedded: Any, training: bool | None) -> Any:
+        """The second half."""
+
+    def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
+        """Sort what `attention_weights` finds in the model."""
+
+
+class Translates(Protocol):
+    """A Keras model whose call takes `(source ids, target ids so far)`."""
+
+    tokenizer: Tokenizer
+
+    def search(self, source: Any, *options: Any) -> Any:
+        """Something whose `ids` are each row's best translation."""
+
+    def attention_maps(self, found: dict[str, Any]) -> TranslatorMaps:
+        """Sort what `attention_weights` finds in the model."""

@@ -1,26 +1,23 @@
 """`model.explain`: a text model's rows, a batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from keras_attn.explain import classification, translation
 from keras_attn.explain.explanation import Explanation, Explanations
-from keras_attn.models.translator import Translator
 from keras_attn.text.batches import sorted_batches
 
 _BATCH_TOKENS = 2000  # Small, since every head's whole matrix is kept.
 
 
 def explain(
-    model: Any, texts: list[str], inputs: Any, lengths: np.ndarray, *options: Any
+    explain_batch: Callable, texts: list[str], inputs: Any, lengths: np.ndarray
 ) -> Explanations:
-    """Explain the encoded `inputs` of `texts`. `options` are those of a translator's search."""
-    kind = translation if isinstance(model, Translator) else classification
+    """Run `explain_batch(texts, batch)` over the encoded `inputs` of `texts`."""
     found: dict[int, Explanation] = {}
     for batch, rows in batches(inputs, lengths):
-        explained = kind.explain_batch(model, [texts[row] for row in rows], batch, *options)
+        explained = explain_batch([texts[row] for row in rows], batch)
         found.update(zip(rows, explained, strict=True))
     return Explanations(found[row] for row in range(len(texts)))
 

@@ -5,21 +5,23 @@ from typing import Any
 import numpy as np
 
 from keras_attn.explain.explanation import Explanation
-from keras_attn.explain.protocol import TranslatorMaps
+from keras_attn.explain.protocol import Translates, TranslatorMaps
 from keras_attn.explain.rollout import self_attention_view, unpadded
 from keras_attn.explain.views import EMPTY, Card, Matrices
 from keras_attn.explain.weights import outputs_and_weights
 from keras_attn.explain.words import Word, join_pieces, word_matrix
-from keras_attn.models.search import for_replay
+from keras_attn.ops.tensors import Tensor
 from keras_attn.text.inputs import as_strings
-from keras_attn.text.tokenizer import PAD
+from keras_attn.text.tokenizer import PAD, START
 
 
-def explain_batch(model: Any, texts: list[str], batch: Any, *options: Any) -> list[Explanation]:
+def explain_batch(
+    model: Translates, options: tuple, texts: list[str], batch: Any
+) -> list[Explanation]:
     """An explanation of the search's winner, for each row of one encoded batch."""
     chosen, so_far = map(np.asarray, for_replay(model.search(batch, *options).ids))
     source = np.asarray(batch)
-    maps = model._maps(outputs_and_weights(model, (source, so_far))[1])
+    maps = model.attention_maps(outputs_and_weights(model, (source, so_far))[1])
 
     explained = []
     for row, translation in enumerate(as_strings(model.tokenizer.detokenize(chosen))):
@@ -38,6 +40,18 @@ def explain_batch(model: Any, texts: list[str], batch: Any, *options: Any) -> li
             )
         )
     return explained
+
+
+def for_replay(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The winners' ids cut to the longest, and the target so far at each of their steps.
+
+    One full pass over the second attends as the steps of the search did.
+    """
+    import tensorflow as tf
+
+    chosen = ids[:, : tf.reduce_max(tf.math.count_nonzero(ids, axis=1, dtype=tf.int32))]
+    shifted = tf.pad(chosen[:, :-1], [[0, 0], [1, 0]], constant_values=START)
+    return chosen, tf.where(chosen == PAD, PAD, shifted)
 
 
 def _views(

@@ -18,19 +18,19 @@ def adversarial_step(model: Any, data: Any) -> dict[str, Tensor]:
     import tensorflow as tf
 
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    ids = model._ids_and_aspect(x)[0]
+    ids = model.ids_and_aspect(x)[0]
     weights = model.trainable_weights
 
     def learn(embedded: Tensor) -> tuple[Tensor, Tensor, list[Any]]:
         with tf.GradientTape() as tape:
             tape.watch(embedded)
-            predicted = model._from_embedded(x, embedded, True)
+            predicted = model.from_embedded(x, embedded, True)
             loss = model.compute_loss(x, y, predicted, sample_weight)
             half = model.optimizer.scale_loss(loss / 2)
         return predicted, loss, tape.gradient(half, [embedded, *weights])
 
     with tf.GradientTape() as lookup:
-        embedded = model._embed(ids, True)
+        embedded = model.embed(ids, True)
     predicted, loss, (slope, *plain) = learn(embedded)
     slope = tf.convert_to_tensor(slope)
     pushed = embedded + push(embedded, slope, real_tokens(ids), model.adversarial)

@@ -42,6 +42,7 @@ class AspectClassifier(Classifier):
     """
 
     config_keys = (*Classifier.config_keys, "episodes")
+    takes_aspects = True
     input_ranks = (2, 2)
     peak_rate = 3e-3
     weight_decay = 0.1
@@ -102,9 +103,9 @@ class AspectClassifier(Classifier):
         self._build_ends(self.units)
 
     def call(self, inputs: tuple[Tensor, Tensor], training: bool | None = None) -> Tensor:
-        return self._from_embedded(inputs, self._embed(inputs[0], training), training)
+        return self.from_embedded(inputs, self.embed(inputs[0], training), training)
 
-    def _from_embedded(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
+    def from_embedded(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
         ids, in_aspect = inputs
         mask, in_aspect = real_tokens(ids), ops.cast(in_aspect, "bool")
         encoded = self.encoder(embedded, mask=mask, training=training)
@@ -126,11 +127,11 @@ class AspectClassifier(Classifier):
         shuffle: bool = True,
     ) -> Any:
         """Batches of `((ids, in_aspect), class numbers)`, grouped by length."""
-        return self._batches(*self._encode(texts, aspects), labels, batch_size, shuffle)
+        return self._batches(*self.encode(texts, aspects), labels, batch_size, shuffle)
 
     def probabilities(self, texts: Any, aspects: Any) -> np.ndarray:
         """`(texts, labels)` probabilities."""
-        return self._probabilities(*self._encode(texts, aspects))
+        return self._probabilities(*self.encode(texts, aspects))
 
     def classify(self, texts: Any, aspects: Any) -> list[str]:
         """The likeliest label of each text, as it speaks of its aspect."""
@@ -140,15 +141,15 @@ class AspectClassifier(Classifier):
         """Each text's label, words and weights in each episode, to show, save or plot."""
         texts, aspects = as_strings(texts), as_strings(aspects, "aspects")
         whole = ["".join(parts) for parts in _split(texts, aspects)]
-        return self._explain(whole, *self._encode(texts, aspects))
+        return self._explain(whole, *self.encode(texts, aspects))
 
-    def _maps(self, found: dict[str, Any]) -> ClassifierMaps:
+    def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
         return ClassifierMaps(found["memory"], "episode")
 
-    def _ids_and_aspect(self, inputs: Any) -> tuple[Any, Any]:
+    def ids_and_aspect(self, inputs: Any) -> tuple[Any, Any]:
         return inputs
 
-    def _tokenize(self, parts: Tensor) -> tuple[Any, Tensor]:
+    def tokenize(self, parts: Tensor) -> tuple[Any, Tensor]:
         """From three strings for each row: before the aspect, the aspect, and after it."""
         import tensorflow as tf
 
@@ -165,7 +166,7 @@ class AspectClassifier(Classifier):
         ids = tf.gather(pieces.values, steps.values + tf.gather(pieces.row_splits[::3], rows))
         return (steps.with_values(ids), steps.with_values(in_aspect)), lengths
 
-    def _encode(self, texts: Any, aspects: Any) -> tuple[Any, np.ndarray]:
+    def encode(self, texts: Any, aspects: Any) -> tuple[Any, np.ndarray]:
         parts = [part for parts in _split(texts, aspects) for part in parts]
         ids, in_aspect = self._tokenize_and_warn(as_tensor(parts))
         return (ids, in_aspect), ids.row_lengths().numpy()

@@ -217,7 +217,7 @@ class TextModel(keras.Model):
         """A named sublayer with this model's precision."""
         return kind(*args, name=name, dtype=self.dtype_policy, **options)
 
-    def _tokenize(self, text: Tensor) -> tuple[Any, Tensor]:
+    def tokenize(self, text: Tensor) -> tuple[Any, Tensor]:
         """Strings to ragged ids cut to `max_length`, and each row's length before the cut.
 
         An export holds this same function, so it must work inside a graph.
@@ -228,8 +228,8 @@ class TextModel(keras.Model):
         return ids[:, : self.max_length], ids.row_lengths()
 
     def _tokenize_and_warn(self, text: Tensor, what: str = "texts", unit: str = "tokens") -> Any:
-        """The ids of `_tokenize`, with a warning that counts the rows that were cut."""
-        ids, lengths = self._tokenize(text)
+        """The ids of `tokenize`, with a warning that counts the rows that were cut."""
+        ids, lengths = self.tokenize(text)
         self._warn_of_cuts(lengths.numpy(), what, unit)
         return ids
 
@@ -240,13 +240,6 @@ class TextModel(keras.Model):
                 f"longest has {lengths.max():,}. A model with a larger `max_length` reads more.",
                 stacklevel=2,
             )
-
-    def _explain(self, texts: list[str], inputs: Any, lengths: np.ndarray, *options: Any) -> Any:
-        """Explain encoded `texts`. This is the one import from the models to `explain`."""
-        from keras_attn.explain.text_models import explain
-
-        check_backend()
-        return explain(self, texts, inputs, lengths, *options)
 
     def _predict_rows(
         self, function: Callable, inputs: Any, lengths: np.ndarray, max_tokens: int, *options: Any

@@ -8,10 +8,17 @@ import numpy as np
 from keras import ops
 
 from keras_attn.data.vectors.vocabulary import VectorSource, pretrained_vocabulary
+from keras_attn.explain import classification, text_models
 from keras_attn.explain.protocol import ClassifierMaps
 from keras_attn.layers.core import checks
 from keras_attn.models.adversarial import adversarial_step
-from keras_attn.models.base import TextModel, check_ids, check_not_empty, check_paired
+from keras_attn.models.base import (
+    TextModel,
+    check_backend,
+    check_ids,
+    check_not_empty,
+    check_paired,
+)
 from keras_attn.models.embeddings import PretrainedEmbedding, SubwordEmbedding
 from keras_attn.ops.tensors import Tensor, wide_dtype
 from keras_attn.text.batches import length_batches
@@ -52,6 +59,7 @@ class Classifier(TextModel):
         "subwords",
         "pretrained_sizes",
     )
+    takes_aspects = False
     open_warmup_steps = 1
     peak_rate = 5e-3
     useful_steps = 1000
@@ -130,7 +138,7 @@ class Classifier(TextModel):
             return self._sublayer(SubwordEmbedding, "embedding", self.tokenizer, self.width, start)
         return self._sublayer(keras.layers.Embedding, "embedding", *sizes, start)
 
-    def _embed(self, ids: Tensor, training: bool | None) -> Tensor:
+    def embed(self, ids: Tensor, training: bool | None) -> Tensor:
         check_ids(ids)
         vectors = self.embedding(ids)
         if training and self.token_dropout:
@@ -140,15 +148,15 @@ class Classifier(TextModel):
     def _blank_tokens(self, vectors: Tensor) -> Tensor:
         return self.token_noise(vectors, training=True)
 
-    def _from_embedded(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
+    def from_embedded(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
         """`call` after the embedding, which is where `faithfulness` takes its gradient."""
         raise NotImplementedError
 
-    def _maps(self, found: dict[str, Any]) -> ClassifierMaps:
+    def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
         """Sort what `attention_weights` finds in this model."""
         raise NotImplementedError
 
-    def _ids_and_aspect(self, inputs: Any) -> tuple[Any, Any]:
+    def ids_and_aspect(self, inputs: Any) -> tuple[Any, Any]:
         """The ids among the inputs of `call`, and what is 1 at an aspect's tokens."""
         return inputs, ops.zeros_like(inputs)
 
@@ -187,6 +195,11 @@ class Classifier(TextModel):
         rows = self._predict_rows(predict, inputs, lengths, _BATCH_TOKENS)
         return np.array(rows, self.head.compute_dtype).reshape(len(rows), len(self.labels))
 
+    def _explain(self, texts: list[str], inputs: Any, lengths: np.ndarray) -> Any:
+        check_backend()
+        explain_batch = functools.partial(classification.explain_batch, self)
+        return text_models.explain(explain_batch, texts, inputs, lengths)
+
     def _names(self, probabilities: np.ndarray) -> list[str]:
         return [self.labels[number] for number in probabilities.argmax(axis=1)]
 
@@ -217,11 +230,11 @@ class WholeTextClassifier(Classifier):
         self, texts: Any, labels: Any, *, batch_size: int | None = None, shuffle: bool = True
     ) -> Any:
         """Batches of `(ids, class numbers)` for `fit` and `evaluate`, grouped by length."""
-        return self._batches(*self._encode(texts), labels, batch_size, shuffle)
+        return self._batches(*self.encode(texts), labels, batch_size, shuffle)
 
     def probabilities(self, texts: Any) -> np.ndarray:
         """`(texts, labels)` probabilities."""
-        return self._probabilities(*self._encode(texts))
+        return self._probabilities(*self.encode(texts))
 
     def classify(self, texts: Any) -> list[str]:
         """The likeliest label of each text."""
@@ -230,9 +243,9 @@ class WholeTextClassifier(Classifier):
     def explain(self, texts: Any) -> Any:
         """Each text's label, words and attention weights, to show, save as a page, or plot."""
         texts = as_strings(texts)
-        return self._explain(texts, *self._encode(texts))
+        return self._explain(texts, *self.encode(texts))
 
-    def _encode(self, texts: Any) -> tuple[Any, np.ndarray]:
+    def encode(self, texts: Any) -> tuple[Any, np.ndarray]:
         """Ragged ids for `call`, and what each row costs in tokens."""
         raise NotImplementedError
 

@@ -91,9 +91,9 @@ class DocumentClassifier(WholeTextClassifier):
         self._build_ends(self.hierarchy.compute_output_shape(embedded)[-1])
 
     def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
-        return self._from_embedded(ids, self._embed(ids, training), training)
+        return self.from_embedded(ids, self.embed(ids, training), training)
 
-    def _from_embedded(self, ids: Tensor, embedded: Tensor, training: bool | None) -> Tensor:
+    def from_embedded(self, ids: Tensor, embedded: Tensor, training: bool | None) -> Tensor:
         mask = real_tokens(ids)
         if training and self.sentence_dropout:
             mask = ops.logical_and(mask, self._sample_sentences(ops.any(mask, axis=-1))[..., None])
@@ -102,7 +102,7 @@ class DocumentClassifier(WholeTextClassifier):
         document = self.hierarchy(embedded, mask=mask, training=training)
         return self._decide(document, training)
 
-    def _maps(self, found: dict[str, Any]) -> ClassifierMaps:
+    def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
         words, sentences = found["hierarchy"]
         return ClassifierMaps(words * sentences[..., None])
 
@@ -122,10 +122,10 @@ class DocumentClassifier(WholeTextClassifier):
         highest = ops.max(ops.where(real, noise, 0.0), axis=1, keepdims=True)
         return noise >= ops.minimum(highest, self.sentence_dropout)
 
-    def _tokenize(self, text: Tensor) -> tuple[Any, Tensor]:
+    def tokenize(self, text: Tensor) -> tuple[Any, Tensor]:
         ids = self.tokenizer.tokenize(split_sentences(text))
         return self._cut(wrap_sentences(ids, self.sentence_length))
 
-    def _encode(self, texts: Any) -> tuple[Any, np.ndarray]:
+    def encode(self, texts: Any) -> tuple[Any, np.ndarray]:
         ids = self._tokenize_and_warn(as_tensor(as_strings(texts)), unit="sentences")
         return ids, ids.row_lengths().numpy() * self.sentence_length

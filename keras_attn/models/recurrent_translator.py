@@ -117,7 +117,7 @@ class RecurrentTranslator(Translator):
         features, state = self.decoder.step(self._embed(ids, False), state, memory, index)
         return self._read_out(features, False), state
 
-    def _maps(self, found: dict[str, Any]) -> TranslatorMaps:
+    def attention_maps(self, found: dict[str, Any]) -> TranslatorMaps:
         return TranslatorMaps([found["decoder"][:, None]])
 
     def _make_attention(self) -> keras.Layer:

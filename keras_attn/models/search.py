@@ -130,18 +130,6 @@ def search_beams(
     return tf.while_loop(can_improve, body, start)[3]
 
 
-def for_replay(ids: Tensor) -> tuple[Tensor, Tensor]:
-    """The winners' ids cut to the longest, and the target so far at each of their steps.
-
-    One full pass over the second attends as the steps of the search did.
-    """
-    import tensorflow as tf
-
-    chosen = ids[:, : tf.reduce_max(tf.math.count_nonzero(ids, axis=1, dtype=tf.int32))]
-    shifted = tf.pad(chosen[:, :-1], [[0, 0], [1, 0]], constant_values=START)
-    return chosen, tf.where(chosen == PAD, PAD, shifted)
-
-
 def _extend(beams: _Beams, logits: Tensor, index: Tensor, must_end: Tensor) -> _Beams:
     """The likeliest one-token continuations of each row's hypotheses."""
     import tensorflow as tf

@@ -126,9 +126,9 @@ class TextClassifier(WholeTextClassifier):
         self._build_ends(math.prod(self.pooling.compute_output_shape(encoded)[1:]))
 
     def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
-        return self._from_embedded(ids, self._embed(ids, training), training)
+        return self.from_embedded(ids, self.embed(ids, training), training)
 
-    def _from_embedded(self, ids: Tensor, embedded: Tensor, training: bool | None) -> Tensor:
+    def from_embedded(self, ids: Tensor, embedded: Tensor, training: bool | None) -> Tensor:
         mask = real_tokens(ids)
         encoded = self.encoder(embedded, mask=mask, training=training)
         if self.architecture == "multidim":
@@ -136,14 +136,14 @@ class TextClassifier(WholeTextClassifier):
         pooled = self.pooling(encoded, mask=mask, training=training)
         return self._decide(ops.reshape(pooled, (-1, math.prod(pooled.shape[1:]))), training)
 
-    def _maps(self, found: dict[str, Any]) -> ClassifierMaps:
+    def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
         *encoder, pooling = found.values()
         row_name = "hop" if self.architecture == "structured" else "group"
         return ClassifierMaps(pooling, row_name, encoder)
 
-    def _tokenize(self, text: Tensor) -> tuple[Any, Tensor]:
-        return super()._tokenize(squeeze_spaces(text))
+    def tokenize(self, text: Tensor) -> tuple[Any, Tensor]:
+        return super().tokenize(squeeze_spaces(text))
 
-    def _encode(self, texts: Any) -> tuple[Any, np.ndarray]:
+    def encode(self, texts: Any) -> tuple[Any, np.ndarray]:
         ids = self._tokenize_and_warn(as_tensor(as_strings(texts)))
         return ids, ids.row_lengths().numpy()

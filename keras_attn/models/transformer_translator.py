@@ -116,7 +116,7 @@ class TransformerTranslator(Translator):
 
         return advance, state
 
-    def _maps(self, found: dict[str, Any]) -> TranslatorMaps:
+    def attention_maps(self, found: dict[str, Any]) -> TranslatorMaps:
         blocks = list(found.values())
         decoder, alignment = zip(*blocks[self.num_layers :], strict=True)
         return TranslatorMaps(alignment, blocks[: self.num_layers], decoder)

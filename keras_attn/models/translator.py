@@ -8,9 +8,16 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_attn.explain import text_models, translation
 from keras_attn.explain.protocol import TranslatorMaps
 from keras_attn.layers.core import checks
-from keras_attn.models.base import TextModel, check_not_empty, check_paired, real_tokens
+from keras_attn.models.base import (
+    TextModel,
+    check_backend,
+    check_not_empty,
+    check_paired,
+    real_tokens,
+)
 from keras_attn.models.search import Advance, Hypotheses, as_rows, search_beams
 from keras_attn.ops.fast.xla import round_up
 from keras_attn.ops.masks import real_lengths
@@ -142,7 +149,9 @@ class Translator(TextModel):
         """What `translate` gives each text, aligned with its words, to show, save or plot."""
         options = search_options(beam_size, length_penalty, max_length)
         texts = as_strings(texts)
-        return self._explain(texts, *self._sources(texts), *options)
+        check_backend()
+        explain_batch = functools.partial(translation.explain_batch, self, options)
+        return text_models.explain(explain_batch, texts, *self._sources(texts))
 
     def search(
         self,
@@ -177,12 +186,12 @@ class Translator(TextModel):
             often = self._batches_seen[(*shape, *options)] > _BATCHES_BEFORE_COMPILING
             jit_compile = often and self.compiles_search
         if jit_compile:
-            best = self._compiled_search(source, *options)
+            best = self.compiled_search(source, *options)
         else:
             best = self._as_graph(self.search, source, *options)
         return self._as_graph(self.tokenizer.detokenize, best.ids)
 
-    def _compiled_search(self, source: Tensor, *options: Any) -> Hypotheses:
+    def compiled_search(self, source: Tensor, *options: Any) -> Hypotheses:
         """`search` as one XLA program for each of a few shapes."""
         rows, steps = _rounded_shape(source)
         padded = pad_axis(pad_axis(source, 0, rows), 1, steps)
@@ -193,18 +202,19 @@ class Translator(TextModel):
     def _batches_seen(self) -> Counter:
         return Counter()
 
-    def _maps(self, found: dict[str, Any]) -> TranslatorMaps:
+    def attention_maps(self, found: dict[str, Any]) -> TranslatorMaps:
         """Sort what `attention_weights` finds in this model."""
         raise NotImplementedError
 
     def _sources(self, texts: list[str]) -> tuple[Any, np.ndarray]:
         """Ragged ids for `search`, and their lengths."""
-        source, lengths = self._as_graph(self._source_ids, as_tensor(texts))
+        source, lengths = self._as_graph(self.source_ids, as_tensor(texts))
         self._warn_of_cuts(lengths.numpy(), "texts", "tokens")
         return source, np.minimum(lengths.numpy(), self.max_length) + 1
 
-    def _source_ids(self, text: Tensor) -> tuple[Any, Tensor]:
-        ids, lengths = self._tokenize(text)
+    def source_ids(self, text: Tensor) -> tuple[Any, Tensor]:
+        """`tokenize`, with the end token that `search` needs."""
+        ids, lengths = self.tokenize(text)
         return _framed(ids, END, last=True), lengths
 
     def _encode(self, texts: list[str], what: str) -> Any:

@@ -4,11 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from keras_attn.explain.translation import for_replay
 from keras_attn.explain.weights import traced_weights
-from keras_attn.models.aspect_classifier import AspectClassifier
 from keras_attn.models.base import TextModel
 from keras_attn.models.classifier import Classifier
-from keras_attn.models.search import for_replay
 from keras_attn.models.translator import Translator
 from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor, Tensors, at_least_one, widen
@@ -26,7 +25,7 @@ def text_endpoints(model: TextModel, warmup: Any, search: tuple) -> Endpoints:
     """`serving_default` and `explain`. `search` holds the options of a translator's search."""
     import tensorflow as tf
 
-    names = ("text", "aspect") if isinstance(model, AspectClassifier) else ("text",)
+    names = ("text", "aspect") if getattr(model, "takes_aspects", False) else ("text",)
     inputs = {name: tf.TensorSpec([None], tf.string, name) for name in names}
     if warmup is None:
         warmup = {name: _WARMUP[name] for name in names}
@@ -55,11 +54,11 @@ def _classify(model: Classifier, request: Tensors, explain: bool) -> Tensors:
         aspect = valid_start(request["aspect"], _ASPECT_BYTES)
         parts, outputs["aspect_found"] = split_at_aspects(text, aspect)
         text = valid_start(tf.reshape(parts, [-1]), _byte_limit(model))  # Marks make it grow.
-    inputs = tf.nest.map_structure(_padded, model._tokenize(text)[0])
+    inputs = tf.nest.map_structure(_padded, model.tokenize(text)[0])
 
     if explain:
         probabilities, found = traced_weights(model, inputs)
-        outputs |= _weighed_tokens(model, model._ids_and_aspect(inputs)[0], found)
+        outputs |= _weighed_tokens(model, model.ids_and_aspect(inputs)[0], found)
     else:
         probabilities = model(inputs, training=False)
     label = tf.gather(tf.constant(model.labels), tf.argmax(probabilities, axis=1))
@@ -70,7 +69,7 @@ def _weighed_tokens(model: Classifier, ids: Tensor, found: dict[str, Any]) -> Te
     """One weight for each token: the mean over hops, groups or episodes."""
     import tensorflow as tf
 
-    weights = widen(model._maps(found).tokens)
+    weights = widen(model.attention_maps(found).tokens)
     if weights.shape.rank > ids.shape.rank:
         weights = tf.reduce_mean(weights, axis=1)
     if ids.shape.rank == 2:
@@ -92,17 +91,17 @@ def _weighed_tokens(model: Classifier, ids: Tensor, found: dict[str, Any]) -> Te
 def _translate(model: Translator, request: Tensors, explain: bool, search: tuple) -> Tensors:
     import tensorflow as tf
 
-    ids, _ = model._source_ids(valid_start(request["text"], _byte_limit(model)))
+    ids, _ = model.source_ids(valid_start(request["text"], _byte_limit(model)))
     source = ids.to_tensor(PAD)
     compiled = backend.server_has_xla() and model.compiles_search
-    best = (model._compiled_search if compiled else model.search)(source, *search)
+    best = (model.compiled_search if compiled else model.search)(source, *search)
     outputs = {"translation": model.tokenizer.detokenize(best.ids), "score": best.scores}
     if not explain:
         return outputs
 
     chosen, so_far = for_replay(best.ids)
     _, found = traced_weights(model, (source, so_far))
-    layers = widen(tf.stack(model._maps(found).alignment))
+    layers = widen(tf.stack(model.attention_maps(found).alignment))
     return {
         **outputs,
         "tokens": _pieces(model, source),

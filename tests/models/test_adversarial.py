@@ -21,9 +21,9 @@ class Linear(WholeTextClassifier):
         self.built = True
 
     def call(self, ids, training=None):
-        return self._from_embedded(ids, self._embed(ids, training), training)
+        return self.from_embedded(ids, self.embed(ids, training), training)
 
-    def _from_embedded(self, ids, embedded, training):
+    def from_embedded(self, ids, embedded, training):
         return self._decide(self.pooling(embedded)[:, 0], training)
 
 

@@ -135,8 +135,8 @@ def test_wrong_input_is_refused(tokenizer, misuse, message):
 def test_a_shape_that_keeps_coming_is_compiled_and_answers_alike(tokenizer, monkeypatch):
     model = make("transformer", tokenizer)
     model.decoder.norm.gamma.assign(np.resize([1.0, -1.0], 32))  # Or it repeats one token.
-    compiled = mock.Mock(wraps=model._compiled_search)
-    monkeypatch.setattr(TransformerTranslator, "_compiled_search", compiled)
+    compiled = mock.Mock(wraps=model.compiled_search)
+    monkeypatch.setattr(TransformerTranslator, "compiled_search", compiled)
     texts = ["one two three", "", "four"]
     answers = [model.translate(texts) for _ in range(8)]
     assert not compiled.called

@@ -30,13 +30,13 @@ class SmallClassifier(WholeTextClassifier):
         self.built = True
 
     def call(self, ids, training=None):
-        return self._from_embedded(ids, self._embed(ids, training), training)
+        return self.from_embedded(ids, self.embed(ids, training), training)
 
-    def _from_embedded(self, ids, embedded, training):
+    def from_embedded(self, ids, embedded, training):
         hops = self.pooling(embedded, mask=real_tokens(ids))
         return self._decide(keras.ops.sum(hops, axis=1), training)
 
-    def _encode(self, texts):
+    def encode(self, texts):
         ids = self.tokenizer.tokenize(as_tensor(texts))
         return ids, ids.row_lengths().numpy()
 
