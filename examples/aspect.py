@@ -49,10 +49,11 @@ def main() -> None:
 
     texts, aspects, labels = columns(corpus.test)
     predictions = model.classify(texts, aspects)
-    report.write_predictions(args.out / "predictions.txt", predictions)
-    explained = model.explain(report.samples(texts), report.samples(aspects))
-    explained.save_html(args.out / "attention.html")
-    export(model, args.out / "serving")  # The next numbered version for TF Serving.
+    with flags.saving(parser, args):
+        report.write_predictions(args.out / "predictions.txt", predictions)
+        explained = model.explain(report.samples(texts), report.samples(aspects))
+        explained.save_html(args.out / "attention.html")
+        export(model, args.out / "serving")  # The next numbered version for TF Serving.
     report.show_samples(corpus.test.inputs, predictions, labels)
 
     sentence, both = "The food was delicious but the service was terrible.", ["food", "service"]

@@ -24,7 +24,8 @@ from keras_attn import (
     attention_weights,
     explain_images,
 )
-from keras_attn.cli import flags
+from keras_attn.cli import flags, report
+from keras_attn.cli.runs import save_model
 
 DIGITS, SIDE = 4, 8  # Each 8 x 8 digit lies somewhere in a band of its own.
 HEIGHT, BAND, CELL = 16, 12, 4
@@ -100,13 +101,15 @@ def main() -> None:
         validation_data=(valid, valid_digits),
         callbacks=[KeepBest()],
     )
-    model.save(args.out / "model.keras")
+    with flags.saving(parser, args):
+        save_model(model, args.out / "model.keras")
 
     read = model.predict(test, verbose=0).argmax(-1)
     weights = attention_weights(model, test)["decoder"].reshape(touched.shape)
     looks = explain_images(1 - test[0][:5], weights[:5], grid=GRID, tokens=read[:5])  # Dark ink.
-    looks.save_html(args.out / "attention.html")
-    looks.plot().savefig(args.out / "attention.png")
+    with flags.saving(parser, args):
+        looks.save_html(args.out / "attention.html")
+        report.write_plot(args.out / "attention.png", looks.plot())
     print(f"Where it looked is drawn in {args.out / 'attention.png'}")
     print(f"weight on the digit being read {(weights * touched).sum((2, 3)).mean():.3f}")
     print(f"accuracy {(read == test_digits).mean():.3f}")

@@ -54,9 +54,10 @@ def main() -> None:
 
     texts, labels = corpus.test
     predictions = model.classify(texts)
-    report.write_predictions(args.out / "predictions.txt", predictions)
-    model.explain(report.samples(texts)).save_html(args.out / "attention.html")
-    export(model, args.out / "serving")  # The next numbered version for TF Serving.
+    with flags.saving(parser, args):
+        report.write_predictions(args.out / "predictions.txt", predictions)
+        model.explain(report.samples(texts)).save_html(args.out / "attention.html")
+        export(model, args.out / "serving")  # The next numbered version for TF Serving.
     report.show_samples(texts, predictions, labels)
     if any(labels):
         print(f"accuracy {report.accuracy(predictions, labels):.3f}")

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import keras
 import numpy as np
 import safetensors.numpy
-import tokenizers
 from keras import ops
 
 from keras_attn import TransformerBlock, assign_weights, attention_weights, explain_heads
+from keras_attn.cli import flags
+from keras_attn.data.hugging_face import model_folder, read_tokenizer
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 # The variants of the architecture that this script builds.
@@ -106,11 +106,9 @@ class GPT2(keras.Model):
             ids, index = [token], index + len(ids)
 
 
-def load(name: str) -> tuple[GPT2, tokenizers.Tokenizer]:
+def load(name: str) -> tuple[GPT2, Any]:
     """`name` is a folder that holds FILES, or a model on Hugging Face."""
-    folder = Path(name)
-    if not folder.is_dir():
-        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=FILES))
+    folder = model_folder(name, FILES)
     if missing := [file for file in FILES if not (folder / file).is_file()]:
         raise ValueError(f"it has no {' and no '.join(missing)}")
     config = json.loads((folder / "config.json").read_text("utf-8"))
@@ -128,7 +126,7 @@ def load(name: str) -> tuple[GPT2, tokenizers.Tokenizer]:
         for ours, theirs in BLOCK_NAMES.items()
     }
     assign_weights(model, {ours: stored[theirs] for ours, theirs in names.items()})
-    return model, tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return model, read_tokenizer(folder / "tokenizer.json")
 
 
 def main() -> None:
@@ -145,11 +143,11 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.tokens, args.temperature, args.seed) < 0:
         parser.error("--tokens, --temperature and --seed must be at least 0")
+    flags.make_out_folder(parser, args)
     try:
-        args.out.mkdir(parents=True, exist_ok=True)
         model, tokenizer = load(args.model)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
-        parser.error(f"cannot run {args.model}: {error}")
+        flags.fail(parser, f"cannot run {args.model}: {error}")
     ids = tokenizer.encode(args.prompt).ids or [model.end]  # GPT-2's end token also starts a text.
     if len(ids) + args.tokens > model.max_length:
         parser.error(
@@ -165,7 +163,8 @@ def main() -> None:
     weights = attention_weights(model, np.array([ids]))
     tokens = [tokenizer.decode([number], skip_special_tokens=False) for number in ids]
     page = args.out / "attention.html"
-    explain_heads([tokens], weights, titles=[text]).save_html(page)
+    with flags.saving(parser, args):
+        explain_heads([tokens], weights, titles=[text]).save_html(page)
     print(f"Every layer and head is in {page}\n\n{text}")
 
 

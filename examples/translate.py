@@ -97,9 +97,10 @@ def main() -> None:
     sources, references = corpus.test
     search = PAPER.search if args.preset else {"beam_size": 4, "length_penalty": 0.6}
     translations = model.translate(sources, **search)
-    report.write_predictions(args.out / "predictions.txt", translations)
-    model.explain(report.samples(sources), **search).save_html(args.out / "attention.html")
-    export(model, args.out / "serving", **search)  # The next numbered version for TF Serving.
+    with flags.saving(parser, args):
+        report.write_predictions(args.out / "predictions.txt", translations)
+        model.explain(report.samples(sources), **search).save_html(args.out / "attention.html")
+        export(model, args.out / "serving", **search)  # The next version for TF Serving.
     report.show_samples(sources, translations, references)
     if any(references):
         print(f"exactly right {report.accuracy(translations, references):.3f}")

@@ -89,6 +89,23 @@ def plain_messages(parser: argparse.ArgumentParser) -> Iterator[None]:
         fail(parser, str(error))
 
 
+@contextmanager
+def saving(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Iterator[None]:
+    """Around code that writes under `--out`: on a full disk, exit with the cure."""
+    try:
+        yield
+    except BrokenPipeError:  # Of the progress bar, and not of the disk.
+        raise
+    except OSError as error:
+        again = "with --resume" if "resume" in args else "again"
+        fail(
+            parser,
+            f"cannot write in {args.out} ({error.strerror or error}). What was saved before is "
+            f"whole. If the disk is full, make room there and in {tempfile.gettempdir()}, and run "
+            f"the command {again}. Give another --out if that folder cannot be used.",
+        )
+
+
 def fail(parser: argparse.ArgumentParser, problem: str) -> NoReturn:
     """`parser.error` without the usage, for what is wrong with files rather than with flags."""
     parser.exit(2, f"{parser.prog}: error: {problem}\n")
@@ -101,11 +118,10 @@ def data_flags(task: str) -> list[str]:
 
 def make_out_folder(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     """Make `--out`, or exit: now, rather than after training, if results cannot be saved there."""
-    try:
+    with saving(parser, args):
         args.out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=args.out).close()
-    except OSError as error:
-        fail(parser, f"cannot write in {args.out} ({error.strerror}). Give another --out.")
+        with tempfile.TemporaryFile(dir=args.out) as file:
+            file.write(b"A full disk still takes an empty file.")
 
 
 def _epochs(text: str) -> int:

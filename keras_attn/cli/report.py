@@ -23,6 +23,12 @@ def write_predictions(path: str | os.PathLike[str], predictions: Sequence[str]) 
             file.write(f"{_LINE_BREAK.sub(' ', prediction)}\n".encode(errors="replace"))
 
 
+def write_plot(path: Path, figure: Any) -> None:
+    """Write a matplotlib figure as a PNG file, whole or not at all."""
+    with replacing(path) as file:
+        figure.savefig(file, format="png")
+
+
 def accuracy(predictions: Sequence[str], labels: Sequence[str]) -> float | None:
     """Return the share of labelled records predicted right, or None if none has a label."""
     pairs = _answered(predictions, labels)

@@ -13,7 +13,7 @@ from typing import Any
 import keras
 
 from keras_attn.atomic_files import replacing
-from keras_attn.cli.flags import data_flags, fail
+from keras_attn.cli.flags import data_flags, fail, saving
 from keras_attn.data.splits import Corpus
 from keras_attn.training import checkpoints, workers
 
@@ -33,23 +33,19 @@ class Run:
     def __init__(
         self, parser: argparse.ArgumentParser, args: argparse.Namespace, corpus: Corpus
     ) -> None:
-        self._parser = parser
+        self._parser, self._args = parser, args
         self._out: Path = args.out
-        self._asked_epochs: int | None = args.epochs
         self._strategy = workers.choose_strategy()
         self.is_chief = workers.is_chief(self._strategy)
         self.checkpoint = self._out / "checkpoint" / "last.keras"
 
         settings = _settings(args, corpus)
         if differing := workers.disagreements(self._strategy, settings):
-            fail(
-                self._parser,
-                f"the workers differ in {', '.join(differing)}. Give them all the same.",
-            )
+            fail(parser, f"the workers differ in {', '.join(differing)}. Give them all the same.")
         try:
             problem = self._prepare_folder(settings, args.resume) if self.is_chief else ""
         except OSError as error:
-            problem = f"cannot use {error.filename} ({error.strerror}). Give another --out."
+            problem = f"cannot use {self._out} ({error}). Give another --out, or make room there."
         if problem := workers.from_chief(self._strategy, problem.encode(errors="replace")).decode():
             fail(self._parser, problem)
         if (replicas := self._strategy.num_replicas_in_sync) > 1:
@@ -60,7 +56,7 @@ class Run:
     def scope(self) -> Iterator[None]:
         """Make, compile and fit the model in here, so that it lives on all the devices."""
         try:
-            with self._strategy.scope():
+            with saving(self._parser, self._args), self._strategy.scope():
                 yield
         except checkpoints.CannotResume as error:
             fail(self._parser, str(error))
@@ -78,12 +74,12 @@ class Run:
     @property
     def epochs(self) -> int | None:
         """`--epochs`, or else those that the resumed run planned. Read it inside `scope`."""
-        return self._asked_epochs or (self._saved.progress["epochs"] if self._saved else None)
+        return self._args.epochs or (self._saved.progress["epochs"] if self._saved else None)
 
     def save(self, model: Any) -> Any:
         """Write `model.keras`, and return the model for use on one device. All workers call it."""
         path = self._out / "model.keras"
-        with checkpoints.staged(model) as file:
+        with saving(self._parser, self._args), checkpoints.staged(model) as file:
             if not self.is_chief:
                 return model
             checkpoints.install(file, path, make_room=lambda: self._set_aside("model", _RESULTS))
@@ -129,6 +125,12 @@ class Run:
         folder = next(folder for folder in folders if not folder.exists())
         folder.mkdir(parents=True)
         return folder
+
+
+def save_model(model: keras.Model, path: Path) -> None:
+    """As `model.save`, but a failure leaves the file that was at `path`."""
+    with checkpoints.staged(model) as file:
+        checkpoints.install(file, path)
 
 
 def _settings(args: argparse.Namespace, corpus: Corpus) -> dict[str, Any]:

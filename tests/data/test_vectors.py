@@ -1,5 +1,7 @@
 import gzip
+import http.client
 import json
+import shutil
 import sys
 
 import huggingface_hub
@@ -10,7 +12,7 @@ import tokenizers
 from safetensors.numpy import save_file
 
 from keras_attn.data.vectors import vocabulary as vectors
-from keras_attn.data.vectors.hub import read_embedding
+from keras_attn.data.vectors.model_embeddings import read_embedding
 from keras_attn.data.vectors.vector_files import read_vector_file
 from keras_attn.data.vectors.vocabulary import pretrained_vocabulary
 from keras_attn.text.tokenizer import RESERVED, text_pieces
@@ -163,16 +165,32 @@ def test_a_name_is_downloaded_and_only_the_shard_with_the_embedding(bert, monkey
     shards = {"head": "1.safetensors", "bert.embeddings.word_embeddings.weight": "2.safetensors"}
     (bert / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
 
-    def download(model, name):
-        if model != "maker/bert-1.5" or not (bert / name).exists():
-            raise OSError("404")
-        return bert / name
+    (cache := bert / "cache").mkdir()
+    (bert / "1.safetensors").touch()
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    def download(model, allow_patterns):
+        if model != "maker/bert-1.5":
+            raise OSError("404")
+        for name in allow_patterns:
+            if (bert / name).exists():
+                shutil.copy(bert / name, cache)
+        return str(cache)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     vocabulary = pretrained_vocabulary(["playing playing"], "maker/bert-1.5")
     assert spelled(vocabulary, "Playing.") == [" play", "ing", " ."]
-    with pytest.raises(OSError, match=r"maker/typo: .* Check the name and the network"):
+    assert not (cache / "1.safetensors").exists()
+    with pytest.raises(OSError, match=r"maker/typo: .* Check the name, the network"):
         pretrained_vocabulary(["play"], "maker/typo")
+
+
+def test_a_download_that_is_cut_off_names_the_cure(monkeypatch):
+    def cut_off(*_, **__):
+        raise http.client.IncompleteRead(b"half", 4)  # Like httpx's errors, it is no OSError.
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", cut_off)
+    with pytest.raises(OSError, match=r"download .* failed .*4 bytes read.* try again"):
+        read_embedding("maker/bert")
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors"])

@@ -9,7 +9,7 @@ import pytest
 from small_models import LABELS, TEXTS, SmallClassifier
 
 from keras_attn.cli import flags
-from keras_attn.cli.runs import Run
+from keras_attn.cli.runs import Run, save_model
 from keras_attn.training import checkpoints
 from keras_attn.training.cluster import read_place
 
@@ -139,15 +139,19 @@ def test_a_resumed_run_has_the_model_and_the_epochs_that_it_began_with():
     assert start().saved_model() is None
 
 
-def test_a_full_disk_leaves_the_earlier_model_in_its_place(monkeypatch):
+def test_a_full_disk_leaves_the_earlier_model_in_its_place(monkeypatch, capsys):
     def fill_the_disk(source, target):
         target.write(source.read(100))
         raise OSError("No space left on device")
 
     before = finish(start(), 0.1)
     monkeypatch.setattr(checkpoints, "shutil", SimpleNamespace(copyfileobj=fill_the_disk))
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(SystemExit, match="2"):
         start("--resume").save(SmallClassifier())
+    assert "cannot write in out (No space" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"), start("--resume").scope():
+        save_model(SmallClassifier(), Path("out/checkpoint/last.keras"))
+    assert "run the command with --resume" in capsys.readouterr().err
     assert contents("out") == before
 
 

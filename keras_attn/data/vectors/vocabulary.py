@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_attn.data.vectors.hub import read_embedding
+from keras_attn.data.vectors.model_embeddings import read_embedding
 from keras_attn.data.vectors.vector_files import read_vector_file
 from keras_attn.text.tokenizer import RESERVED, UNSPACED, Tokenizer, text_pieces, training_lines
 

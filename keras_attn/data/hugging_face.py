@@ -1,0 +1,36 @@
+"""The files of a Hugging Face model, with any version of its libraries."""
+
+from pathlib import Path
+from typing import Any
+
+
+def model_folder(model: str | Path, files: list[str]) -> Path:
+    """Return `model` if it is a folder, or else download those of `files` that it has."""
+    if Path(model).is_dir():
+        return Path(model)
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(str(model), allow_patterns=files))
+    except Exception as error:  # Each HTTP library that it has used raises errors of its own.
+        raise OSError(
+            f"{model}: there is no such file or folder, and the download from Hugging Face failed "
+            f"({' '.join(str(error).split())}). Check the name, the network and the free space on "
+            "disk, then try again. Files that arrived whole are kept."
+        ) from error
+
+
+def read_tokenizer(path: Path) -> Any:
+    """Return the tokenizer in a `tokenizer.json`, ready to encode and decode."""
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer: Any = Tokenizer.from_file(str(path))
+        # From version 1, only a compiled tokenizer has those methods.
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    except Exception as error:  # The library raises nothing narrower.
+        raise damaged(path, error) from None
+
+
+def damaged(path: Path, error: Exception) -> ValueError:
+    return ValueError(f"{path}: this file is damaged ({error}). Delete it and download it again.")
