@@ -30,18 +30,13 @@ class AspectClassifier(Classifier):
     1 at the aspect's tokens.
 
     Args:
-        tokenizer: From `Tokenizer.train`.
-        labels: The names of the classes, in the order of the probabilities.
-        width: That of the embedding.
         units: The width of each direction of the LSTM, and of an episode.
         episodes: The number of rounds of attention.
-        dropout: The rate on the embedding and on the last episode.
-        token_dropout: The share of whole tokens blanked in training.
         max_length: Texts are cut to this many tokens around the aspect, with a warning.
-        adversarial, subwords: As in every `Classifier`.
+        tokenizer, labels, width, dropout, token_dropout, adversarial, subwords: As in every
+            `Classifier`.
     """
 
-    config_keys = (*Classifier.config_keys, "episodes")
     takes_aspects = True
     input_ranks = (2, 2)
     peak_rate = 3e-3
@@ -62,14 +57,7 @@ class AspectClassifier(Classifier):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            tokenizer,
-            labels,
-            width=width,
-            units=units,
-            dropout=dropout,
-            token_dropout=token_dropout,
-            max_length=max_length,
-            **kwargs,
+            tokenizer, labels, width, units, dropout, token_dropout, max_length, **kwargs
         )
         self.episodes = checks.size("episodes", episodes)
         self.encoder = self._sublayer(BidirectionalEncoder, "encoder", units)
@@ -95,27 +83,24 @@ class AspectClassifier(Classifier):
         whole = ["".join(parts) for parts in _split(texts, aspects)]
         return cls._for_texts(whole, labels, vectors, **options)
 
-    def build(self, input_shape: Any = None) -> None:
-        if self.built:
-            return
+    def _build_encoder(self) -> int:
         self.encoder.build((None, None, self.width))
         self.memory.build((None, self.width), (None, None, 2 * self.units + 1))
-        self._build_ends(self.units)
+        return self.units
 
     def call(self, inputs: tuple[Tensor, Tensor], training: bool | None = None) -> Tensor:
         return self.from_embedded(inputs, self.embed(inputs[0], training), training)
 
-    def from_embedded(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
+    def features(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
         ids, in_aspect = inputs
         mask, in_aspect = real_tokens(ids), ops.cast(in_aspect, "bool")
         encoded = self.encoder(embedded, mask=mask, training=training)
-        episode = self.memory(
+        return self.memory(
             masked_mean(embedded, in_aspect),
             weigh_by_location(encoded, mask, in_aspect),
             value_mask=mask,
             training=training,
         )
-        return self._decide(episode, training)
 
     def dataset(
         self,
@@ -135,7 +120,7 @@ class AspectClassifier(Classifier):
 
     def classify(self, texts: Any, aspects: Any) -> list[str]:
         """The likeliest label of each text, as it speaks of its aspect."""
-        return self._names(self.probabilities(texts, aspects))
+        return self.task.answers(self.probabilities(texts, aspects))
 
     def explain(self, texts: Any, aspects: Any) -> Any:
         """Each text's label, words and weights in each episode, to show, save or plot."""
@@ -145,9 +130,6 @@ class AspectClassifier(Classifier):
 
     def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
         return ClassifierMaps(found["memory"], "episode")
-
-    def ids_and_aspect(self, inputs: Any) -> tuple[Any, Any]:
-        return inputs
 
     def tokenize(self, parts: Tensor) -> tuple[Any, Tensor]:
         """From three strings for each row: before the aspect, the aspect, and after it."""

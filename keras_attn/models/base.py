@@ -14,13 +14,20 @@ import numpy as np
 from keras import ops
 
 from keras_attn.layers.core import checks
+from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.batches import count_batches, is_by_length, sorted_batches
 from keras_attn.text.tokenizer import PAD, Tokenizer
 from keras_attn.training import replicas
 from keras_attn.training.checkpoints import with_checkpoint
-from keras_attn.training.schedules import WarmupDecay
+from keras_attn.training.schedules import WarmupDecay, check_rate_can_be_set
+
+_KEPT_GRAPHS = 6  # A search takes about 13 MB.
+
+
+class NoEffect(UserWarning):
+    """An option was given that the rest of the model's options leave unused."""
 
 
 class TextModel(keras.Model):
@@ -30,7 +37,8 @@ class TextModel(keras.Model):
     never meets them. A model is built when it is made.
 
     Attributes:
-        config_keys: The constructor's arguments, each kept in an attribute of its name.
+        config_keys: The constructor's arguments, each kept in an attribute of its name. Those of
+            this library's models are read from their signatures.
         peak_rate: The default learning rate at the end of the warm-up.
         weight_decay: That of the default optimizer.
         open_warmup_steps: The default warm-up when the length of training is unknown.
@@ -51,6 +59,12 @@ class TextModel(keras.Model):
     test_function: Callable | None
     _in_loop = False
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith("keras_attn."):
+            own = inspect.getfullargspec(cls.__init__)
+            cls.config_keys = (*dict.fromkeys([*cls.config_keys, *own.args[2:], *own.kwonlyargs]),)
+
     def __init__(self, tokenizer: Tokenizer, max_length: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if not isinstance(tokenizer, Tokenizer):
@@ -69,6 +83,7 @@ class TextModel(keras.Model):
         loss: Any = None,
         *,
         metrics: Any = None,
+        weighted_metrics: Any = None,
         total_steps: int | None = None,
         jit_compile: bool | str = False,
         **kwargs: Any,
@@ -88,10 +103,14 @@ class TextModel(keras.Model):
                 "`total_steps` shapes the default optimizer's schedule, so it cannot go with an "
                 "`optimizer`. Give yours a `keras_attn.WarmupDecay` as its learning rate."
             )
+        metrics, weighted_metrics = keras.tree.map_structure(
+            self._adapt_metric, (metrics, weighted_metrics)
+        )
         super().compile(
             optimizer=optimizer,
             loss=self._default_loss() if loss is None else loss,
             metrics=self._default_metrics() if metrics is None else metrics,
+            weighted_metrics=weighted_metrics,
             jit_compile=jit_compile,
             **kwargs,
         )
@@ -107,6 +126,10 @@ class TextModel(keras.Model):
         """
         options = inspect.signature(super().fit).bind(*args, **kwargs).arguments
         check_ids(options.get("x"))
+        check_ids(options.get("validation_data"))
+        if self.compiled:
+            check_rate_can_be_set(self.optimizer, options.get("callbacks"))
+        options["class_weight"] = self._class_weight(options.get("class_weight"))
         if count_batches(options.get("x")) is not None:
             options.setdefault("shuffle", False)  # Keras warns that it cannot shuffle a dataset.
         if self.compiled and self._replicated:
@@ -115,6 +138,18 @@ class TextModel(keras.Model):
             options = with_checkpoint(self, Path(checkpoint).expanduser(), options)
         with self._whole_batches():
             return super().fit(**options)
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        weights = (sample_weight, self._class_weight(class_weight))
+        return super().train_on_batch(x, y, *weights, *args, **kwargs)
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         check_ids(x)
@@ -186,7 +221,9 @@ class TextModel(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "TextModel":
         tokenizer = keras.saving.deserialize_keras_object(config["tokenizer"])
-        return cls(**{**config, "tokenizer": tokenizer})
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", NoEffect)  # A config holds every option.
+            return cls(**{**config, "tokenizer": tokenizer})
 
     @property
     def _replicated(self) -> bool:
@@ -212,6 +249,14 @@ class TextModel(keras.Model):
 
     def _default_metrics(self) -> list[Any]:
         raise NotImplementedError
+
+    def _adapt_metric(self, metric: Any) -> Any:
+        """What stands for one of the user's metrics, given this model's targets."""
+        return metric
+
+    def _class_weight(self, class_weight: Any) -> dict[int, float] | None:
+        """The user's `class_weight`, as Keras takes it."""
+        return class_weight
 
     def _sublayer(self, kind: Callable, name: str, *args: Any, **options: Any) -> Any:
         """A named sublayer with this model's precision."""
@@ -259,21 +304,31 @@ class TextModel(keras.Model):
         """`method(inputs, *options)`, traced once for inputs of any size."""
         import tensorflow as tf
 
-        key = (method.__name__, xla, self.max_length, *options)
-        if key not in self._graphs:
-            specs = tf.nest.map_structure(
-                lambda x: tf.TensorSpec([None] * x.shape.rank, x.dtype), inputs
-            )
-            graph = tf.function(
-                lambda x: method(x, *options), autograph=False, jit_compile=xla or None
-            )
-            self._graphs[key] = graph.get_concrete_function(specs)
-        return self._graphs[key](inputs)
+        specs = tf.nest.map_structure(
+            lambda x: tf.TensorSpec([None] * x.shape.rank, x.dtype), inputs
+        )
+        # Quantizing, LoRA and a new precision change what a graph would compute.
+        form = (len(self.weights), *(layer.dtype_policy.name for layer in all_layers(self)))
+        return self._graphs(method, specs, options, xla, self.max_length, form)(inputs)
 
     @functools.cached_property
-    def _graphs(self) -> dict[tuple, Callable]:
+    def _graphs(self) -> Callable:
         # Not a plain attribute, which TensorFlow would track and try to export.
-        return {}
+        return functools.lru_cache(_KEPT_GRAPHS)(_trace)
+
+
+def _trace(method: Callable, specs: Any, options: tuple, xla: bool, *rest_of_key: Any) -> Callable:
+    import tensorflow as tf
+
+    graph = tf.function(lambda x: method(x, *options), autograph=False, jit_compile=xla or None)
+    return graph.get_concrete_function(specs)
+
+
+def size_if_used(name: str, value: int | None, default: int, unused_with: str | None) -> int:
+    """An option's size, with a warning if it was given though another option leaves it unused."""
+    if value is not None and unused_with:
+        warnings.warn(f"`{name}` has no effect with {unused_with}. Leave it out.", NoEffect, 3)
+    return checks.size(name, default if value is None else value)
 
 
 def _wrong_backend() -> str | None:

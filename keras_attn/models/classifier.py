@@ -1,6 +1,7 @@
-"""What the classifiers share: label names, an embedding in and a softmax out."""
+"""What the classifiers share: an embedding before the encoder, and a head after it."""
 
 import functools
+import warnings
 from typing import Any, ClassVar, Self
 
 import keras
@@ -13,6 +14,7 @@ from keras_attn.explain.protocol import ClassifierMaps
 from keras_attn.layers.core import checks
 from keras_attn.models.adversarial import adversarial_step
 from keras_attn.models.base import (
+    NoEffect,
     TextModel,
     check_backend,
     check_ids,
@@ -20,11 +22,12 @@ from keras_attn.models.base import (
     check_paired,
 )
 from keras_attn.models.embeddings import PretrainedEmbedding, SubwordEmbedding
+from keras_attn.models.heads import OneLabel
 from keras_attn.ops.tensors import Tensor, wide_dtype
 from keras_attn.text.batches import length_batches
 from keras_attn.text.inputs import as_labels, as_strings
 from keras_attn.text.tokenizer import Tokenizer
-from keras_attn.training.losses import ClassCrossentropy
+from keras_attn.training.metrics import for_class_numbers
 
 _BATCH_TOKENS = 32_000  # Bounds the memory of a batch of long texts.
 _FEWEST_BATCHES = 80
@@ -32,9 +35,16 @@ _WHOLE_WORDS = 8.0  # The `merge_factor` where long pieces share what short ones
 
 
 class Classifier(TextModel):
-    """`call` gives `(batch, labels)` probabilities. A subclass supplies what lies between.
+    """`call` gives `(batch, labels)` probabilities. It is an embedding, an encoder and a head.
+
+    A subclass is the encoder: it supplies `features`, `attention_maps` and `_build_encoder`.
 
     Args:
+        tokenizer: From `Tokenizer.train`.
+        labels: The names of the classes, in the order of the probabilities.
+        width: That of the embedding.
+        dropout: The rate on the embedding and on the text's vector.
+        token_dropout: The share of whole tokens blanked in training.
         adversarial: Also train on each text's embeddings moved this share of their length towards
             a higher loss. It doubles the cost of a step, and does not go through `call`.
         subwords: Add to a piece's embedding those of the shorter pieces inside it. With
@@ -48,17 +58,6 @@ class Classifier(TextModel):
         merge_factor: What `for_corpus` passes to `Tokenizer.train`.
     """
 
-    config_keys = (
-        *TextModel.config_keys,
-        "labels",
-        "width",
-        "units",
-        "dropout",
-        "token_dropout",
-        "adversarial",
-        "subwords",
-        "pretrained_sizes",
-    )
     takes_aspects = False
     open_warmup_steps = 1
     peak_rate = 5e-3
@@ -67,24 +66,25 @@ class Classifier(TextModel):
     largest_batch: ClassVar[int] = 32
     embedding_stddev: ClassVar[float] = 0.03
     merge_factor: ClassVar[float] = 2.0
+    _in_summary = False
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         labels: Any,
-        *,
         width: int,
         units: int,
         dropout: float,
         token_dropout: float,
         max_length: int,
+        *,
         adversarial: float = 0.0,
         subwords: bool = False,
         pretrained_sizes: tuple[int, int] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(tokenizer, max_length, **kwargs)
-        self.labels = _label_names(labels)
+        self.labels = as_labels(labels)
         self.width = checks.size("width", width)
         self.units = checks.size("units", units)
         self.dropout = checks.rate("dropout", dropout)
@@ -92,19 +92,63 @@ class Classifier(TextModel):
         self.adversarial = checks.non_negative("adversarial", adversarial)
         self.subwords = checks.flag("subwords", subwords)
         self.pretrained_sizes = pretrained_sizes and tuple(pretrained_sizes)
-        if self.adversarial:  # It bears a higher rate, and needs fewer of its dearer steps.
+        if self.adversarial:  # Its steps cost twice as much, but allow a higher rate.
             self.peak_rate *= 2
             self.useful_steps = self.useful_steps * 3 // 5
 
-        layers = keras.layers
+        noise = functools.partial(self._sublayer, keras.layers.Dropout)
         self.embedding = self._make_embedding()
-        self.token_noise = self._sublayer(
-            layers.Dropout, "token_noise", token_dropout, noise_shape=(None, None, 1)
-        )
-        self.feature_noise = self._sublayer(layers.Dropout, "feature_noise", dropout)
-        self.head = layers.Dense(
-            len(self.labels), "softmax", dtype=wide_dtype(self.compute_dtype), name="head"
-        )
+        self.token_noise = noise("token_noise", token_dropout, noise_shape=(None, None, 1))
+        self.feature_noise = noise("feature_noise", dropout)
+        self.head = self.task.layer(dtype=wide_dtype(self.compute_dtype), name="head")
+
+    @property
+    def task(self) -> OneLabel:
+        """The head's layer, targets, loss and answers."""
+        return OneLabel(self.labels)
+
+    def build(self, input_shape: Any = None) -> None:
+        if not self.built:
+            features = self._build_encoder()
+            self.embedding.build((None, None))
+            self.head.build((None, features))
+
+    def embed(self, ids: Tensor, training: bool | None) -> Tensor:
+        """The first half of `call`. Adversarial training and `faithfulness` step in after it."""
+        check_ids(ids)
+        vectors = self.embedding(ids)
+        if training and self.token_dropout:
+            vectors = self._blank_tokens(vectors)
+        return self.feature_noise(vectors, training=training)
+
+    def from_embedded(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
+        """The second half of `call`."""
+        features = self.features(inputs, embedded, training)
+        return self.head(self.feature_noise(features, training=training))
+
+    def features(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
+        """The encoder: one vector for each text."""
+        raise NotImplementedError
+
+    def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
+        """Sort what `attention_weights` finds in this model."""
+        raise NotImplementedError
+
+    def ids_and_aspect(self, inputs: Any) -> tuple[Any, Any]:
+        """The ids among the inputs of `call`, and what is 1 at an aspect's tokens."""
+        return inputs if self.takes_aspects else (inputs, ops.zeros_like(inputs))
+
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        self._in_summary = True
+        try:
+            super().summary(*args, **kwargs)
+        finally:
+            self._in_summary = False
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        # The head runs last, but saved weights have it before the encoder.
+        return sorted(super().layers, key=lambda layer: self._in_summary and layer is self.head)
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
         return adversarial_step(self, data) if self.adversarial else super().train_step(data)
@@ -114,6 +158,8 @@ class Classifier(TextModel):
         cls, texts: Any, labels: Any, vectors: VectorSource | None, **options: Any
     ) -> Self:
         texts, names = as_strings(texts), sorted(set(as_labels(labels)))
+        if vectors is not None and options.get("subwords"):
+            warnings.warn("`subwords` has no effect with `vectors`. Leave it out.", NoEffect, 3)
         options = {**cls._corpus_options(texts, options), **options}
         if vectors is None:
             factor = _WHOLE_WORDS if options.get("subwords") else cls.merge_factor
@@ -138,51 +184,23 @@ class Classifier(TextModel):
             return self._sublayer(SubwordEmbedding, "embedding", self.tokenizer, self.width, start)
         return self._sublayer(keras.layers.Embedding, "embedding", *sizes, start)
 
-    def embed(self, ids: Tensor, training: bool | None) -> Tensor:
-        check_ids(ids)
-        vectors = self.embedding(ids)
-        if training and self.token_dropout:
-            vectors = self._blank_tokens(vectors)
-        return self.feature_noise(vectors, training=training)
+    def _build_encoder(self) -> int:
+        """Build the encoder's layers, and return the width of `features`."""
+        raise NotImplementedError
 
     def _blank_tokens(self, vectors: Tensor) -> Tensor:
         return self.token_noise(vectors, training=True)
 
-    def from_embedded(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
-        """`call` after the embedding, which is where `faithfulness` takes its gradient."""
-        raise NotImplementedError
-
-    def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
-        """Sort what `attention_weights` finds in this model."""
-        raise NotImplementedError
-
-    def ids_and_aspect(self, inputs: Any) -> tuple[Any, Any]:
-        """The ids among the inputs of `call`, and what is 1 at an aspect's tokens."""
-        return inputs, ops.zeros_like(inputs)
-
-    def _decide(self, features: Tensor, training: bool | None) -> Tensor:
-        return self.head(self.feature_noise(features, training=training))
-
-    def _build_ends(self, features: int) -> None:
-        self.embedding.build((None, None))
-        self.head.build((None, features))
-
     def _batches(
         self, inputs: Any, lengths: np.ndarray, labels: Any, batch_size: int | None, shuffle: bool
     ) -> Any:
-        names = as_labels(labels)
-        check_paired(texts=lengths, labels=names)
+        targets = self.task.targets(labels)
+        check_paired(texts=lengths, labels=targets)
         check_not_empty("texts", lengths)
-        numbers = {name: number for number, name in enumerate(self.labels)}
-        if unknown := sorted(set(names) - numbers.keys()):
-            raise ValueError(
-                f"`labels` holds {len(unknown)} that the model lacks, such as {unknown[:3]}. Make "
-                "the model with every label, or leave those rows out."
-            )
         if batch_size is None:
-            batch_size = int(np.clip(len(names) // _FEWEST_BATCHES, 16, self.largest_batch))
+            batch_size = int(np.clip(len(targets) // _FEWEST_BATCHES, 16, self.largest_batch))
         return length_batches(
-            (inputs, np.array([numbers[name] for name in names], "int32")),
+            (inputs, targets),
             lengths,
             max_rows=checks.size("batch_size", batch_size),
             max_tokens=_BATCH_TOKENS,
@@ -200,14 +218,17 @@ class Classifier(TextModel):
         explain_batch = functools.partial(classification.explain_batch, self)
         return text_models.explain(explain_batch, texts, inputs, lengths)
 
-    def _names(self, probabilities: np.ndarray) -> list[str]:
-        return [self.labels[number] for number in probabilities.argmax(axis=1)]
-
     def _default_loss(self) -> Any:
-        return ClassCrossentropy(label_smoothing=0.1)
+        return self.task.loss()
 
     def _default_metrics(self) -> list[Any]:
-        return [keras.metrics.SparseCategoricalAccuracy("accuracy")]
+        return self.task.metrics()
+
+    def _adapt_metric(self, metric: Any) -> Any:
+        return for_class_numbers(metric)
+
+    def _class_weight(self, class_weight: Any) -> dict[int, float] | None:
+        return None if class_weight is None else self.task.weight_by_position(class_weight)
 
 
 class WholeTextClassifier(Classifier):
@@ -226,6 +247,9 @@ class WholeTextClassifier(Classifier):
         """
         return cls._for_texts(texts, labels, vectors, **options)
 
+    def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
+        return self.from_embedded(ids, self.embed(ids, training), training)
+
     def dataset(
         self, texts: Any, labels: Any, *, batch_size: int | None = None, shuffle: bool = True
     ) -> Any:
@@ -238,7 +262,7 @@ class WholeTextClassifier(Classifier):
 
     def classify(self, texts: Any) -> list[str]:
         """The likeliest label of each text."""
-        return self._names(self.probabilities(texts))
+        return self.task.answers(self.probabilities(texts))
 
     def explain(self, texts: Any) -> Any:
         """Each text's label, words and attention weights, to show, save as a page, or plot."""
@@ -248,13 +272,3 @@ class WholeTextClassifier(Classifier):
     def encode(self, texts: Any) -> tuple[Any, np.ndarray]:
         """Ragged ids for `call`, and what each row costs in tokens."""
         raise NotImplementedError
-
-
-def _label_names(labels: Any) -> list[str]:
-    names = as_labels(labels)
-    if len(names) < 2 or len(set(names)) < len(names):
-        raise ValueError(
-            "`labels` must name two or more classes, each once, as `sorted(set(labels))` does. "
-            f"Received: {len(names):,} names, {len(set(names)):,} of them different"
-        )
-    return names

@@ -26,24 +26,14 @@ class DocumentClassifier(WholeTextClassifier):
     `(batch, sentences, words)` ids.
 
     Args:
-        tokenizer: From `Tokenizer.train`.
-        labels: The names of the classes, in the order of the probabilities.
-        width: That of the embedding.
         units, encoder: As in `HierarchicalAttention`.
-        dropout: The rate on the embedding and on the document's vector.
         token_dropout: The share of tokens left out in training.
         sentence_dropout: The share of sentences left out in training, which also saves their time.
         sentence_length: A sentence of more tokens goes on as a new sentence.
         max_length: Documents are cut to this many sentences, with a warning.
-        adversarial, subwords: As in every `Classifier`.
+        tokenizer, labels, width, dropout, adversarial, subwords: As in every `Classifier`.
     """
 
-    config_keys = (
-        *WholeTextClassifier.config_keys,
-        "encoder",
-        "sentence_dropout",
-        "sentence_length",
-    )
     input_ranks = (3,)
     weight_decay = 0.5
     useful_steps = 1050
@@ -67,14 +57,7 @@ class DocumentClassifier(WholeTextClassifier):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            tokenizer,
-            labels,
-            width=width,
-            units=units,
-            dropout=dropout,
-            token_dropout=token_dropout,
-            max_length=max_length,
-            **kwargs,
+            tokenizer, labels, width, units, dropout, token_dropout, max_length, **kwargs
         )
         self.encoder = encoder
         self.sentence_length = checks.size("sentence_length", sentence_length)
@@ -83,24 +66,18 @@ class DocumentClassifier(WholeTextClassifier):
         self.hierarchy = self._sublayer(HierarchicalAttention, "hierarchy", units, encoder=encoder)
         self.build()
 
-    def build(self, input_shape: Any = None) -> None:
-        if self.built:
-            return
+    def _build_encoder(self) -> int:
         embedded = (None, None, None, self.width)
         self.hierarchy.build(embedded)
-        self._build_ends(self.hierarchy.compute_output_shape(embedded)[-1])
+        return self.hierarchy.compute_output_shape(embedded)[-1]
 
-    def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
-        return self.from_embedded(ids, self.embed(ids, training), training)
-
-    def from_embedded(self, ids: Tensor, embedded: Tensor, training: bool | None) -> Tensor:
+    def features(self, ids: Tensor, embedded: Tensor, training: bool | None) -> Tensor:
         mask = real_tokens(ids)
         if training and self.sentence_dropout:
             mask = ops.logical_and(mask, self._sample_sentences(ops.any(mask, axis=-1))[..., None])
         if training and self.token_dropout:
             mask = ops.logical_and(mask, self._sample_tokens(ids))
-        document = self.hierarchy(embedded, mask=mask, training=training)
-        return self._decide(document, training)
+        return self.hierarchy(embedded, mask=mask, training=training)
 
     def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
         words, sentences = found["hierarchy"]

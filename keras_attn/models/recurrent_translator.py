@@ -14,7 +14,7 @@ from keras_attn.layers.core.base import register
 from keras_attn.layers.decoder import AttentionDecoder
 from keras_attn.layers.local import LocalAttention
 from keras_attn.layers.luong import LuongAttention
-from keras_attn.models.base import real_tokens
+from keras_attn.models.base import real_tokens, size_if_used
 from keras_attn.models.translator import Translator
 from keras_attn.ops.masks import masked_mean
 from keras_attn.ops.tensors import Tensor
@@ -35,12 +35,11 @@ class RecurrentTranslator(Translator):
             "local": the same with predictive `LocalAttention`.
         width: That of the embedding.
         units: The width of the decoder's state, and of the encoder's two directions together.
-        window: The half-width of "local".
+        window: The half-width of "local", 10 by default.
         dropout: The rate on the embeddings, the memory and the decoder's output.
         max_length: Texts are cut to this many tokens, with a warning.
     """
 
-    config_keys = (*Translator.config_keys, "attention", "units", "window")
     peak_rate = 5e-3
     sizes: ClassVar = {
         "narrow": {"width": 64, "units": 96, "dropout": 0.05},
@@ -54,7 +53,7 @@ class RecurrentTranslator(Translator):
         attention: str = "bahdanau",
         width: int = 128,
         units: int = 192,
-        window: int = 10,
+        window: int | None = None,
         dropout: float = 0.1,
         max_length: int = 256,
         **kwargs: Any,
@@ -64,7 +63,8 @@ class RecurrentTranslator(Translator):
         self.units = checks.size("units", units)
         if units % 2:
             raise ValueError(f"`units` must be even, half for each direction. Received: {units=}")
-        self.window = checks.size("window", window)
+        unused = None if attention == "local" else f"{attention=}"
+        self.window = size_if_used("window", window, 10, unused)
         self.useful_steps = 1400 if width <= 64 else 2300
 
         layers, make = keras.layers, self._sublayer

@@ -28,7 +28,6 @@ class TransformerTranslator(Translator):
         max_length: Texts are cut to this many tokens, with a warning.
     """
 
-    config_keys = (*Translator.config_keys, "num_layers", "num_heads", "ff_dim")
     peak_rate = 4e-3
     weight_decay = 0.1
     defaults_version = 2

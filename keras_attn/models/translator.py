@@ -1,7 +1,9 @@
 """What the translators share: one embedding for both ends, batches, and search."""
 
 import functools
-from collections import Counter
+import itertools
+import warnings
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import keras
@@ -26,7 +28,8 @@ from keras_attn.ops.tensors import Tensor, dtype_of, widen
 from keras_attn.text.batches import length_batches
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.tokenizer import END, START, Tokenizer, as_tensor
-from keras_attn.training.losses import TokenAccuracy, TokenCrossentropy
+from keras_attn.training.losses import TokenAccuracy, TokenCrossentropy, as_column
+from keras_attn.training.metrics import needs_indicators
 
 BEAM_SIZE, LENGTH_PENALTY = 4, 0.6
 _SEARCH_TOKENS = 6000  # Source tokens times beams in one batch.
@@ -42,7 +45,6 @@ class Translator(TextModel):
     subclass supplies `call`, and `start` and `step` for the search.
     """
 
-    config_keys = (*TextModel.config_keys, "width", "dropout")
     input_ranks = (2, 2)
     open_warmup_steps = 100
     epoch_range = (3, 80)
@@ -104,8 +106,8 @@ class Translator(TextModel):
         sources, targets = as_strings(sources, "sources"), as_strings(targets, "targets")
         check_paired(sources=sources, targets=targets)
         check_not_empty("sources", sources)
-        source = _framed(self._encode(sources, "sources"), END, last=True)
-        target = self._encode(targets, "targets")
+        source = _framed(self._tokenize_and_warn(as_tensor(sources), "sources"), END, last=True)
+        target = self._tokenize_and_warn(as_tensor(targets), "targets")
         lengths = np.maximum(source.row_lengths(), target.row_lengths() + 1)
         if batch_tokens is None:
             batch_tokens = int(np.clip(lengths.sum() // 200, 256, 1800))
@@ -175,6 +177,31 @@ class Translator(TextModel):
         advance, state = self._start_search(source, steps, beam_size)
         return search_beams(advance, state, limits, steps, beam_size, length_penalty)
 
+    def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
+        sparse = keras.losses.SparseCategoricalCrossentropy
+        if loss == "sparse_categorical_crossentropy" or (
+            isinstance(loss, sparse) and not loss.get_config()["from_logits"]
+        ):
+            warnings.warn(
+                "A translator gives logits, which this loss would read as probabilities. Leave "
+                "`loss` out, or give it `from_logits=True, ignore_class=0`.",
+                stacklevel=2,
+            )
+        super().compile(optimizer, loss, **kwargs)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        return super().compute_loss(x, y, y_pred, as_column(sample_weight), training)
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return super().compute_metrics(x, y, y_pred, as_column(sample_weight))
+
     def _start_search(self, source: Tensor, steps: Any, beam_size: int) -> tuple[Advance, Any]:
         return as_rows(self.step, *self.start(source, steps), beam_size)
 
@@ -182,8 +209,7 @@ class Translator(TextModel):
         """One batch, compiled if `jit_compile` says so, or once its shape has come often."""
         shape = _rounded_shape(source)
         if jit_compile == "auto":
-            self._batches_seen[(*shape, *options)] += 1
-            often = self._batches_seen[(*shape, *options)] > _BATCHES_BEFORE_COMPILING
+            often = next(self._batches_seen(shape, options)) > _BATCHES_BEFORE_COMPILING
             jit_compile = often and self.compiles_search
         if jit_compile:
             best = self.compiled_search(source, *options)
@@ -199,8 +225,9 @@ class Translator(TextModel):
         return Hypotheses(*(x[: ops.shape(source)[0]] for x in best))
 
     @functools.cached_property
-    def _batches_seen(self) -> Counter:
-        return Counter()
+    def _batches_seen(self) -> Callable:
+        """A counter for each recent shape of batch and options."""
+        return functools.lru_cache(256)(lambda *key: itertools.count(1))
 
     def attention_maps(self, found: dict[str, Any]) -> TranslatorMaps:
         """Sort what `attention_weights` finds in this model."""
@@ -217,9 +244,6 @@ class Translator(TextModel):
         ids, lengths = self.tokenize(text)
         return _framed(ids, END, last=True), lengths
 
-    def _encode(self, texts: list[str], what: str) -> Any:
-        return self._tokenize_and_warn(as_tensor(texts), what)
-
     def _logits(self, features: Tensor) -> Tensor:
         """Score `(..., width)` features against the embedding of every token."""
         table = ops.cast(self.embedding.embeddings, dtype_of(features))
@@ -231,6 +255,23 @@ class Translator(TextModel):
 
     def _default_metrics(self) -> list[Any]:
         return [TokenAccuracy()]
+
+    def _adapt_metric(self, metric: Any) -> Any:
+        if metric in ("accuracy", "acc"):  # Keras's would count the padding.
+            return TokenAccuracy(metric)
+        if needs_indicators(metric):
+            raise ValueError(
+                f"`{getattr(metric, 'name', metric)}` is for class labels, not tokens. Use "
+                "`keras_attn.TokenAccuracy`, or score what `translate` gives, as with BLEU."
+            )
+        return metric
+
+    def _class_weight(self, class_weight: Any) -> None:
+        if class_weight is not None:
+            raise ValueError(
+                "A translator has no classes for `class_weight`. Give each batch a "
+                "`sample_weight`, for each row or for each token."
+            )
 
 
 def search_options(

@@ -18,6 +18,7 @@ import numpy as np
 from keras_attn.atomic_files import discard_partials, replacing
 from keras_attn.text.batches import count_batches, skip_epochs
 from keras_attn.training import workers
+from keras_attn.training.schedules import plain_rate
 
 # A checkpoint is a `.keras` file with these two more members, which Keras ignores.
 _PROGRESS = "training.json"
@@ -111,7 +112,7 @@ class _Checkpoint(keras.callbacks.Callback):
             return 0
 
         progress = _upgraded(saved.progress, model)
-        changed, rate = self._allowed_changes(progress), _plain_rate(model)
+        changed, rate = self._allowed_changes(progress), plain_rate(model.optimizer)
         with saved.as_file() as file, strategy.scope():
             if not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
@@ -153,7 +154,7 @@ class _Checkpoint(keras.callbacks.Callback):
         """What must be the same for training to go on."""
         return {
             **describe(self.model),
-            "kind of learning rate": _plain_rate(self.model) is None,
+            "kind of learning rate": plain_rate(self.model.optimizer) is None,
             "batches in an epoch": self._batches,
             "callbacks": [type(keeper).__name__ for keeper in self._keepers],
         }
@@ -184,12 +185,6 @@ class _Checkpoint(keras.callbacks.Callback):
 
 def _inner_optimizer(model: keras.Model) -> Any:
     return getattr(model.optimizer, "inner_optimizer", model.optimizer)
-
-
-def _plain_rate(model: keras.Model) -> float | None:
-    """The learning rate, unless it is a schedule."""
-    rate = _inner_optimizer(model).get_config()["learning_rate"]
-    return rate if isinstance(rate, float) else None
 
 
 def _refusal(path: Path, reason: str) -> CannotResume:

@@ -38,8 +38,12 @@ class ClassCrossentropy(_SmoothedLoss):
 class TokenCrossentropy(_SmoothedLoss):
     """Label-smoothed cross-entropy of `(batch, steps, vocabulary)` logits, over real tokens.
 
-    Padding, id 0, is left out of both the sum and the count.
+    Padding, id 0, is left out of both the sum and the count. A `sample_weight` is one
+    for each row, or one for each token.
     """
+
+    def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> Tensor:
+        return super().__call__(y_true, y_pred, as_column(sample_weight))
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         ids = ops.cast(y_true, "int32")
@@ -49,6 +53,14 @@ class TokenCrossentropy(_SmoothedLoss):
         if self.reduction == "sum_over_batch_size":  # Keras will divide by all the steps.
             real = ops.divide_no_nan(real, ops.mean(real))
         return ops.reshape(losses, ops.shape(ids)) * real
+
+
+def as_column(sample_weight: Any) -> Any:
+    """`(batch,)` weights as `(batch, 1)`. Keras would lay them along the steps."""
+    if sample_weight is None:
+        return None
+    weights = ops.convert_to_tensor(sample_weight)
+    return weights[:, None] if len(weights.shape) == 1 else weights
 
 
 def loss_terms(loss: Any, y_true: Tensor, sample_weight: Tensor | None) -> Tensor | None:

@@ -41,3 +41,21 @@ class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
 
     def get_config(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("peak", "warmup_steps", "total_steps")}
+
+
+def plain_rate(optimizer: Any) -> float | None:
+    """The learning rate, unless it is a schedule."""
+    rate = getattr(optimizer, "inner_optimizer", optimizer).get_config().get("learning_rate")
+    return rate if isinstance(rate, float) else None
+
+
+def check_rate_can_be_set(optimizer: Any, callbacks: Any) -> None:
+    """Refuse a callback that would fail on a schedule, perhaps many epochs from now."""
+    setters = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler)
+    for callback in keras.tree.flatten(callbacks):
+        if isinstance(callback, setters) and plain_rate(optimizer) is None:
+            raise ValueError(
+                f"`{type(callback).__name__}` sets the learning rate, but this optimizer's follows "
+                "a schedule, as the default one's does. Leave the callback out, or compile with a "
+                "plain rate, as in `model.compile(keras.optimizers.Adam(2e-3))`."
+            )

@@ -33,7 +33,8 @@ def model(name, **options):
     elif name == "translator":
         made = ka.TransformerTranslator(tokenizer(), width=12, ff_dim=8, num_layers=2, num_heads=3)
     else:
-        made = ka.TextClassifier(tokenizer(), LABELS, architecture=name, heads=2, **small)
+        heads = None if name == "lstm" else 2
+        made = ka.TextClassifier(tokenizer(), LABELS, architecture=name, heads=heads, **small)
     random = np.random.default_rng(0)
     made.set_weights([random.normal(0, 0.6, weight.shape) for weight in made.get_weights()])
     return made

@@ -16,15 +16,14 @@ class Linear(WholeTextClassifier):
         sizes = {"width": 2, "units": 1, "dropout": 0, "token_dropout": 0, "max_length": 1}
         super().__init__(TOKENIZER, ["no", "yes"], **sizes, **kwargs)
         self.pooling = StructuredSelfAttention(1, hops=2, penalty=0.5)
+        self.build()
+
+    def _build_encoder(self):
         self.pooling.build((None, None, 2))
-        self._build_ends(2)
-        self.built = True
+        return 2
 
-    def call(self, ids, training=None):
-        return self.from_embedded(ids, self.embed(ids, training), training)
-
-    def from_embedded(self, ids, embedded, training):
-        return self._decide(self.pooling(embedded)[:, 0], training)
+    def features(self, ids, embedded, training):
+        return self.pooling(embedded)[:, 0]
 
 
 def test_each_text_is_pushed_by_a_share_of_its_own_length():

@@ -25,16 +25,15 @@ class SmallClassifier(WholeTextClassifier):
         sizes = {"width": 6, "units": 3, "token_dropout": 0.0, "max_length": 50}
         super().__init__(tokenizer, ["bad", "good"], dropout=dropout, **sizes, **kwargs)
         self.pooling = StructuredSelfAttention(3, hops=2, penalty=0.5)
+        self.build()
+
+    def _build_encoder(self):
         self.pooling.build((None, None, 6))
-        self._build_ends(6)
-        self.built = True
+        return 6
 
-    def call(self, ids, training=None):
-        return self.from_embedded(ids, self.embed(ids, training), training)
-
-    def from_embedded(self, ids, embedded, training):
+    def features(self, ids, embedded, training):
         hops = self.pooling(embedded, mask=real_tokens(ids))
-        return self._decide(keras.ops.sum(hops, axis=1), training)
+        return keras.ops.sum(hops, axis=1)
 
     def encode(self, texts):
         ids = self.tokenizer.tokenize(as_tensor(texts))
