@@ -191,6 +191,12 @@ class TextModel(keras.Model):
         self.compile(**keras.saving.deserialize_keras_object(config))
         self.optimizer.build(self.trainable_variables)
 
+    def quantize(self, mode: str | None = None, config: Any = None, **kwargs: Any) -> None:
+        """Keras's `quantize`, in the modes that need no calibration."""
+        if mode in ("gptq", "awq"):  # Keras would fail only after it has replaced the kernels.
+            raise ValueError(f'A text model cannot be calibrated for {mode!r}. Use "int8".')
+        super().quantize(mode, config, **kwargs)
+
     def export(
         self,
         filepath: Any,

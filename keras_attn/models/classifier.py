@@ -151,7 +151,9 @@ class Classifier(TextModel):
         return sorted(super().layers, key=lambda layer: self._in_summary and layer is self.head)
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
-        return adversarial_step(self, data) if self.adversarial else super().train_step(data)
+        if self.adversarial and self.trainable_weights:
+            return adversarial_step(self, data)
+        return super().train_step(data)
 
     @classmethod
     def _for_texts(

@@ -1,5 +1,6 @@
 """The classifiers' embeddings that are more than one table."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -27,8 +28,17 @@ class SubwordEmbedding(keras.layers.Embedding):
         self.parts = part_ids(text_pieces(tokenizer))
 
     def call(self, ids: Tensor) -> Tensor:
+        return self._sum_parts(super().call, ids)
+
+    def quantized_call(self, ids: Tensor) -> Tensor:
+        return self._sum_parts(super().quantized_call, ids)
+
+    def quantize(self, mode: str, type_check: bool = True, config: Any = None) -> None:
+        super().quantize(mode, type_check=False, config=config)
+
+    def _sum_parts(self, look_up: Callable, ids: Tensor) -> Tensor:
         parts = ops.take(self.parts, ops.cast(ids, "int32"), axis=0)
-        rows = super().call(parts)
+        rows = look_up(parts)
         real = ops.cast(parts != PAD, dtype_of(rows))
         shares = real * ops.rsqrt(ops.maximum(ops.sum(real, axis=-1, keepdims=True), 1))
         return ops.sum(rows * shares[..., None], axis=-2)
@@ -84,12 +94,33 @@ class PretrainedEmbedding(keras.Layer):
             rows = self._rows(flat)
         return ops.reshape(rows, (*ops.shape(ids), rows.shape[-1]))
 
+    def quantized_call(self, ids: Tensor) -> Tensor:
+        return self.call(ids)
+
+    def quantize(self, mode: str, type_check: bool = True, config: Any = None) -> None:
+        """Keep the vectors, which are nearly all of the layer, in one byte for each number."""
+        if mode != "int8":
+            raise NotImplementedError(f'Pretrained vectors take only "int8", not {mode!r}.')
+        wide = ops.cast(self.vectors, "float32")
+        values, scales = keras.quantizers.abs_max_quantize(wide, axis=-1)
+        del self.vectors
+        fixed = {"trainable": False, "autocast": False}
+        self.vectors = self.add_weight(values.shape, "zeros", "int8", name="vectors", **fixed)
+        self.scales = self.add_weight(scales.shape, "ones", "float32", name="scales", **fixed)
+        self.vectors.assign(values)
+        self.scales.assign(scales)
+        self._is_quantized = True  # Or Keras quantizes again when the policy is set.
+        self.dtype_policy = f"int8_from_{self.dtype_policy.name}"
+
     def compute_output_shape(self, ids_shape: Shape) -> Shape:
         return (*ids_shape, self.projection.shape[1])
 
     def _rows(self, ids: Tensor) -> Tensor:
         trained = self.corrections.shape[0]
-        vectors = ops.cast(ops.take(self.vectors, ids, axis=0), self.compute_dtype)
+        vectors = ops.take(self.vectors, ids, axis=0)
+        if self.quantization_mode:
+            vectors = ops.cast(vectors, "float32") / ops.take(self.scales, ids, axis=0)
+        vectors = ops.cast(vectors, self.compute_dtype)
         shares = ops.where(ops.any(vectors != 0, axis=1), _CORRECTION_SHARE, 1.0)
         shares = ops.cast(ops.where(ids < trained, shares, 0.0), self.compute_dtype)
         corrections = ops.take(self.corrections, ops.minimum(ids, trained - 1), axis=0)

@@ -246,7 +246,10 @@ class Translator(TextModel):
 
     def _logits(self, features: Tensor) -> Tensor:
         """Score `(..., width)` features against the embedding of every token."""
-        table = ops.cast(self.embedding.embeddings, dtype_of(features))
+        table = self.embedding.embeddings
+        if self.embedding.quantization_mode:  # Only a call applies the scales.
+            table = self.embedding(ops.arange(self.tokenizer.vocab_size, dtype="int32"))
+        table = ops.cast(table, dtype_of(features))
         logits = ops.matmul(ops.reshape(features, (-1, self.width)), ops.transpose(table))
         return widen(ops.reshape(logits, (*ops.shape(features)[:-1], table.shape[0])))
 

@@ -18,6 +18,7 @@ import numpy as np
 from keras_attn.atomic_files import discard_partials, replacing
 from keras_attn.text.batches import count_batches, skip_epochs
 from keras_attn.training import workers
+from keras_attn.training.keras_state import keras_keepers, stopped_early
 from keras_attn.training.schedules import plain_rate
 
 # A checkpoint is a `.keras` file with these two more members, which Keras ignores.
@@ -77,9 +78,9 @@ def with_checkpoint(model: keras.Model, path: Path, options: dict[str, Any]) -> 
         raise ValueError(f"`checkpoint` is a folder. Name a file, as in {path / 'last.keras'}")
     callbacks = keras.tree.flatten(options.get("callbacks") or [])
     batches = count_batches(options.get("x"))
-    saver = _Checkpoint(path, callbacks, options.get("epochs", 1), batches)
+    saver = _Checkpoint(model, path, callbacks, options.get("epochs", 1), batches)
     options = {**options, "callbacks": [*callbacks, saver]}
-    if done := saver.restore(model):
+    if done := saver.restore():
         if batches is not None:
             skip_epochs(options["x"], done - options.get("initial_epoch", 0))
         options["initial_epoch"] = done
@@ -93,18 +94,21 @@ class _Checkpoint(keras.callbacks.Callback):
     `set_state(arrays)`. Only the chief touches `path`, so workers need not share a disk.
     """
 
-    def __init__(self, path: Path, callbacks: list[Any], epochs: int, batches: int | None) -> None:
+    def __init__(
+        self, model: keras.Model, path: Path, callbacks: list[Any], epochs: int, batches: int | None
+    ) -> None:
         super().__init__()
+        self.set_model(model)
         self.path = path
+        self._others = keras_keepers(model, callbacks)
         self._keepers = [callback for callback in callbacks if hasattr(callback, "get_state")]
         self._epochs = epochs
         self._batches = batches
-        self._saved_states: list[list[np.ndarray]] = []
+        self._saved_states: list[tuple[Any, list[np.ndarray]]] = []
 
-    def restore(self, model: keras.Model) -> int:
-        """Bring `model` to the saved state, if there is one. Returns the number of epochs done."""
-        self.set_model(model)
-        strategy = model.distribute_strategy
+    def restore(self) -> int:
+        """Bring the model to the saved state, if there is one. Returns the epoch to go on from."""
+        model, strategy = self.model, self.model.distribute_strategy
         self._first_rate = describe(model)["learning_rate"]
         if workers.is_chief(strategy):
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -121,25 +125,32 @@ class _Checkpoint(keras.callbacks.Callback):
             self._first_rate = progress["first_rate"] or self._first_rate
         elif rate is not None:  # It is one of the optimizer's variables, so it was just replaced.
             _inner_optimizer(model).learning_rate = rate
-        seeds, *self._saved_states = saved.states
+        seeds, *states = saved.states
         for variable, value in zip(seed_states(model), seeds, strict=True):
             variable.assign(value)
-        return progress["epochs_done"]
+        keepers = [*self._keepers, *map(self._others.get, progress.get("other_states", []))]
+        self._saved_states = [pair for pair in zip(keepers, states, strict=True) if pair[0]]
+        stopped = any(stopped_early(*pair) for pair in self._saved_states)
+        return self._epochs if stopped else progress["epochs_done"]
 
     def on_train_begin(self, logs: dict | None = None) -> None:
         # Not in `restore`, since callbacks reset themselves when training begins.
-        for keeper, state in zip(self._keepers, self._saved_states, strict=False):
+        for keeper, state in self._saved_states:
             keeper.set_state(state)
 
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         seeds = [variable.numpy() for variable in seed_states(self.model)]
-        states = [seeds, *(keeper.get_state() for keeper in self._keepers)]
+        states = [
+            seeds,
+            *(keeper.get_state() for keeper in [*self._keepers, *self._others.values()]),
+        ]
         progress = {
             "epochs_done": epoch + 1,
             "epochs": self._epochs,
             "defaults_version": self.model.defaults_version,
             "first_rate": self._first_rate,
             "state_sizes": [len(state) for state in states],
+            "other_states": list(self._others),
             "setup": self._setup(),
         }
         with staged(self.model) as file:

@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
+from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.tokenizer import PAD
 
@@ -29,6 +30,11 @@ class ClassCrossentropy(_SmoothedLoss):
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         numbers = ops.reshape(ops.cast(y_true, "int32"), ops.shape(y_pred)[:-1])
+        if backend.on("tensorflow"):  # `one_hot` would give zeros.
+            import tensorflow as tf
+
+            known = ops.all((numbers >= 0) & (numbers < y_pred.shape[-1]))
+            tf.Assert(known, ["Targets are positions in `model.labels`, as `dataset` gives them."])
         return keras.losses.categorical_crossentropy(
             ops.one_hot(numbers, y_pred.shape[-1]), y_pred, label_smoothing=self.label_smoothing
         )

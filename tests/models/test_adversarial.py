@@ -66,3 +66,11 @@ def test_for_corpus_trains_a_bilstm_adversarially_and_the_constructor_does_not()
     assert not TextClassifier(TOKENIZER, [0, 1], width=4, units=2).adversarial
     with pytest.raises(ValueError, match="`adversarial` must be"):
         TextClassifier(TOKENIZER, [0, 1], adversarial=-1)
+
+
+def test_a_frozen_model_warns_as_any_in_keras_does():
+    model = Linear(adversarial=0.2)
+    model.trainable = False
+    model.compile(run_eagerly=True)
+    with pytest.warns(UserWarning, match="any trainable weights"):
+        model.train_on_batch(np.array([[7]]), np.array([1]))

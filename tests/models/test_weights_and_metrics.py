@@ -145,3 +145,11 @@ def test_validation_strings_are_refused_before_training():
     with pytest.raises(ValueError, match="takes token ids"):
         model.fit(*batch("text"), validation_data=(["good food"], [1]))
     assert not model.optimizer.built
+
+
+@pytest.mark.parametrize("eager", [True, False])
+def test_labels_in_the_place_of_their_positions_are_refused(eager):
+    model = make("document", encoder=None)
+    model.compile(run_eagerly=eager)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"positions in `model\.labels`"):
+        model.test_on_batch(batch("document")[0], np.array([1, 2, 3]))

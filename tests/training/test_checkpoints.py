@@ -177,3 +177,50 @@ def test_a_file_that_is_no_checkpoint_is_refused_and_kept(path, halfway, kind):
     with pytest.raises(ValueError, match="damaged, or is not a checkpoint"):
         train(model, path)
     assert path.read_bytes() == before
+
+
+class Scripted(keras.callbacks.Callback):
+    """Reports a score for each epoch, and marks the weights with the epoch's number."""
+
+    def on_epoch_end(self, epoch, logs):
+        logs["score"] = [3, 1, 2, 2, 2, 2][epoch]
+        self.model.head.bias.assign([epoch, epoch])
+
+
+def eager_fit(path, epochs, callbacks=(), change=lambda model: None):
+    keras.utils.set_random_seed(0)
+    model = SmallClassifier()
+    change(model)
+    model.compile(keras.optimizers.SGD(0.5), run_eagerly=True)
+    data = (np.array([[270, 271]]), np.array([1]))
+    history = model.fit(*data, epochs=epochs, callbacks=[*callbacks], checkpoint=path, verbose=0)
+    return model, history.epoch
+
+
+def test_keras_callbacks_remember_the_best_epoch_before_a_break(tmp_path):
+    def run(epochs, patience=2):
+        options = {"monitor": "score", "mode": "min"}
+        callbacks = [
+            Scripted(),
+            keras.callbacks.EarlyStopping(patience=patience, restore_best_weights=True, **options),
+            keras.callbacks.ModelCheckpoint(
+                tmp_path / "best.keras", save_best_only=True, **options
+            ),
+            keras.callbacks.ReduceLROnPlateau(patience=2, **options),
+        ]
+        model, trained = eager_fit(tmp_path / "last.keras", epochs, callbacks)
+        return trained, float(model.head.bias[0]), float(model.optimizer.learning_rate)
+
+    assert run(3) == ([0, 1, 2], 1, 0.5)
+    assert run(6) == ([3], 1, pytest.approx(0.05))
+    assert run(6) == ([], 1, pytest.approx(0.05))
+    assert run(6, patience=3)[:2] == ([4], 1)
+    assert keras.saving.load_model(tmp_path / "best.keras").head.bias[0] == 1
+
+
+def test_lora_goes_on_learning_after_a_break(tmp_path):
+    def run(name, epochs):
+        return eager_fit(tmp_path / name, epochs, change=lambda m: m.head.enable_lora(1))[0]
+
+    run("broken.keras", 1)
+    np.testing.assert_array_equal(run("broken.keras", 3).head.kernel, run("a.keras", 3).head.kernel)
