@@ -183,7 +183,7 @@ def compare_document_classifiers() -> dict[str, Timing]:
         return ops.pad(ids, [(0, 0), (0, sentences - ops.shape(ids)[1]), (0, 0)]), numbers
 
     peer = stock_hierarchy(ours)
-    _compile_like(peer, ours, ours._default_loss())
+    _compile_like(peer, ours, ours.task.loss())
     ids, _ = next(iter(batches))
     all_close({"Keras": [peer.predict_on_batch(ids)], "ours": [ours(ids)]})
     ways = {

@@ -12,7 +12,8 @@ from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
-from keras_attn.models.base import check_paired, real_tokens
+from keras_attn.models.base import real_tokens
+from keras_attn.models.checks import check_paired
 from keras_attn.models.classifier import Classifier
 from keras_attn.ops.masks import masked_mean, real_lengths, real_positions
 from keras_attn.ops.tensors import Tensor, dtype_of

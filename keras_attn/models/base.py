@@ -15,8 +15,9 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.sublayers import all_layers
+from keras_attn.models.checks import NoEffect, check_backend, check_ids
 from keras_attn.ops import backend
-from keras_attn.ops.tensors import Tensor, dtype_of
+from keras_attn.ops.tensors import Tensor
 from keras_attn.text.batches import count_batches, is_by_length, sorted_batches
 from keras_attn.text.tokenizer import PAD, Tokenizer
 from keras_attn.training import replicas
@@ -24,10 +25,6 @@ from keras_attn.training.checkpoints import with_checkpoint
 from keras_attn.training.schedules import WarmupDecay, check_rate_can_be_set
 
 _KEPT_GRAPHS = 6  # A search takes about 13 MB.
-
-
-class NoEffect(UserWarning):
-    """An option was given that the rest of the model's options leave unused."""
 
 
 class TextModel(keras.Model):
@@ -72,10 +69,14 @@ class TextModel(keras.Model):
                 "`tokenizer` must be a `keras_attn.Tokenizer`, as from `Tokenizer.train(texts)`. "
                 f"Received: a {type(tokenizer).__name__}"
             )
-        if message := _wrong_backend():
-            warnings.warn(message, stacklevel=3)
+        check_backend(only_warn=True)
         self.tokenizer = tokenizer
         self.max_length = checks.size("max_length", max_length)
+
+    @property
+    def task(self) -> Any:
+        """One of `heads`: what the model's targets mean."""
+        raise NotImplementedError
 
     def compile(
         self,
@@ -103,14 +104,12 @@ class TextModel(keras.Model):
                 "`total_steps` shapes the default optimizer's schedule, so it cannot go with an "
                 "`optimizer`. Give yours a `keras_attn.WarmupDecay` as its learning rate."
             )
-        metrics, weighted_metrics = keras.tree.map_structure(
-            self._adapt_metric, (metrics, weighted_metrics)
-        )
+        adapted = functools.partial(keras.tree.map_structure, self.task.metric)
         super().compile(
             optimizer=optimizer,
-            loss=self._default_loss() if loss is None else loss,
-            metrics=self._default_metrics() if metrics is None else metrics,
-            weighted_metrics=weighted_metrics,
+            loss=self.task.loss(loss),
+            metrics=[self.task.accuracy()] if metrics is None else adapted(metrics),
+            weighted_metrics=adapted(weighted_metrics),
             jit_compile=jit_compile,
             **kwargs,
         )
@@ -129,7 +128,7 @@ class TextModel(keras.Model):
         check_ids(options.get("validation_data"))
         if self.compiled:
             check_rate_can_be_set(self.optimizer, options.get("callbacks"))
-        options["class_weight"] = self._class_weight(options.get("class_weight"))
+        options["class_weight"] = self.task.class_weight(options.get("class_weight"))
         if count_batches(options.get("x")) is not None:
             options.setdefault("shuffle", False)  # Keras warns that it cannot shuffle a dataset.
         if self.compiled and self._replicated:
@@ -148,7 +147,7 @@ class TextModel(keras.Model):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        weights = (sample_weight, self._class_weight(class_weight))
+        weights = (sample_weight, self.task.class_weight(class_weight))
         return super().train_on_batch(x, y, *weights, *args, **kwargs)
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -250,20 +249,6 @@ class TextModel(keras.Model):
             rate, beta_2=0.98, epsilon=1e-8, weight_decay=self.weight_decay, global_clipnorm=1.0
         )
 
-    def _default_loss(self) -> Any:
-        raise NotImplementedError
-
-    def _default_metrics(self) -> list[Any]:
-        raise NotImplementedError
-
-    def _adapt_metric(self, metric: Any) -> Any:
-        """What stands for one of the user's metrics, given this model's targets."""
-        return metric
-
-    def _class_weight(self, class_weight: Any) -> dict[int, float] | None:
-        """The user's `class_weight`, as Keras takes it."""
-        return class_weight
-
     def _sublayer(self, kind: Callable, name: str, *args: Any, **options: Any) -> Any:
         """A named sublayer with this model's precision."""
         return kind(*args, name=name, dtype=self.dtype_policy, **options)
@@ -330,62 +315,7 @@ def _trace(method: Callable, specs: Any, options: tuple, xla: bool, *rest_of_key
     return graph.get_concrete_function(specs)
 
 
-def size_if_used(name: str, value: int | None, default: int, unused_with: str | None) -> int:
-    """An option's size, with a warning if it was given though another option leaves it unused."""
-    if value is not None and unused_with:
-        warnings.warn(f"`{name}` has no effect with {unused_with}. Leave it out.", NoEffect, 3)
-    return checks.size(name, default if value is None else value)
-
-
-def _wrong_backend() -> str | None:
-    name = keras.backend.backend()
-    if name == "tensorflow":
-        return None
-    return (
-        "A text model predicts from strings in a TensorFlow graph, so set KERAS_BACKEND=tensorflow "
-        f"before importing Keras. The backend is {name!r}, on which only the layers are supported."
-    )
-
-
-def check_backend() -> None:
-    """Refuse to predict from strings on a backend other than TensorFlow."""
-    if message := _wrong_backend():
-        raise RuntimeError(message)
-
-
 def real_tokens(ids: Tensor) -> Tensor:
     """The padding mask of token ids."""
     check_ids(ids)
     return ops.not_equal(ids, PAD)
-
-
-def check_ids(ids: Any) -> None:
-    """Refuse strings in the place of token ids."""
-    if _holds_strings(ids):
-        raise ValueError(
-            "A text model's `call` takes token ids, but got strings. Train on "
-            "`model.dataset(...)`, and predict with `model.classify` or `model.translate`."
-        )
-
-
-def _holds_strings(x: Any) -> bool:
-    if isinstance(x, np.ndarray):
-        x = x.flat[:1].tolist()
-    if isinstance(x, list | tuple):
-        return bool(x) and _holds_strings(x[0])
-    if ops.is_tensor(x) or keras.backend.is_keras_tensor(x):
-        return dtype_of(x) == "string"
-    return isinstance(x, str | bytes) or hasattr(x, "str")  # A pandas column of strings has it.
-
-
-def check_paired(**columns: Sized) -> None:
-    """Refuse columns of different lengths."""
-    if len({len(column) for column in columns.values()}) > 1:
-        counts = " and ".join(f"{len(column):,} {name}" for name, column in columns.items())
-        raise ValueError(f"Each row needs one of each, but there are {counts}.")
-
-
-def check_not_empty(name: str, column: Sized) -> None:
-    """Refuse a dataset of no rows."""
-    if not len(column):
-        raise ValueError(f"`{name}` is empty. A dataset needs at least one row.")

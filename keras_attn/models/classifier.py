@@ -13,21 +13,14 @@ from keras_attn.explain import classification, text_models
 from keras_attn.explain.protocol import ClassifierMaps
 from keras_attn.layers.core import checks
 from keras_attn.models.adversarial import adversarial_step
-from keras_attn.models.base import (
-    NoEffect,
-    TextModel,
-    check_backend,
-    check_ids,
-    check_not_empty,
-    check_paired,
-)
+from keras_attn.models.base import TextModel
+from keras_attn.models.checks import NoEffect, check_backend, check_ids, check_rows
 from keras_attn.models.embeddings import PretrainedEmbedding, SubwordEmbedding
 from keras_attn.models.heads import OneLabel
 from keras_attn.ops.tensors import Tensor, wide_dtype
 from keras_attn.text.batches import length_batches
 from keras_attn.text.inputs import as_labels, as_strings
 from keras_attn.text.tokenizer import Tokenizer
-from keras_attn.training.metrics import for_class_numbers
 
 _BATCH_TOKENS = 32_000  # Bounds the memory of a batch of long texts.
 _FEWEST_BATCHES = 80
@@ -104,7 +97,6 @@ class Classifier(TextModel):
 
     @property
     def task(self) -> OneLabel:
-        """The head's layer, targets, loss and answers."""
         return OneLabel(self.labels)
 
     def build(self, input_shape: Any = None) -> None:
@@ -197,8 +189,7 @@ class Classifier(TextModel):
         self, inputs: Any, lengths: np.ndarray, labels: Any, batch_size: int | None, shuffle: bool
     ) -> Any:
         targets = self.task.targets(labels)
-        check_paired(texts=lengths, labels=targets)
-        check_not_empty("texts", lengths)
+        check_rows(texts=lengths, labels=targets)
         if batch_size is None:
             batch_size = int(np.clip(len(targets) // _FEWEST_BATCHES, 16, self.largest_batch))
         return length_batches(
@@ -219,18 +210,6 @@ class Classifier(TextModel):
         check_backend()
         explain_batch = functools.partial(classification.explain_batch, self)
         return text_models.explain(explain_batch, texts, inputs, lengths)
-
-    def _default_loss(self) -> Any:
-        return self.task.loss()
-
-    def _default_metrics(self) -> list[Any]:
-        return self.task.metrics()
-
-    def _adapt_metric(self, metric: Any) -> Any:
-        return for_class_numbers(metric)
-
-    def _class_weight(self, class_weight: Any) -> dict[int, float] | None:
-        return None if class_weight is None else self.task.weight_by_position(class_weight)
 
 
 class WholeTextClassifier(Classifier):

@@ -68,6 +68,8 @@ class PretrainedEmbedding(keras.Layer):
     1 for an id with no vector, and small for the others, so that the projection learns first.
     """
 
+    dtype_policy: Any
+
     def __init__(
         self, ids: int, width: int, vector_width: int, trained: int, **kwargs: Any
     ) -> None:

@@ -14,7 +14,8 @@ from keras_attn.layers.core.base import register
 from keras_attn.layers.decoder import AttentionDecoder
 from keras_attn.layers.local import LocalAttention
 from keras_attn.layers.luong import LuongAttention
-from keras_attn.models.base import real_tokens, size_if_used
+from keras_attn.models.base import real_tokens
+from keras_attn.models.checks import size_if_used
 from keras_attn.models.translator import Translator
 from keras_attn.ops.masks import masked_mean
 from keras_attn.ops.tensors import Tensor

@@ -9,7 +9,8 @@ from keras import ops
 from keras_attn.explain.protocol import ClassifierMaps
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
-from keras_attn.models.base import real_tokens, size_if_used
+from keras_attn.models.base import real_tokens
+from keras_attn.models.checks import size_if_used
 from keras_attn.models.classifier import WholeTextClassifier
 from keras_attn.models.encoders import ENCODERS
 from keras_attn.ops.tensors import Tensor

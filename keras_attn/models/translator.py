@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -13,13 +12,9 @@ from keras import ops
 from keras_attn.explain import text_models, translation
 from keras_attn.explain.protocol import TranslatorMaps
 from keras_attn.layers.core import checks
-from keras_attn.models.base import (
-    TextModel,
-    check_backend,
-    check_not_empty,
-    check_paired,
-    real_tokens,
-)
+from keras_attn.models.base import TextModel, real_tokens
+from keras_attn.models.checks import check_backend, check_rows
+from keras_attn.models.heads import NextToken
 from keras_attn.models.search import Advance, Hypotheses, as_rows, search_beams
 from keras_attn.ops.fast.xla import round_up
 from keras_attn.ops.masks import real_lengths
@@ -28,8 +23,7 @@ from keras_attn.ops.tensors import Tensor, dtype_of, widen
 from keras_attn.text.batches import length_batches
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.tokenizer import END, START, Tokenizer, as_tensor
-from keras_attn.training.losses import TokenAccuracy, TokenCrossentropy, as_column
-from keras_attn.training.metrics import needs_indicators
+from keras_attn.training.losses import as_column
 
 BEAM_SIZE, LENGTH_PENALTY = 4, 0.6
 _SEARCH_TOKENS = 6000  # Source tokens times beams in one batch.
@@ -45,6 +39,7 @@ class Translator(TextModel):
     subclass supplies `call`, and `start` and `step` for the search.
     """
 
+    task = NextToken()
     input_ranks = (2, 2)
     open_warmup_steps = 100
     epoch_range = (3, 80)
@@ -104,8 +99,7 @@ class Translator(TextModel):
                 shrinks for a small corpus, so that an epoch still takes many steps.
         """
         sources, targets = as_strings(sources, "sources"), as_strings(targets, "targets")
-        check_paired(sources=sources, targets=targets)
-        check_not_empty("sources", sources)
+        check_rows(sources=sources, targets=targets)
         source = _framed(self._tokenize_and_warn(as_tensor(sources), "sources"), END, last=True)
         target = self._tokenize_and_warn(as_tensor(targets), "targets")
         lengths = np.maximum(source.row_lengths(), target.row_lengths() + 1)
@@ -177,18 +171,6 @@ class Translator(TextModel):
         advance, state = self._start_search(source, steps, beam_size)
         return search_beams(advance, state, limits, steps, beam_size, length_penalty)
 
-    def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
-        sparse = keras.losses.SparseCategoricalCrossentropy
-        if loss == "sparse_categorical_crossentropy" or (
-            isinstance(loss, sparse) and not loss.get_config()["from_logits"]
-        ):
-            warnings.warn(
-                "A translator gives logits, which this loss would read as probabilities. Leave "
-                "`loss` out, or give it `from_logits=True, ignore_class=0`.",
-                stacklevel=2,
-            )
-        super().compile(optimizer, loss, **kwargs)
-
     def compute_loss(
         self,
         x: Any = None,
@@ -252,29 +234,6 @@ class Translator(TextModel):
         table = ops.cast(table, dtype_of(features))
         logits = ops.matmul(ops.reshape(features, (-1, self.width)), ops.transpose(table))
         return widen(ops.reshape(logits, (*ops.shape(features)[:-1], table.shape[0])))
-
-    def _default_loss(self) -> Any:
-        return TokenCrossentropy(label_smoothing=0.1)
-
-    def _default_metrics(self) -> list[Any]:
-        return [TokenAccuracy()]
-
-    def _adapt_metric(self, metric: Any) -> Any:
-        if metric in ("accuracy", "acc"):  # Keras's would count the padding.
-            return TokenAccuracy(metric)
-        if needs_indicators(metric):
-            raise ValueError(
-                f"`{getattr(metric, 'name', metric)}` is for class labels, not tokens. Use "
-                "`keras_attn.TokenAccuracy`, or score what `translate` gives, as with BLEU."
-            )
-        return metric
-
-    def _class_weight(self, class_weight: Any) -> None:
-        if class_weight is not None:
-            raise ValueError(
-                "A translator has no classes for `class_weight`. Give each batch a "
-                "`sample_weight`, for each row or for each token."
-            )
 
 
 def search_options(
