@@ -1,25 +1,19 @@
 """The command-line flags that the example scripts share."""
 
 import argparse
-import re
 import sys
 import tempfile
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from keras_attn.data.aspects import read_aspects
+from keras_attn.cli.own_corpus import ROLES, read_own_corpus
 from keras_attn.data.corpora.loaders import LOADERS, load_corpus
-from keras_attn.data.readers import read_aligned, read_columns
-from keras_attn.data.reading.messages import excerpt, refusal, some, warn
-from keras_attn.data.reading.roles import ASPECT, LABEL, SOURCE, TARGET, TEXT, Request
-from keras_attn.data.splits import Corpus, Split, select, split_validation
+from keras_attn.data.splits import Corpus
 from keras_attn.training.cluster import read_place
 
-_ROLES = {"classify": (TEXT, LABEL), "translate": (SOURCE, TARGET), "aspect": (TEXT, ASPECT, LABEL)}
 _FILE_FLAGS = {
     "train": "the training data",
     "test": "the data to predict; its answers are optional",
@@ -30,7 +24,11 @@ _OTHER_FORMS = {
     "translate": "or two line-aligned files, sources first",
     "aspect": "or SemEval's three lines a record",
 }
-_CHINESE = re.compile("[\u3400-\u9fff]")
+_FORM_FLAGS = {
+    "encoding": "default: UTF-8, or else a guess",
+    "separator": "what parts the cells, such as '|||' (default: a comma, semicolon or tab)",
+    "quote": 'the character around cells, or none (default: ")',
+}
 
 
 def example_parser(task: str, description: str | None) -> argparse.ArgumentParser:
@@ -45,14 +43,15 @@ def example_parser(task: str, description: str | None) -> argparse.ArgumentParse
         kinds = "a GloVe, word2vec or fastText text file, or a Hugging Face model's name or folder"
         add("--vectors", metavar="SOURCE", help=f"pretrained vectors: {kinds}")
 
-    forms = f"CSV, TSV, JSON Lines or xlsx; {_OTHER_FORMS[task]}"
+    forms = f"CSV, TSV, JSON, xlsx or Parquet; {_OTHER_FORMS[task]}"
     add = parser.add_argument_group("your own files", forms).add_argument
     for flag, meaning in _FILE_FLAGS.items():
         count = "+" if task == "translate" else 1
         add(f"--{flag}", type=_path, nargs=count, metavar="FILE", help=meaning)
-    for role in _ROLES[task]:
+    for role in ROLES[task]:
         add(f"--{role.name}-column", type=_column, metavar="NAME", help="or a position from 0")
-    add("--encoding", metavar="NAME", help="default: UTF-8, UTF-16, Windows-1252 or GBK")
+    for flag, meaning in _FORM_FLAGS.items():
+        add(f"--{flag}", help=meaning)
     return parser
 
 
@@ -73,7 +72,7 @@ def read_corpus(parser: argparse.ArgumentParser, args: argparse.Namespace, defau
     _check_flags(parser, args)
     with plain_messages(parser):
         place = read_place()
-        corpus = _own_corpus(args) if args.train else load_corpus(args.data or default)
+        corpus = read_own_corpus(args) if args.train else load_corpus(args.data or default)
     if place.is_chief:
         make_out_folder(parser, args)
     return corpus
@@ -83,7 +82,9 @@ def read_corpus(parser: argparse.ArgumentParser, args: argparse.Namespace, defau
 def plain_messages(parser: argparse.ArgumentParser) -> Iterator[None]:
     """Around code that reads the user's files: exit with its error's message, and no traceback."""
     try:
-        with _plain_warnings():
+        with warnings.catch_warnings(action="always", category=UserWarning):
+            # Without Python's file, line and source code.
+            warnings.showwarning = lambda text, *_, **__: print("warning:", text, file=sys.stderr)
             yield
     except (ImportError, OSError, ValueError) as error:
         fail(parser, str(error))
@@ -113,7 +114,7 @@ def fail(parser: argparse.ArgumentParser, problem: str) -> NoReturn:
 
 def data_flags(task: str) -> list[str]:
     """The attributes of the parsed flags that say where the data is and how to read it."""
-    return ["data", *_FILE_FLAGS, "encoding", *(f"{role.name}_column" for role in _ROLES[task])]
+    return ["data", *_FILE_FLAGS, *_FORM_FLAGS, *(f"{role.name}_column" for role in ROLES[task])]
 
 
 def make_out_folder(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
@@ -156,65 +157,3 @@ def _check_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> N
     for flag in _FILE_FLAGS:
         if len(getattr(args, flag) or []) > 2:
             parser.error(f"--{flag} takes one table, or two aligned files")
-
-
-@contextmanager
-def _plain_warnings() -> Iterator[None]:
-    """Print warnings without Python's file, line and source code."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = lambda message, *_, **__: print("warning:", message, file=sys.stderr)
-        yield
-
-
-def _own_corpus(args: argparse.Namespace) -> Corpus:
-    has_classes = args.task != "translate"
-    rows = _read(args.train, args, is_test=False)
-    if has_classes and len(set(rows.outputs)) < 2:
-        problem = f"every row has the label {excerpt(rows.outputs[0])}, so there is a single class."
-        cure = "Training needs at least two: add rows, or check --label-column."
-        raise refusal(args.train[0], None, f"{problem} {cure}")
-    test = _read(args.test, args, is_test=True)
-    if has_classes:
-        _report_unseen(args.test[0], test, set(rows.outputs), "count as wrong")
-
-    if not args.valid:
-        train, valid = split_validation(rows, keep_classes=has_classes)
-    else:
-        train, valid = rows, _read(args.valid, args, is_test=False)
-        if has_classes:
-            valid = _known_classes_only(args.valid[0], valid, set(train.outputs))
-    return Corpus(train, valid, test, _bleu_tokenizer(rows.outputs))
-
-
-def _read(paths: list[Path], args: argparse.Namespace, *, is_test: bool) -> Split:
-    roles = tuple(role.at(getattr(args, f"{role.name}_column")) for role in _ROLES[args.task])
-    request = Request(roles, args.encoding, is_test)
-    if args.task == "aspect":
-        return read_aspects(paths[0], request)
-    if len(paths) == 2:
-        return Split(*read_aligned(paths[0], paths[1], request))
-    return Split(*read_columns(paths[0], request))
-
-
-def _report_unseen(path: Path, rows: Split, classes: set[str], outcome: str) -> None:
-    unseen = Counter(label for label in rows.outputs if label and label not in classes)
-    if unseen:
-        names = some([excerpt(label) for label in unseen])
-        count = f"{unseen.total():,} of {len(rows.outputs):,} rows"
-        warn(path, f"{count} have labels never seen in training, and {outcome}: {names}.")
-
-
-def _known_classes_only(path: Path, rows: Split, classes: set[str]) -> Split:
-    """A model has no loss for a class that it lacks."""
-    known = [index for index, label in enumerate(rows.outputs) if label in classes]
-    if not known:
-        raise refusal(path, None, "none of its labels is in the training data. Spell them alike.")
-    _report_unseen(path, rows, classes, "are left out of validation")
-    return select(rows, known)
-
-
-def _bleu_tokenizer(targets: list[str]) -> str:
-    """Chinese has no spaces to split at, so sacrebleu scores it by character."""
-    chinese = sum(1 for target in targets if _CHINESE.search(target))
-    return "zh" if chinese > len(targets) / 2 else "13a"

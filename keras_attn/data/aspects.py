@@ -5,20 +5,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from keras_attn.data.readers import read_rows
-from keras_attn.data.reading.messages import excerpt, refusal, some, warn
-from keras_attn.data.reading.records import clean, collect
-from keras_attn.data.reading.roles import ASPECT, LABEL, TEXT, Request, Row
-from keras_attn.data.reading.textfile import TextFile, first_bytes, open_text
-from keras_attn.data.reading.workbooks import ZIP_SIGNATURE
+from keras_attn.data.reading.cleaning import clean, collect
+from keras_attn.data.reading.messages import Row, excerpt, refusal, warn, where
+from keras_attn.data.reading.request import ASPECT, LABEL, TEXT, Request
+from keras_attn.data.reading.textfile import TextFile
 from keras_attn.data.splits import ASPECT_MARK, Split
 
 _POLARITIES = {"-1": "negative", "0": "neutral", "1": "positive", "": ""}
-_EVERY_ROLE = Request((TEXT, ASPECT, LABEL))
 
 
-def read_aspects(path: Path, request: Request = _EVERY_ROLE) -> Split:
+def read_aspects(path: Path, request: Request | None = None) -> Split:
     """Return `(text, aspect)` pairs, with `$T$` in the aspect's place, and their labels."""
-    rows = _three_line_rows(path, request) or read_rows(path, request)
+    request = request or Request((TEXT, ASPECT, LABEL))
+    rows = read_rows(path, request, own_form=_three_line_rows)
     texts, aspects, labels = collect(path, _marked(path, rows), request)
     return Split(list(zip(texts, aspects, strict=True)), labels)
 
@@ -41,21 +40,11 @@ def split_at_aspect(text: str, aspect: str) -> tuple[str, str, str]:
     return text[: places[0].start()], places[0].group(), text[places[0].end() :]
 
 
-def _three_line_rows(path: Path, request: Request) -> list[Row]:
+def _three_line_rows(file: TextFile) -> list[Row]:
     """Return the records of a file in SemEval's form, and none for a file in another."""
-    if first_bytes(path).startswith(ZIP_SIGNATURE):
-        return []
-    file = open_text(path, request.encoding)
     if [ASPECT_MARK in line for line in file.first_lines(2)] != [True, False]:
         return []
-    file.report_guess()
-    rows = list(_records(file))
-    if all(cells[2] in _POLARITIES for _, cells in rows):
-        return [(line, [text, aspect, _POLARITIES[label]]) for line, (text, aspect, label) in rows]
-    return rows
-
-
-def _records(file: TextFile) -> Iterator[Row]:
+    rows: list[Row] = []
     lines = enumerate(map(str.strip, file.lines()), start=1)
     for line, text in lines:
         if not text:
@@ -68,7 +57,10 @@ def _records(file: TextFile) -> Iterator[Row]:
                 f"this record is out of step. Give each three lines: the text with {ASPECT_MARK} "
                 "in the aspect's place, the aspect, and the polarity (blank if unknown).",
             )
-        yield line, [text, aspect, label]
+        rows.append((line, [text, aspect, label]))
+    if all(cells[2] in _POLARITIES for _, cells in rows):
+        return [(line, [text, aspect, _POLARITIES[label]]) for line, (text, aspect, label) in rows]
+    return rows
 
 
 def _marked(path: Path, rows: Iterable[Row]) -> Iterator[Row]:
@@ -88,7 +80,7 @@ def _marked(path: Path, rows: Iterable[Row]) -> Iterator[Row]:
     if repeated:
         warn(
             path,
-            f"{len(repeated):,} texts hold their aspect more than once (line {some(repeated)}). "
+            f"{len(repeated):,} texts hold their aspect more than once ({where(repeated)}). "
             f"The first is taken; put {ASPECT_MARK} in the place of the one that is meant.",
         )
 

@@ -1,18 +1,18 @@
 """Reading users' files, whose form is told by their content."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from keras_attn.data.reading import json_and_parquet, messages
+from keras_attn.data.reading.cleaning import collect
 from keras_attn.data.reading.delimited import read_delimited
-from keras_attn.data.reading.fasttext import is_fasttext, read_fasttext
+from keras_attn.data.reading.fasttext_and_conll import is_conll, is_fasttext, read_fasttext
 from keras_attn.data.reading.folders import read_folder
-from keras_attn.data.reading.jsonlines import is_json, read_json_lines
-from keras_attn.data.reading.messages import refusal
-from keras_attn.data.reading.records import collect
-from keras_attn.data.reading.roles import LABEL, SOURCE, TARGET, TEXT, Request, Row
-from keras_attn.data.reading.textfile import first_bytes, open_text
-from keras_attn.data.reading.workbooks import ZIP_SIGNATURE, read_workbook
+from keras_attn.data.reading.messages import Row, refusal
+from keras_attn.data.reading.request import LABEL, SOURCE, TARGET, TEXT, Request
+from keras_attn.data.reading.textfile import TextFile, open_bytes, open_text
+from keras_attn.data.reading.workbooks import read_workbook
 
 __all__ = ["read_labelled", "read_pairs"]
 
@@ -23,8 +23,10 @@ def read_labelled(
     text_column: str | int | None = None,
     label_column: str | int | None = None,
     encoding: str | None = None,
+    separator: str | None = None,
+    quote: str | None = None,
 ) -> tuple[list[str], list[str]]:
-    """Read `(texts, labels)` from CSV, TSV, JSON Lines, xlsx, fastText or class folders.
+    """Read `(texts, labels)` from CSV, TSV, JSON, xlsx, Parquet, fastText or class folders.
 
     Files may be gzipped. Cells are stripped and their accents composed. Guesses, and rows
     skipped for lack of a text or label, are reported as warnings.
@@ -33,12 +35,14 @@ def read_labelled(
         path: A file, or a folder that holds a folder of `.txt` files for each class.
         text_column: A name, or a position from 0. By default it is found by its name or content.
         label_column: Likewise.
-        encoding: By default UTF-8, UTF-16, Windows-1252 or GBK, whichever fits.
+        encoding: By default UTF-8, or else a guess.
+        separator: What parts the cells, such as `"|||"`. By default a comma, semicolon or tab.
+        quote: The character around cells, or `"none"` if quotes are only text. By default `"`.
 
     Raises:
         ValueError: The file is empty, malformed or ambiguous. The message gives the cure.
     """
-    request = Request((TEXT.at(text_column), LABEL.at(label_column)), encoding)
+    request = Request((TEXT.at(text_column), LABEL.at(label_column)), encoding, separator, quote)
     texts, labels = read_columns(Path(path).expanduser(), request)
     return texts, labels
 
@@ -50,8 +54,10 @@ def read_pairs(
     source_column: str | int | None = None,
     target_column: str | int | None = None,
     encoding: str | None = None,
+    separator: str | None = None,
+    quote: str | None = None,
 ) -> tuple[list[str], list[str]]:
-    """Read `(sources, targets)` from CSV, TSV, JSON Lines, xlsx, or two line-aligned files.
+    """Read `(sources, targets)` from CSV, TSV, JSON, xlsx, Parquet, or two line-aligned files.
 
     Cells, warnings and errors are as in `read_labelled`.
 
@@ -60,10 +66,10 @@ def read_pairs(
         target_path: The targets, one to a line.
         source_column: A name, or a position from 0. By default it is found by its name or order.
         target_column: Likewise.
-        encoding: By default UTF-8, UTF-16, Windows-1252 or GBK, whichever fits.
+        encoding, separator, quote: As in `read_labelled`.
     """
-    request = Request((SOURCE.at(source_column), TARGET.at(target_column)), encoding)
-    first = Path(path).expanduser()
+    roles = (SOURCE.at(source_column), TARGET.at(target_column))
+    request, first = Request(roles, encoding, separator, quote), Path(path).expanduser()
     if target_path is None:
         sources, targets = read_columns(first, request)
     else:
@@ -73,24 +79,35 @@ def read_pairs(
 
 def read_columns(path: Path, request: Request) -> list[list[str]]:
     """Return a list of cells for each role in `request`."""
-    if path.is_dir() and _is_classification(request):
-        return collect(path, read_folder(path, request), request)
-    return collect(path, read_rows(path, request), request)
+    is_folder = path.is_dir() and request.names == ["text", "label"]
+    return collect(path, (read_folder if is_folder else read_rows)(path, request), request)
 
 
-def read_rows(path: Path, request: Request) -> Iterator[Row]:
-    """Return a file's records, each with its line number and a raw cell for each role."""
-    if first_bytes(path).startswith(ZIP_SIGNATURE):
+def read_rows(
+    path: Path, request: Request, own_form: Callable[[TextFile], Iterable[Row]] = lambda _: []
+) -> Iterable[Row]:
+    """Return a file's records, with a raw cell for each role. `own_form` gets the first try."""
+    signature = _checked_signature(path)
+    if signature.startswith(b"PK\x03\x04"):
         return read_workbook(path, request)
+    if signature == b"PAR1\x15":
+        return json_and_parquet.read_records(path, json_and_parquet.parquet_records(path), request)
     file = open_text(path, request.encoding)
-    first_lines = file.first_lines(5)
-    if not first_lines:
+    if not (first_lines := file.first_lines(1)):
         raise refusal(path, None, "the file is empty. Export it again.")
     file.report_guess()
-    if is_json(first_lines):
-        return read_json_lines(file, request)
-    if is_fasttext(first_lines) and _is_classification(request):
+    if json_and_parquet.is_json(file):
+        return json_and_parquet.read_records(path, json_and_parquet.json_records(file), request)
+    if rows := own_form(file):
+        return rows
+    if request.separator and request.separator in first_lines[0]:
+        return read_delimited(file, request)
+    if is_fasttext(first_lines[0]) and request.names == ["text", "label"]:
         return read_fasttext(file)
+    if all(role.chosen is None for role in request.roles) and is_conll(file):
+        problem = "this is token tagging, with a token and its tag on each line, as in CoNLL."
+        cure = "Give whole texts, or choose the columns if each word is a text."
+        raise refusal(path, None, f"{problem} {cure}")
     return read_delimited(file, request)
 
 
@@ -116,10 +133,17 @@ def read_aligned(source_path: Path, target_path: Path, request: Request) -> list
 
 
 def _aligned_lines(path: Path, request: Request) -> list[str]:
+    _checked_signature(path)
     file = open_text(path, request.encoding)
     file.report_guess()
     return [line.strip() for line in file.lines()]
 
 
-def _is_classification(request: Request) -> bool:
-    return request.names == ["text", "label"]
+def _checked_signature(path: Path) -> bytes:
+    """Return a file's first bytes, unless it is too large."""
+    with open_bytes(path) as file:
+        signature = file.read(5)
+        file.seek(messages.MAX_FILE_BYTES)  # In gzip too, and without holding what it passes.
+        if file.read(1):
+            raise refusal(path, None, messages.TOO_LARGE)
+    return signature

@@ -1,6 +1,5 @@
 """This process's place in the job that the `TF_CONFIG` variable describes."""
 
-import json
 import os
 from typing import NamedTuple
 
@@ -16,16 +15,17 @@ class Place(NamedTuple):
 
 def read_place() -> Place:
     """The chief is the task named `chief`, or else worker 0. A process alone is its own chief."""
-    text = os.environ.get("TF_CONFIG", "").strip() or "{}"
+    import tensorflow as tf
+
+    if not (text := os.environ.get("TF_CONFIG", "").strip()):
+        return Place(1, is_chief=True)
     try:
-        config = json.loads(text)
-        if not (cluster := config.get("cluster")):
+        task = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        if not (jobs := task.cluster_spec().as_dict()) and text.startswith("{"):
             return Place(1, is_chief=True)
-        kind, index = config["task"]["type"], int(config["task"]["index"])
-        known = cluster.keys() <= {"chief", "worker"} and 0 <= index < len(cluster[kind])
-        if known and all(isinstance(addresses, list) for addresses in cluster.values()):
-            leader = "chief" if "chief" in cluster else "worker"
-            return Place(sum(map(len, cluster.values())), (kind, index) == (leader, 0))
+        if jobs.keys() <= {"chief", "worker"} and 0 <= task.task_id < len(jobs[task.task_type]):
+            leader = ("chief" if "chief" in jobs else "worker", 0)
+            return Place(sum(map(len, jobs.values())), (task.task_type, task.task_id) == leader)
     except (AttributeError, KeyError, TypeError, ValueError):
         pass
     raise ValueError(

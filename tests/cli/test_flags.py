@@ -60,6 +60,45 @@ def test_a_test_file_may_have_no_labels(run, test):
     assert corpus.test == (["well, yes", "", "no"], ["", "", ""])
 
 
+def test_sentences_that_each_have_a_comma_are_whole_texts(run, capsys):
+    corpus = run("classify", OWN, train=TRAIN, test="Oh, it broke\nWell, it costs 1,000\n")
+    assert corpus.test == (["Oh, it broke", "Well, it costs 1,000"], ["", ""])
+    assert "each whole line is one text" in capsys.readouterr().err
+    assert run("translate", OWN, train=PAIRS).test.outputs == ["", ""]
+
+
+def test_a_table_with_spaces_after_its_commas_is_known_by_the_training_file(run):
+    corpus = run("classify", OWN, train=TRAIN, test="it broke, a\nit works, b\n")
+    assert corpus.test == (["it broke", "it works"], ["a", "b"])
+    pairs = "a dog, ein Hund\na cat, eine Katze\n"
+    assert run("translate", OWN, train=pairs, test=pairs).test.outputs == ["ein Hund", "eine Katze"]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "de,en\nnein,no\n",
+        "French;German;English\nnon;nein;no\n",
+        '{"translation": {"de": "nein", "en": "no"}}',
+    ],
+)
+def test_other_files_are_read_in_the_training_files_direction(run, other):
+    corpus = run("translate", f"{OWN} --valid test", train="en,de\nyes,ja\n", test=other)
+    assert corpus.test == corpus.valid == (["no"], ["nein"])
+
+
+def test_a_strange_header_is_known_again_in_the_test_file(run):
+    train = TRAIN.replace("text,label", "Satz,Art")
+    assert run("classify", OWN, train=train, test="Satz\nwell, yes\n").test.inputs == ["well, yes"]
+
+
+def test_the_separator_and_the_quote(run):
+    files = {"train": "'a|b'|ja\nno|nein\n", "test": "one, two\n"}
+    corpus = run("translate", f"{OWN} --separator | --quote '", **files)
+    assert sorted(corpus.train.inputs + corpus.valid.inputs) == ["a|b", "no"]
+    assert corpus.test == (["one, two"], [""])
+
+
 def test_a_validation_file_loses_only_unseen_classes(run):
     valid = "text,label\nx,a\ny,new\n"
     corpus = run("classify", f"{OWN} --valid valid", train=TRAIN, test=TRAIN, valid=valid)

@@ -1,7 +1,11 @@
 import hashlib
+import io
+import stat
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
+import pooch
 import pytest
 
 from keras_attn.data.corpora.downloads import data_folder, fetch
@@ -36,10 +40,12 @@ def host(monkeypatch):
         server.shutdown()
 
 
-def test_a_file_downloads_once_with_progress(host, tmp_path, capsys):
+def test_a_file_downloads_once_for_every_user(host, tmp_path, monkeypatch):
+    monkeypatch.setattr(pooch.get_logger().handlers[0], "stream", log := io.StringIO())
     path = tmp_path / "corpus" / "train.csv"
     assert fetch(f"{host}/whole", path, SHA256).read_bytes() == CONTENT
-    assert "train.csv: 0.2 of 0.2 MB" in capsys.readouterr().err
+    assert path.stat().st_mode & stat.S_IROTH
+    assert f"Downloading data from '{host}/whole'" in log.getvalue()
     assert fetch(f"{host}/gone", path, SHA256) == path
 
 
@@ -53,11 +59,11 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(host, tmp_p
 
 
 def test_ctrl_c_leaves_nothing(host, tmp_path, monkeypatch):
-    def interrupt(url, file, name):
-        file.write(b"half")
+    def interrupt(self, url, file, _):
+        Path(file).write_bytes(b"half")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("keras_attn.data.corpora.downloads._download", interrupt)
+    monkeypatch.setattr(pooch.HTTPDownloader, "__call__", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fetch(f"{host}/whole", tmp_path / "train.csv", SHA256)
     assert list(tmp_path.iterdir()) == []

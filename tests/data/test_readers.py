@@ -2,13 +2,17 @@
 
 import datetime
 import gzip
+import json
+import sys
 import tracemalloc
 import zipfile
 
 import openpyxl
+import pandas as pd
 import pytest
 
 from keras_attn.data.readers import read_labelled, read_pairs
+from keras_attn.data.reading import messages, textfile
 from keras_attn.data.reading.messages import MAX_ROW_CHARACTERS
 
 # A warning that a test does not expect fails it.
@@ -16,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 TEXTS = ["very good, truly", "bad film", "fine work"]
 LABELS = ["pos", "neg", "pos"]
+RECORDS = [{"label": label, "text": text} for text, label in zip(TEXTS, LABELS, strict=True)]
 CLEAN = 'text,label\n"very good, truly",pos\nbad film,neg\nfine work,pos\n'
 
 
@@ -76,6 +81,12 @@ SAME_ROWS = {
     "no header, label first": table("", "{l}\t{t}", "\t"),
     "no header, index": table("", "{i};{t};{l}", ";"),
     "json lines": table("", '{{"id": {i}, "Label": "{l}", "text": "{t}", "x": [1]}}', "\t"),
+    "json array": json.dumps(RECORDS),
+    "json array, indented": json.dumps(RECORDS, indent="\t"),
+    "json array, fenced": f"```json\n{json.dumps(RECORDS)}\n```",
+    "json array, nul": json.dumps(RECORDS).replace("film", r"film\u0000"),
+    "parquet": pd.DataFrame(RECORDS).to_parquet(),
+    "utf-32": CLEAN.encode("utf-32"),
     "fasttext": table("", "__label__{l} {t}", "\t"),
     "fasttext, label last": table("", "{t} __label__{l}", "\t"),
 }
@@ -119,9 +130,12 @@ def test_cells_stay_what_they_are(save, content, texts):
         ("très bien", "windows-1252"),  # These bytes are also valid GBK.
         ("Größe", "windows-1252"),
         ("“café” 5 €", "windows-1252"),
-        ("很好吃", "gbk"),
-        ("我的iPhone坏了", "gbk"),
-        ("這個東西很好吃，我們下次再來", "gbk"),
+        ("很好吃", "gb18030"),
+        ("我的iPhone坏了", "gb18030"),
+        ("這個東西很好吃，我們下次再來", "gb18030"),
+        ("오늘은 날씨가 정말 좋습니다", "cp949"),
+        ("注文した商品が予定より早く届いたので、大変満足しています。", "cp932"),
+        ("очень хороший фильм", "windows-1251"),
         ("très 好", "utf-16-le"),
         ("très 好", "utf-16-be"),
     ],
@@ -136,7 +150,7 @@ def test_a_guessed_encoding_is_right_and_reported(save, text, encoding):
 def test_a_named_encoding_overrides_the_guess(save):
     path = save("text,label\nда,a\n".encode("cp1251"))
     assert read_labelled(path, encoding="cp1251") == (["да"], ["a"])
-    with pytest.raises(ValueError, match="line 2: this is not valid utf-8"):
+    with pytest.raises(ValueError, match="line 2: this line is not UTF-8"):
         read_labelled(path, encoding="utf-8")
     with pytest.raises(ValueError, match="Received: 'klingon'"):
         read_labelled(path, encoding="klingon")
@@ -158,20 +172,25 @@ def test_a_named_encoding_overrides_the_guess(save):
         ("text,label,\nwell, yes,y,\n", "line 2: too many fields"),
         ("text,label,notes\na,x,\nwell, yes,y,\n", "line 3: too many fields"),
         ("good film,a\nbad film,a\nwell, yes,b\n", "line 3: too many fields"),
-        ('text,label\na,x\n"open,y\nb,x\n', "line 3: a cell opens with a quote"),
+        ('text,label\na,x\n"open,y\nb,x\n', "line 3: a cell opens with a quote.*quote="),
         ("review,comment,label\na,b,c\n", "line 1: several columns .*'comment'.*text_column="),
         ("text,label,label\na,b,c\n", "line 1: several columns .*label_column="),
         ("id,text\n1,a\n2,b\n", "line 1: found no label column"),
         ("textID,text\nf3,a\n9c,b\n", "line 1: found no label column"),
         ("just a line\nand another\n", "found no label column"),
         ("ab,cd\nef,gh\n", "cannot tell which column"),
-        (
-            "Satz,Art\nsehr gut,a\nso gut,a\nnie gut,b\nmies,b\n",
-            "line 1: .*whether this is a header",
-        ),
+        ("good film@a\nbad, dull film@b\n", "every line has one @.*separator="),
+        ("a dog ||| ein Hund\n", r"every line has one \|\|\|.*separator="),
+        ("good film:a\nbad film:b\n", "no label column.*separator="),
+        ("text,label\n'well, yes',a\n", "too many fields.*quote="),
+        ("text,label,,\na,x,,\nwell, yes,y,\n", "line 3: too many fields"),
+        ("Ann\tB-PER\nsings\tO\n\nBob\tB-PER\nhums\tO\n", "token tagging"),
+        ("Dogs NNS\nbark VBP\n\n" * 3, "token tagging"),
+        (b"PAR1\x15 cut short", "Parquet file is damaged"),
         ("a, b;x\nc, d;x\n", "comma or a semicolon.*sep="),
         ('{"text": "a", "label": "x"}\n{"text": "b"\n', "line 2: .* not one whole JSON object"),
-        ('[{"text": "a", "label": "x"}]', "line 1: .*no array"),
+        ('[{"text": "a", "label": "x"},\n{"text"', "line 2: .* not one whole JSON array"),
+        ('[{"text": "a", "label": "x"}, 7]', "record 2: '7' is not a JSON object"),
         ('{"text": "a", "label": ["x", "y"]}', "line 1: 'label' holds several values"),
         ("__label__a x\n__label__a __label__b y\n", "line 2: this line has several labels"),
         ("__label__a,good film\n", "line 1: a separator follows the label"),
@@ -193,6 +212,12 @@ def test_refusals_name_the_file_and_the_cause(save, content, message):
         ("text,label\na,Top up\nb,topup\n", "'Top up' .1. and 'topup'", ["Top up", "topup"]),
         (",text,1\n0,a,x\n1,b,y\n", "'1' is taken", ["x", "y"]),
         ('text\tlabel\n"open\tx\nb\ty\nshut"\tx\n', "line 2 .* read as text", ["x", "y", "x"]),
+        ("Satz,Art\nsehr gut,a\nso gut,a\nnie gut,b\nmies,b\n", "1 is read as a header", [*"aabb"]),
+        ("label,text,,\nx,a,,\ny,well, yes,\n", r"1 row spilled .*\(line 3\)", ["x", "y"]),
+        ('{"text": "a", "label": 1}\n{"text": "b", "label": 1.0}', "look alike", ["1", "1.0"]),
+        ("text\tlabel\na\tx\nb\ty\nc\tx,y\n", "lists of labels: 'x,y'", ["x", "y", "x,y"]),
+        ("text,label\n'a',x\n'b',y\n", "single quotes.*quote=", ["x", "y"]),
+        ('[{"text": "a", "label": 1}, {"text": "b"}]', r"1 row .*\(record 2\)", ["1"]),
         ("text,stars\na,1\nb,5\n", "'stars' is taken", ["1", "5"]),
         ("text,label\na,x\n\ufefftext,label\nb,y\n", "repeated.* line 3", ["x", "y"]),
         ("Made,today\ntext,label\na,x\n", "line 2 is the header", ["x"]),
@@ -204,6 +229,63 @@ def test_refusals_name_the_file_and_the_cause(save, content, message):
 def test_doubts_are_reported(save, content, message, labels):
     with pytest.warns(UserWarning, match=message):
         assert read_labelled(save(content))[1] == labels
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "texts"),
+    [
+        ('text@label\n"Hi", he said@x\nno@y', {"separator": "@"}, ['"Hi", he said', "no"]),
+        ('text|||label\n"a|||b"|||x\nc|d|||y', {"separator": "|||"}, ["a|||b", "c|d"]),
+        ("text\tlabel\na, b\tx\nc\ty", {"separator": r"\t"}, ["a, b", "c"]),
+        ("'text','label'\n'it''s, so','x'\nb,y", {"quote": "'"}, ["it's, so", "b"]),
+        ('text,label\n"Hi" he said,x\n"b,y', {"quote": "none"}, ['"Hi" he said', '"b']),
+        ('text\tlabel\n"a"\tx\nb\ty\nc\tx', {"quote": '"'}, ["a", "b", "c"]),
+    ],
+)
+def test_a_named_separator_or_quote(save, content, options, texts):
+    assert read_labelled(save(content), **options)[0] == texts
+
+
+@pytest.mark.parametrize(
+    "option", [{"separator": ""}, {"separator": '"'}, {"separator": 1}, {"quote": "<>"}]
+)
+def test_an_impossible_separator_or_quote_is_refused(save, option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
+        read_labelled(save(CLEAN), **option)
+
+
+def test_an_old_export_with_a_strange_header_a_spill_and_a_line_of_utf8_by_chance(save):
+    rows = ["yes,a fine café,,", "no,not worth £5,,"] * 3 + ["no,cold, wet,", "yes,Ã© is odd,,"]
+    with pytest.warns(UserWarning, match="windows-1252|as a header|1 row spilled") as caught:
+        texts, labels = read_labelled(save("\n".join(["c1,c2,,", *rows]).encode("cp1252")))
+    assert len(caught) == 3
+    assert texts == ["a fine café", "not worth £5"] * 3 + ["cold", "Ã© is odd"]
+    assert labels == ["yes", "no"] * 3 + ["no", "yes"]
+
+
+def test_the_encoding_is_judged_by_bytes_far_into_the_file(save):
+    content = "text,label\n" + f"{'a' * 1000},x\n" * 3000 + "这家店的菜很好吃,y\n"
+    with pytest.warns(UserWarning, match="read as gb18030"):
+        assert read_labelled(save(content.encode("gbk")))[0][-1] == "这家店的菜很好吃"
+
+
+def test_utf8_is_no_guess_where_the_sample_ends_inside_a_character(save, monkeypatch):
+    monkeypatch.setattr(textfile, "_SAMPLE_BYTES", 4000)
+    monkeypatch.setattr(textfile, "_CHUNK_BYTES", 1500)
+    text = "好" * 2000
+    for pad in ("", " ", "  "):
+        assert read_labelled(save(f'{pad}[{{"text": "{text}", "label": "x"}}]')) == ([text], ["x"])
+
+
+def test_words_grouped_by_class_are_not_token_tagging(save):
+    content = "red\tA\nblue\tA\n\none\tB\ntwo\tB\n\ncat\tC\ndog\tC\n"
+    assert read_labelled(save(content))[1] == [*"AABBCC"]
+
+
+def test_parquet_without_its_library_names_it(save, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(ImportError, match="pip install pyarrow"):
+        read_labelled(save(SAME_ROWS["parquet"]))
 
 
 def test_chosen_columns_settle_doubt(save):
@@ -309,3 +391,30 @@ def test_a_huge_cell_in_a_workbook_is_refused(tmp_path):
         archive.writestr("xl/sharedStrings.xml", b"<t>" + b"a" * 5 * MAX_ROW_CHARACTERS)
     with pytest.raises(ValueError, match="longer than the limit"):
         read_labelled(tmp_path / "data")
+
+
+def test_an_array_on_one_line_may_be_longer_than_a_row(save):
+    record = {"text": "a" * 2_000_000, "label": "x"}
+    assert read_labelled(save(json.dumps([record] * 3)))[1] == ["x"] * 3
+    with pytest.raises(ValueError, match="record 2: a row is longer than the limit"):
+        read_labelled(save(json.dumps([record, {"text": "a" * 6_000_000, "label": "x"}])))
+
+
+@pytest.mark.parametrize("separator", ",\t")
+def test_too_many_columns_are_refused(save, separator):
+    content = f"text{separator}label\n" + f"a{separator * 30_000}b\n" * 3
+    with pytest.raises(ValueError, match="line 2: there are more columns than the limit of 20,000"):
+        read_labelled(save(content))
+
+
+@pytest.mark.parametrize("form", ["plain", "gzip", "xlsx", "parquet"])
+def test_too_large_a_file_is_refused_however_well_it_is_packed(save, save_book, monkeypatch, form):
+    rows = [["text", "label"], *([f"{'a' * 5000}{n}", "x"] for n in range(10))]
+    plain = "\n".join(map(",".join, rows)).encode()
+    parquet = pd.DataFrame(rows[1:], columns=rows[0]).to_parquet(compression="gzip")
+    packed = {"plain": plain, "gzip": gzip.compress(plain), "parquet": parquet}
+    path = save_book(data=rows) if form == "xlsx" else save(packed[form])
+    assert len(read_labelled(path)[0]) == 10
+    monkeypatch.setattr(messages, "MAX_FILE_BYTES", 40_000)
+    with pytest.raises(ValueError, match="more than the limit"):
+        read_labelled(path)

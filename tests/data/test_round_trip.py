@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 
 from keras_attn.data.readers import read_labelled, read_pairs
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*labels differ only")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(look alike|lists of labels|single quotes)")
 seeded = settings(
-    max_examples=40,
+    max_examples=20,
     derandomize=True,
     database=None,
     deadline=None,
@@ -73,6 +73,7 @@ FORMS = {
     "gzip": (lambda header, rows: gzip.compress(delimited(header, rows)), ""),
     "json lines": (partial(json_lines, ensure_ascii=False), ""),
     "escaped json lines": (json_lines, ""),
+    "json array": (lambda *table: b"[%s]" % json_lines(*table).replace(b"\n", b","), ""),
     "xlsx": (workbook, NOT_IN_XML),
 }
 

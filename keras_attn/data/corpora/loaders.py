@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 from keras_attn.data.aspects import read_aspects
 from keras_attn.data.corpora.dates import date_pairs
 from keras_attn.data.corpora.docstrings import docstring_paragraphs, whole_docstrings
+from keras_attn.data.corpora.downloads import corpus_file
 from keras_attn.data.corpora.opinions import opinion_rows
-from keras_attn.data.corpora.sources import corpus_file
 from keras_attn.data.splits import Corpus, Split, hold_out, split_validation
 
 __all__ = ["Corpus", "Split", "load_corpus"]

@@ -4,8 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from keras_attn.data.reading.messages import excerpt, refusal, some, warn
-from keras_attn.data.reading.roles import INDEX_NAMES, LANGUAGES, Request, Role, Row, name_key
+from keras_attn.data.reading.messages import Row, excerpt, refusal, some, warn
+from keras_attn.data.reading.request import (
+    INDEX_NAMES,
+    LANGUAGES,
+    SEPARATOR_OPTION,
+    Request,
+    Role,
+    column_key,
+    name_key,
+)
+
+SAMPLE_ROWS = 1000
 
 # A column's position for each role. None is an answer column that a test file lacks.
 Positions = list[int | None]
@@ -13,11 +23,9 @@ Positions = list[int | None]
 
 def named_columns(cells: Sequence[str], request: Request) -> list[list[int]]:
     """Return, for each role, the positions in a would-be header that name it."""
-    keys = [name_key(cell) for cell in cells]
-    found = [_named(role, cells, keys) for role in request.roles]
-    languages = [
-        index for index, key in enumerate(keys) if key in LANGUAGES and _is_word(cells[index])
-    ]
+    keys = [column_key(cell) for cell in cells]
+    found = [_named(role, cells, keys, request) for role in request.roles]
+    languages = [index for index, key in enumerate(keys) if key in LANGUAGES.values()]
     if request.is_parallel and not all(found) and len({keys[i] for i in languages}) > 1:
         free = [i for i in languages if i not in found[0] + found[1]]
         if len(free) == found.count([]):
@@ -26,18 +34,14 @@ def named_columns(cells: Sequence[str], request: Request) -> list[list[int]]:
     return found
 
 
-def _is_word(cell: str) -> bool:
-    """`It.` and `Es.` are sentences, not Italian and Spanish."""
-    return cell.strip().isalpha()
-
-
-def _named(role: Role, cells: Sequence[str], keys: list[str]) -> list[int]:
+def _named(role: Role, cells: Sequence[str], keys: list[str], request: Request) -> list[int]:
     if isinstance(role.chosen, str):
         wanted = name_key(role.chosen)
         exact = [i for i, cell in enumerate(cells) if cell.strip() == role.chosen.strip()]
-        return exact or [i for i, key in enumerate(keys) if key and key == wanted]
-    own = [index for index, key in enumerate(keys) if key == role.name]
-    return own or [index for index, key in enumerate(keys) if key in role.synonyms]
+        return exact or [i for i, cell in enumerate(cells) if wanted and name_key(cell) == wanted]
+    choices = ({role.name}, {request.precedent.names.get(role.name)}, role.synonyms)
+    found = ([index for index, key in enumerate(keys) if key in names] for names in choices)
+    return next(filter(None, found), [])
 
 
 def columns_by_name(path: Path, header: Row, sample: list[Row], request: Request) -> Positions:
@@ -64,11 +68,12 @@ def columns_by_name(path: Path, header: Row, sample: list[Row], request: Request
         taken = f"no column is named {role.name}, so {excerpt(names[spare[0]])} is taken for it."
         warn(path, f"{taken} To be sure of the column, give {role.option}.")
     _require(path, header, positions, request)
+    request.remember(["" if at is None else names[at] for at in positions])
     return positions
 
 
 def columns_by_content(path: Path, sample: list[Row], request: Request) -> Positions:
-    """Return the columns of a table that has no header."""
+    """Return the columns of a table with no header, or with one in words that we do not know."""
     line, first = max(sample, key=lambda row: len(row[1]))
     positions = _chosen_columns(path, (line, first), [[] for _ in request.roles], request)
     columns = {i: _column(sample, i) for i in range(len(first)) if i not in positions}
@@ -76,6 +81,8 @@ def columns_by_content(path: Path, sample: list[Row], request: Request) -> Posit
     wanted = positions.count(None)
     if len(spare) > wanted:
         spare = [index for index in spare if not _is_bookkeeping(columns[index])]
+    if len(spare) > wanted:  # What a few rows spill is no column.
+        spare = [index for index in spare if sum(map(bool, columns[index])) > len(sample) / 4]
     if wanted and len(spare) > wanted:
         raise _unclear(path, (line, first), request)
     if wanted == len(spare) == 2 and not request.is_parallel:
@@ -85,8 +92,6 @@ def columns_by_content(path: Path, sample: list[Row], request: Request) -> Posit
         spare = [spare[index] for index in order]
     positions = [spare.pop(0) if spare and at is None else at for at in positions]
     _require(path, (line, first), positions, request)
-    if positions[-1] is not None:
-        _check_first_row(path, sample, positions, request)
     return positions
 
 
@@ -122,7 +127,8 @@ def _require(path: Path, header: Row, positions: Positions, request: Request) ->
                 path,
                 header[0],
                 f"found no {role.name} column among {_listing(header[1])}. Add one named "
-                f"{role.name} (after a comma, semicolon or tab), or choose it with {role.option}.",
+                f"{role.name}, or choose it with {role.option}. If no comma, semicolon or tab "
+                f"parts the columns, give {SEPARATOR_OPTION}.",
             )
 
 
@@ -133,7 +139,8 @@ def _unclear(path: Path, row: Row, request: Request) -> ValueError:
         path,
         row[0],
         f"cannot tell which column is which, or whether this is a header: {_listing(row[1])}. "
-        f"Give the file a header with the names {names}, or choose columns with {options}.",
+        f"Give the file a header with the names {names}, or choose columns with {options}. "
+        f"If the cells are cut wrongly, give {SEPARATOR_OPTION}.",
     )
 
 
@@ -148,28 +155,31 @@ def _text_then_label(left: list[str], right: list[str]) -> tuple[int, int] | Non
     return None
 
 
-def _check_first_row(path: Path, sample: list[Row], positions: Positions, request: Request) -> None:
-    """The first row may be a header in words that we do not know. Never take it in silence."""
-    line, cells = next((row for row in sample if sum(map(bool, row[1])) > 1), sample[0])
-    used = [_column([(line, cells)], at)[0] for at in positions if at is not None]
-    is_short = all(len(cell.split()) <= 3 for cell in used)
+def unknown_header(
+    path: Path, sample: list[Row], positions: Positions, request: Request
+) -> int | None:
+    """Return the index of a header in words that we do not know. Any doubt is reported."""
+    if positions[-1] is None:
+        return None
+    index = next((i for i, (_, cells) in enumerate(sample) if sum(map(bool, cells)) > 1), 0)
+    used = [_column([sample[index]], at or 0)[0] for at in positions]
     is_guess = any(role.chosen is None for role in request.roles)
-    if request.is_parallel:
-        doubtful = is_guess
-    else:
-        counts = Counter(filter(None, _column(sample, positions[-1] or 0)))
-        doubtful = is_short and counts.pop(used[-1], 0) == 1
-        others_repeat = len(counts) > 1 and min(counts.values()) > 1
-        if doubtful and is_guess and others_repeat:
-            raise _unclear(path, (line, cells), request)
+    doubtful, is_header = is_guess, False
+    if not request.is_parallel:
+        counts = Counter(filter(None, _column(sample, positions[-1])))
+        doubtful = all(len(cell.split()) <= 3 for cell in used) and counts.pop(used[-1], 0) == 1
+        singles, rows = list(counts.values()).count(1), counts.total()
+        others_repeat = singles <= rows // 100 and (len(counts) > 1 or rows > 10)
+        is_header = doubtful and is_guess and others_repeat
     if doubtful:
-        reading = ", ".join(
-            f"{role.name} {excerpt(cell)}" for role, cell in zip(request.roles, used, strict=True)
-        )
-        cure = (
-            f"If that is wrong, give the file a header with the names {', '.join(request.names)}."
-        )
-        warn(path, f"found no header, so line {line} is read as {reading}. {cure}")
+        reading = ", ".join(map("{} {}".format, request.names, map(excerpt, used)))
+        line = f"line {sample[index][0]} is read as"
+        verdict = f"{line} a header, of" if is_header else f"found no header, so {line}"
+        cure = f"give the file a header with the names {', '.join(request.names)}."
+        warn(path, f"{verdict} {reading}. If that is wrong, {cure}")
+    if is_header:
+        request.remember(used)
+    return index if is_header else None
 
 
 def _is_filler(name: str, cells: list[str]) -> bool:

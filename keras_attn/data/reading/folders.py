@@ -1,33 +1,32 @@
 """A folder for each class and a file for each text, as Keras lays a corpus out."""
 
+import io
 from collections.abc import Iterator
 from pathlib import Path
 
-from keras_attn.data.reading.messages import (
-    CURE_FOR_GUESS,
-    MAX_ROW_CHARACTERS,
-    refusal,
-    row_too_long,
-    some,
-    warn,
-)
-from keras_attn.data.reading.roles import Request
-from keras_attn.data.reading.textfile import TextFile, open_text
+from keras_attn.data.reading.messages import MAX_ROW_CHARACTERS, TOO_LONG, Row, refusal, some, warn
+from keras_attn.data.reading.request import Request
+from keras_attn.data.reading.textfile import NAME_THE_ENCODING, open_text
 
 _SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 
 
-def read_folder(folder: Path, request: Request) -> Iterator[tuple[Path, list[str]]]:
+def read_folder(folder: Path, request: Request) -> Iterator[Row]:
     """Yield each file's name, with its text and label, in the order of the names."""
     guessed = []
     for name in _text_files(folder, request):
         file = open_text(folder / name, request.encoding)
         if file.guessed:
             guessed.append(f"{name} as {file.encoding}")
-        yield name, [_whole_text(file), name.parts[0] if len(name.parts) > 1 else ""]
+        text = io.StringIO()
+        for line in file.lines():
+            text.write(line)
+            if text.tell() > MAX_ROW_CHARACTERS:
+                raise refusal(file.path, None, TOO_LONG)
+        yield str(name), [text.getvalue(), name.parts[0] if len(name.parts) > 1 else ""]
     if guessed:
         doubt = f"{len(guessed):,} files are not UTF-8. Read {some(guessed)}."
-        warn(folder, f"{doubt} {CURE_FOR_GUESS}")
+        warn(folder, f"{doubt} If wrong, {NAME_THE_ENCODING}")
 
 
 def _text_files(folder: Path, request: Request) -> list[Path]:
@@ -55,13 +54,3 @@ def _text_files(folder: Path, request: Request) -> list[Path]:
 
 def _is_hidden(name: Path) -> bool:
     return any(part.startswith(".") or part == "__MACOSX" for part in name.parts)
-
-
-def _whole_text(file: TextFile) -> str:
-    lines, size = [], 0
-    for line in file.lines():
-        lines.append(line)
-        size += len(line)
-        if size > MAX_ROW_CHARACTERS:
-            raise row_too_long(file.path, None)
-    return "".join(lines)

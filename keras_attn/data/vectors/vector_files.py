@@ -1,21 +1,18 @@
 """Word vectors in the text form that GloVe, word2vec and fastText write."""
 
-import io
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from keras_attn.data.reading import charsets
-from keras_attn.data.reading.messages import MAX_ROW_CHARACTERS, excerpt, refusal, some, warn
-from keras_attn.data.reading.textfile import first_bytes, open_bytes
-from keras_attn.data.reading.workbooks import ZIP_SIGNATURE
+from keras_attn.data.reading.messages import excerpt, refusal, some, warn
+from keras_attn.data.reading.textfile import TextFile, open_text
 
 # Only these two part the fields: published files have words that are other kinds of space.
 _WORD = re.compile(r"[ \t]*([^ \t]+)")
 _HEADER = re.compile(r"[ \t]*([0-9]+)[ \t]+([0-9]+)")
-_FORM = "Each line must be a word and then its numbers, with spaces between them."
+_FORM = "Each line must be a word and then its numbers, parted by spaces, not binary."
 
 
 def read_vector_file(path: Path, wanted: Callable[[str, int], bool]) -> dict[str, np.ndarray]:
@@ -25,7 +22,7 @@ def read_vector_file(path: Path, wanted: Callable[[str, int], bool]) -> dict[str
     """
     vectors: dict[str, np.ndarray] = {}
     promised, width, count = None, None, 0
-    damaged, sound = [], 0
+    damaged = []
     for number, line in _lines(path):
         if width is None and (header := _HEADER.fullmatch(line)):
             promised, width = map(int, header.groups())
@@ -37,7 +34,6 @@ def read_vector_file(path: Path, wanted: Callable[[str, int], bool]) -> dict[str
         if "\ufffd" in word:
             damaged.append(number)
             continue
-        sound += not word.isascii()
         if word not in vectors and wanted(word, count - 1):
             vector = _vector(path, number, line, width)
             if vector is not None:
@@ -47,8 +43,6 @@ def read_vector_file(path: Path, wanted: Callable[[str, int], bool]) -> dict[str
         raise refusal(path, None, f"there are no vectors in it. {_FORM}")
     if vectors and all(map(_is_number, vectors)):
         raise refusal(path, None, f"there are no words in it, only numbers. {_FORM}")
-    if len(damaged) > sound:
-        raise refusal(path, damaged[0], "this is not UTF-8. Save the file as UTF-8.")
     if damaged:  # word2vec cuts long words at a byte, even inside a character.
         warn(path, f"left out {len(damaged):,} words that are not UTF-8 (line {some(damaged)}).")
     if promised is not None and count < promised:
@@ -59,17 +53,12 @@ def read_vector_file(path: Path, wanted: Callable[[str, int], bool]) -> dict[str
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
-    head = first_bytes(path)
-    encoding = charsets.marked_encoding(head) or charsets.unmarked_utf16(head)
-    if head.startswith(ZIP_SIGNATURE):
-        raise refusal(path, None, "this is a zip archive. Unpack it, and give one file from it.")
-    if not encoding and (b"\0" in head.rstrip(b"\0") or charsets.is_binary(head)):
-        problem = "this is a binary file. Give vectors in text form, usually named .vec or .txt."
-        raise refusal(path, None, problem)
-    with open_bytes(path) as raw, io.TextIOWrapper(raw, encoding or "utf-8", "replace") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), 1):
-            if line := line.removeprefix("\ufeff").rstrip(" \t\n\0\x1a"):
-                yield number, line
+    file = open_text(path, cure="Unpack it, or give vectors in text form, named .vec or .txt.")
+    if not file.encoding.startswith("utf"):
+        line = TextFile(path, "utf-8").first_undecodable_line()
+        raise refusal(path, line, "this is not UTF-8. Save the file as UTF-8.")
+    lines = enumerate((text.rstrip(" \t\n\x1a") for text in file.lines("replace")), start=1)
+    return ((number, text) for number, text in lines if text)
 
 
 def _fields(line: str) -> list[str]:

@@ -1,0 +1,146 @@
+"""What a reader wants from a file, and the names that people give those columns."""
+
+import unicodedata
+from dataclasses import dataclass, field, replace
+
+from keras_attn.data.reading.messages import Row
+
+SEPARATOR_OPTION, QUOTE_OPTION = "separator= (--separator)", "quote= (--quote)"
+
+
+@dataclass(frozen=True)
+class Role:
+    """A column that a reader wants. `chosen` is the user's name or position for it."""
+
+    name: str
+    synonyms: frozenset[str] = field(repr=False)
+    chosen: str | int | None = None
+
+    def at(self, column: str | int | None) -> "Role":
+        """Return this role with the user's choice of column."""
+        is_position = type(column) is int and column >= 0
+        if not (column is None or is_position or isinstance(column, str)):
+            raise ValueError(
+                f"{self.name}_column must be a name, or a position from 0. Received: {column!r}"
+            )
+        return replace(self, chosen=column)
+
+    @property
+    def option(self) -> str:
+        return f"{self.name}_column= (--{self.name}-column)"
+
+
+@dataclass
+class Precedent:
+    """What the training file showed, which settles doubts about the files that go with it."""
+
+    names: dict[str, str] = field(default_factory=dict)  # Each role's `column_key`.
+    labels: set[str] = field(default_factory=set)
+    is_spaced: bool = False  # A space follows its commas, as in prose.
+
+
+@dataclass
+class Request:
+    """The columns to read, and how. The last is the answer, which a test file may lack."""
+
+    roles: tuple[Role, ...]
+    encoding: str | None = None
+    separator: str | None = None
+    quote: str | None = None
+    is_test: bool = False
+    precedent: Precedent = field(default_factory=Precedent)
+
+    def __post_init__(self) -> None:
+        try:
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
+        except LookupError:
+            wanted = "a name such as 'utf-8', 'cp1252' or 'gbk'"
+            raise ValueError(f"encoding must be {wanted}. Received: {self.encoding!r}") from None
+        # A shell makes a tab and an empty string hard to type.
+        separator = self.separator = "\t" if self.separator in ("tab", r"\t") else self.separator
+        quote = self.quote = "" if self.quote == "none" else self.quote
+        if quote is not None and not (isinstance(quote, str) and quote == quote.strip()[:1]):
+            raise ValueError(f"quote must be one character, or 'none'. Received: {quote!r}")
+        banned = {"\n", "\r", '"' if quote is None else quote}
+        is_text = isinstance(separator, str) and separator and banned.isdisjoint(separator)
+        if separator is not None and not is_text:
+            wanted = "text such as ';' or '|||', with no quote or line break"
+            raise ValueError(f"separator must be {wanted}. Received: {separator!r}")
+
+    @property
+    def names(self) -> list[str]:
+        return [role.name for role in self.roles]
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.roles[0].name == "source"
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether the user has chosen a column by its position."""
+        return any(isinstance(role.chosen, int) for role in self.roles)
+
+    def may_be_table(self, rows: list[Row]) -> bool:
+        """Whether rows that look like sentences with commas could be a table all the same."""
+        has_labels = any(c.strip() in self.precedent.labels for _, cells in rows for c in cells)
+        return self.is_guided or (self.precedent.is_spaced if self.is_parallel else has_labels)
+
+    def remember(self, names: list[str]) -> None:
+        """Note each role's column, for later files. A number could as well be a label there."""
+        for role, key in zip(self.roles, map(column_key, names), strict=True):
+            if key and not key.isdecimal():
+                self.precedent.names.setdefault(role.name, key)
+
+
+def name_key(name: str) -> str:
+    """Return what is left of a column's name without case, spacing and punctuation."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name[:100]).casefold()))
+
+
+def column_key(name: str) -> str:
+    """As `name_key`, but one key for all names of a language. `It.` is a sentence, not Italian."""
+    key = name_key(name)
+    return LANGUAGES.get(key, key) if name.strip().isalpha() else key
+
+
+def _names(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+TEXT = Role(
+    "text",
+    _names(
+        "texts review reviews reviewtext sentence sentences content message tweet tweettext "
+        "comment commenttext question query utterance body document description phrase headline "
+        "input texte texto 文本 评论 内容 句子"
+    ),
+)
+LABEL = Role(
+    "label",
+    _names(
+        "labels labelname labeltext category categories class classname sentiment polarity intent "
+        "topic tag target kategorie catégorie categoría 标签 类别 分类"
+    ),
+)
+ASPECT = Role("aspect", _names("aspectterm term entity"))
+SOURCE = Role(
+    "source",
+    _names("src sources sourcetext sourcesentence input inputtext original text sentence 原文"),
+)
+TARGET = Role(
+    "target",
+    _names(
+        "tgt trg targets targettext targetsentence output outputtext translation translated "
+        "reference 译文"
+    ),
+)
+# Without `id`, `hi` and `he`, which far more often mean something else.
+_LANGUAGES = _names(
+    "arabic/ar czech/cs danish/da german/de/deu/ger/deutsch greek/el spanish/es/spa/español "
+    "english/en/eng/englisch/anglais/inglés/英文 finnish/fi french/fr/fra/français hebrew hindi "
+    "hungarian/hu indonesian italian/it/ita japanese/ja/jpn korean/ko/kor dutch/nl polish/pl "
+    "portuguese/pt/por romanian/ro russian/ru/rus swedish/sv thai/th turkish/tr ukrainian/uk "
+    "vietnamese/vi chinese/zh/cmn/zho/中文"
+)
+LANGUAGES = {name: names for names in _LANGUAGES for name in names.split("/")}
+INDEX_NAMES = _names("id idx index no nr row unnamed0")
