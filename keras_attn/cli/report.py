@@ -37,25 +37,22 @@ def accuracy(predictions: Sequence[str], labels: Sequence[str]) -> float | None:
 
 def bleu(predictions: Sequence[str], references: Sequence[str], tokenizer: str) -> float | None:
     """Return sacrebleu's score over the records with a reference, or None if none has one."""
-    pairs = _answered(predictions, references)
-    if not pairs:
-        return None
-    from sacrebleu.metrics import BLEU
-
-    hypotheses, targets = zip(*pairs, strict=True)
     # `force` stops the complaint about tokenised text, which some corpora are by design.
-    return BLEU(tokenize=tokenizer, force=True).corpus_score(hypotheses, [targets]).score
+    return _sacrebleu("BLEU", _answered(predictions, references), tokenize=tokenizer, force=True)
 
 
 def chrf(predictions: Sequence[str], references: Sequence[str]) -> float | None:
     """As `bleu`, for chrF, which compares characters and so needs no tokenizer."""
-    pairs = _answered(predictions, references)
+    return _sacrebleu("CHRF", _answered(predictions, references))
+
+
+def _sacrebleu(metric: str, pairs: list[tuple[str, str]], **options: Any) -> float | None:
     if not pairs:
         return None
-    from sacrebleu.metrics import CHRF
+    from sacrebleu import metrics
 
     hypotheses, targets = zip(*pairs, strict=True)
-    return CHRF().corpus_score(hypotheses, [targets]).score
+    return getattr(metrics, metric)(**options).corpus_score(hypotheses, [targets]).score
 
 
 def samples(items: Sequence[Any]) -> list[Any]:

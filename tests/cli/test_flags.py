@@ -92,6 +92,11 @@ def test_a_strange_header_is_known_again_in_the_test_file(run):
     assert run("classify", OWN, train=train, test="Satz\nwell, yes\n").test.inputs == ["well, yes"]
 
 
+def test_a_known_label_shows_that_a_test_files_first_row_is_no_header(run):
+    corpus = run("classify", OWN, train=TRAIN, test="it broke,a\n" + "it works,b\n" * 12)
+    assert corpus.test.outputs == ["a"] + ["b"] * 12
+
+
 def test_the_separator_and_the_quote(run):
     files = {"train": "'a|b'|ja\nno|nein\n", "test": "one, two\n"}
     corpus = run("translate", f"{OWN} --separator | --quote '", **files)

@@ -39,7 +39,7 @@ def _named(role: Role, cells: Sequence[str], keys: list[str], request: Request) 
         wanted = name_key(role.chosen)
         exact = [i for i, cell in enumerate(cells) if cell.strip() == role.chosen.strip()]
         return exact or [i for i, cell in enumerate(cells) if wanted and name_key(cell) == wanted]
-    choices = ({role.name}, {request.precedent.names.get(role.name)}, role.synonyms)
+    choices = ({role.name}, {request.precedent.names.get(role.name)}, role.synonyms.split())
     found = ([index for index, key in enumerate(keys) if key in names] for names in choices)
     return next(filter(None, found), [])
 
@@ -83,13 +83,19 @@ def columns_by_content(path: Path, sample: list[Row], request: Request) -> Posit
         spare = [index for index in spare if not _is_bookkeeping(columns[index])]
     if len(spare) > wanted:  # What a few rows spill is no column.
         spare = [index for index in spare if sum(map(bool, columns[index])) > len(sample) / 4]
-    if wanted and len(spare) > wanted:
-        raise _unclear(path, (line, first), request)
+    order: Sequence[int] | None = range(len(spare))
     if wanted == len(spare) == 2 and not request.is_parallel:
         order = _text_then_label(columns[spare[0]], columns[spare[1]])
-        if order is None:
-            raise _unclear(path, (line, first), request)
-        spare = [spare[index] for index in order]
+    if order is None or 0 < wanted < len(spare):
+        options = " and ".join(role.option for role in request.roles)
+        raise refusal(
+            path,
+            line,
+            f"cannot tell which column is which: {_listing(first)}. Give the file a header with "
+            f"the names {', '.join(request.names)}, or choose columns with {options}. "
+            f"If the cells are cut wrongly, give {SEPARATOR_OPTION}.",
+        )
+    spare = [spare[index] for index in order]
     positions = [spare.pop(0) if spare and at is None else at for at in positions]
     _require(path, (line, first), positions, request)
     return positions
@@ -102,7 +108,7 @@ def _chosen_columns(path: Path, header: Row, named: list[list[int]], request: Re
     for role, found in zip(request.roles, named, strict=True):
         if isinstance(role.chosen, int):
             found = [role.chosen] if role.chosen < len(names) else []
-        if role.chosen is None or (not found and _is_optional(role, request)):
+        if role.chosen is None or (not found and request.may_lack(role)):
             positions.append(None)
         elif len(found) != 1 or found[0] in positions:
             raise refusal(
@@ -116,13 +122,9 @@ def _chosen_columns(path: Path, header: Row, named: list[list[int]], request: Re
     return positions
 
 
-def _is_optional(role: Role, request: Request) -> bool:
-    return request.is_test and role is request.roles[-1]
-
-
 def _require(path: Path, header: Row, positions: Positions, request: Request) -> None:
     for role, position in zip(request.roles, positions, strict=True):
-        if position is None and not _is_optional(role, request):
+        if position is None and not request.may_lack(role):
             raise refusal(
                 path,
                 header[0],
@@ -130,18 +132,6 @@ def _require(path: Path, header: Row, positions: Positions, request: Request) ->
                 f"{role.name}, or choose it with {role.option}. If no comma, semicolon or tab "
                 f"parts the columns, give {SEPARATOR_OPTION}.",
             )
-
-
-def _unclear(path: Path, row: Row, request: Request) -> ValueError:
-    names = ", ".join(request.names)
-    options = " and ".join(role.option for role in request.roles)
-    return refusal(
-        path,
-        row[0],
-        f"cannot tell which column is which, or whether this is a header: {_listing(row[1])}. "
-        f"Give the file a header with the names {names}, or choose columns with {options}. "
-        f"If the cells are cut wrongly, give {SEPARATOR_OPTION}.",
-    )
 
 
 def _text_then_label(left: list[str], right: list[str]) -> tuple[int, int] | None:
@@ -168,6 +158,7 @@ def unknown_header(
     if not request.is_parallel:
         counts = Counter(filter(None, _column(sample, positions[-1])))
         doubtful = all(len(cell.split()) <= 3 for cell in used) and counts.pop(used[-1], 0) == 1
+        doubtful &= used[-1] not in request.precedent.labels
         singles, rows = list(counts.values()).count(1), counts.total()
         others_repeat = singles <= rows // 100 and (len(counts) > 1 or rows > 10)
         is_header = doubtful and is_guess and others_repeat

@@ -13,7 +13,7 @@ class Role:
     """A column that a reader wants. `chosen` is the user's name or position for it."""
 
     name: str
-    synonyms: frozenset[str] = field(repr=False)
+    synonyms: str = field(repr=False)  # With spaces between them.
     chosen: str | int | None = None
 
     def at(self, column: str | int | None) -> "Role":
@@ -80,6 +80,9 @@ class Request:
         """Whether the user has chosen a column by its position."""
         return any(isinstance(role.chosen, int) for role in self.roles)
 
+    def may_lack(self, role: Role) -> bool:
+        return self.is_test and role is self.roles[-1]
+
     def may_be_table(self, rows: list[Row]) -> bool:
         """Whether rows that look like sentences with commas could be a table all the same."""
         has_labels = any(c.strip() in self.precedent.labels for _, cells in rows for c in cells)
@@ -103,44 +106,34 @@ def column_key(name: str) -> str:
     return LANGUAGES.get(key, key) if name.strip().isalpha() else key
 
 
-def _names(words: str) -> frozenset[str]:
-    return frozenset(words.split())
-
-
 TEXT = Role(
     "text",
-    _names(
-        "texts review reviews reviewtext sentence sentences content message tweet tweettext "
-        "comment commenttext question query utterance body document description phrase headline "
-        "input texte texto 文本 评论 内容 句子"
-    ),
+    "texts review reviews reviewtext sentence sentences content message tweet tweettext "
+    "comment commenttext question query utterance body document description phrase headline "
+    "input texte texto 文本 评论 内容 句子",
 )
 LABEL = Role(
     "label",
-    _names(
-        "labels labelname labeltext category categories class classname sentiment polarity intent "
-        "topic tag target kategorie catégorie categoría 标签 类别 分类"
-    ),
+    "labels labelname labeltext category categories class classname sentiment polarity intent "
+    "topic tag target kategorie catégorie categoría 标签 类别 分类",
 )
-ASPECT = Role("aspect", _names("aspectterm term entity"))
+ASPECT = Role("aspect", "aspectterm term entity")
 SOURCE = Role(
     "source",
-    _names("src sources sourcetext sourcesentence input inputtext original text sentence 原文"),
+    "src sources sourcetext sourcesentence input inputtext original text sentence 原文",
 )
 TARGET = Role(
     "target",
-    _names(
-        "tgt trg targets targettext targetsentence output outputtext translation translated "
-        "reference 译文"
-    ),
+    "tgt trg targets targettext targetsentence output outputtext translation translated "
+    "reference 译文",
 )
 # Without `id`, `hi` and `he`, which far more often mean something else.
-_LANGUAGES = _names(
+_LANGUAGES = (
     "arabic/ar czech/cs danish/da german/de/deu/ger/deutsch greek/el spanish/es/spa/español "
     "english/en/eng/englisch/anglais/inglés/英文 finnish/fi french/fr/fra/français hebrew hindi "
     "hungarian/hu indonesian italian/it/ita japanese/ja/jpn korean/ko/kor dutch/nl polish/pl "
     "portuguese/pt/por romanian/ro russian/ru/rus swedish/sv thai/th turkish/tr ukrainian/uk "
     "vietnamese/vi chinese/zh/cmn/zho/中文"
 )
-LANGUAGES = {name: names for names in _LANGUAGES for name in names.split("/")}
-INDEX_NAMES = _names("id idx index no nr row unnamed0")
+LANGUAGES = {name: names for names in _LANGUAGES.split() for name in names.split("/")}
+INDEX_NAMES = {"id", "idx", "index", "no", "nr", "row", "unnamed0"}

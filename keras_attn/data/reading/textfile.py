@@ -83,7 +83,7 @@ def open_text(path: Path, named: str | None = None, cure: str = _CURE_FOR_BINARY
         sample = bytearray(file.readline(_CHUNK_BYTES))
         while len(sample) <= _SAMPLE_BYTES and (chunk := file.read(_CHUNK_BYTES)):
             if _is_telling(chunk := chunk + file.readline(_CHUNK_BYTES)):
-                sample += b"".join(filter(_is_telling, io.BytesIO(chunk)))
+                sample += b"".join(line for line in io.BytesIO(chunk) if _is_telling(line))
     found = chardet.detect(
         sample,
         max_bytes=_SAMPLE_BYTES,
