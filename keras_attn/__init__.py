@@ -7,8 +7,8 @@ from keras_attn.explain.heads import explain_heads
 from keras_attn.explain.images import explain_images
 from keras_attn.explain.weights import attention_weights
 from keras_attn.layers.bahdanau import BahdanauAttention
+from keras_attn.layers.core.score import CustomScore
 from keras_attn.layers.cross_attention import MultiHeadCrossAttention
-from keras_attn.layers.custom_score import CustomScore
 from keras_attn.layers.decoder import AttentionDecoder
 from keras_attn.layers.hard import HardAttention
 from keras_attn.layers.hierarchical import HierarchicalAttention

@@ -42,6 +42,20 @@ def is_slow(item):
     return SLOW.search(item.nodeid) or parameters.get("trained") in SLOW_TRAINED
 
 
+@pytest.fixture
+def paths_taken(monkeypatch):
+    """The names of the fast paths that run, in order."""
+    from keras_attn.ops.fast import paths
+
+    taken = []
+
+    def watched(path):
+        return path._replace(run=lambda *job: taken.append(path.name) or path.run(*job))
+
+    monkeypatch.setattr(paths, "PATHS", tuple(map(watched, paths.PATHS)))
+    return taken
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="Also run the longest trainings.")
     parser.addoption(

@@ -20,8 +20,6 @@ class BahdanauAttention(ScoredAttention):
         **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
     """
 
-    config_keys = (*ScoredAttention.config_keys, "units")
-
     def __init__(self, units: int | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.units = checks.optional_size("units", units)

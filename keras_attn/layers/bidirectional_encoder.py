@@ -1,14 +1,15 @@
 """The bidirectional RNN inside other layers and models."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
 from keras import ops
 
+from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import MaskedLayer
 from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.ops import backend
@@ -20,17 +21,41 @@ RNNS = {"gru": keras.layers.GRU, "lstm": keras.layers.LSTM}
 _cudnn_switch = threading.RLock()
 
 
+class _BothWays(MaskedLayer):
+    """Keras's `Bidirectional`, under its names for the weights.
+
+    That one copies its RNN by serialising it. While a file loads, Keras shares such copies by `id`,
+    so a reused address can make two RNNs one.
+    """
+
+    def __init__(self, units: int, cell: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        options = {"return_sequences": True, "zero_output_for_mask": True}
+        make = functools.partial(RNNS[cell], units, dtype=self.dtype_policy, **options)
+        make(name=cell)  # Uses up the seeds that Keras's would, so a seed gives the same weights.
+        self.forward_layer = make(name=f"forward_{cell}")
+        self.backward_layer = make(name=f"backward_{cell}", go_backwards=True)
+
+    def build(self, inputs_shape: Shape) -> None:
+        self.forward_layer.build(inputs_shape)
+        self.backward_layer.build(inputs_shape)
+
+    def call(self, inputs: Tensor, mask: Tensor | None = None, training: Any = None) -> Tensor:
+        forward, backward = (
+            ops.cast(rnn(inputs, mask=mask, training=training), self.compute_dtype)
+            for rnn in (self.forward_layer, self.backward_layer)
+        )
+        return ops.concatenate([forward, ops.flip(backward, axis=1)], axis=-1)
+
+
 class BidirectionalEncoder(MaskedLayer):
     """`(batch, steps, width)` to `(batch, steps, 2 * units)`, with padding anywhere."""
 
     def __init__(self, units: int, *, cell: str = "lstm", **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        rnn = RNNS[cell](units, return_sequences=True, dtype=self.dtype_policy, name=cell)
-        # `Bidirectional` copies its RNN by serialising it. While a file loads, Keras shares such
-        # copies by `id`, so a reused address can make two RNNs one. That registry is per thread.
-        with ThreadPoolExecutor(1) as thread:
-            options = {"dtype": self.dtype_policy, "name": "rnn"}
-            self.rnn = thread.submit(keras.layers.Bidirectional, rnn, **options).result()
+        self.units = checks.size("units", units)
+        self.cell = checks.option("cell", cell, RNNS)
+        self.rnn = _BothWays(self.units, cell, dtype=self.dtype_policy, name="rnn")
 
     def build(self, inputs_shape: Shape) -> None:
         self.rnn.build(inputs_shape)
@@ -48,7 +73,7 @@ class BidirectionalEncoder(MaskedLayer):
         return self._encode(inputs, mask, training)[:batch, :steps]
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
-        return self.rnn.compute_output_shape(inputs_shape)
+        return (*inputs_shape[:2], 2 * self.units)
 
     def _encode(self, inputs: Tensor, mask: Tensor | None, training: bool | None) -> Tensor:
         if backend.is_exporting() or backend.server_has_xla():  # The server may have no GPU.

@@ -4,10 +4,11 @@ from typing import Any, Self
 
 from keras_attn.layers.core.base import register
 from keras_attn.layers.core.multi_head import MultiHeadLayer
+from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.query import QueryAttention
 from keras_attn.layers.weights.from_keras import to_cross_attention
 from keras_attn.ops.attention import Attended, Operands, Recipe
-from keras_attn.ops.tensors import Shape, Tensor, linear, split_heads
+from keras_attn.ops.tensors import Shape, Tensor, split_heads
 
 
 @register
@@ -18,24 +19,11 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
     `(batch, heads, queries, keys)`. `QueryAttention` describes the call.
 
     Args:
-        num_heads: The number of heads.
-        key_dim: The width of a head. None means the query's width over `num_heads`.
-        num_key_value_heads: Fewer heads of keys and values, each shared by neighbouring query
-            heads (Ainslie et al. 2023). It must divide `num_heads`.
-        **kwargs: `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+        num_heads, key_dim, **kwargs: Those of `MultiHeadLayer`, and of every attention layer.
     """
 
-    def __init__(
-        self,
-        num_heads: int,
-        *,
-        key_dim: int | None = None,
-        num_key_value_heads: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(
-            num_heads, key_dim=key_dim, num_key_value_heads=num_key_value_heads, **kwargs
-        )
+    def __init__(self, num_heads: int, key_dim: int | None = None, **kwargs: Any) -> None:
+        super().__init__(num_heads, key_dim, **kwargs)
         self.head_axis = self.num_heads
 
     @classmethod
@@ -56,25 +44,20 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
     def _build(self) -> None:
         self._size_heads(self.query_width)
         queries, memory = self.num_heads * self.head_width, self.memory_heads * self.head_width
-        self.query_kernel = self._kernel("query_kernel", self.query_width, queries)
-        self.query_bias = self._bias("query_bias", queries)
-        self.key_kernel = self._kernel("key_kernel", self.key_width, memory)
-        self.key_bias = self._bias("key_bias", memory)
-        self.value_kernel = self._kernel("value_kernel", self.value_width, memory)
-        self.value_bias = self._bias("value_bias", memory)
+        self._query = Projection(self, "query_kernel", (self.query_width, queries))
+        self._key = Projection(self, "key_kernel", (self.key_width, memory))
+        self._value = Projection(self, "value_kernel", (self.value_width, memory))
         self._build_output(self.query_width)
 
     def _project_memory(
         self, key: Tensor, value: Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        key = linear(key, self.key_kernel, self.key_bias)
-        value = linear(value, self.value_kernel, self.value_bias)
+        key, value = self._key(key), self._value(value)
         return split_heads(key, self.memory_heads), split_heads(value, self.memory_heads)
 
     def _read(
-        self, operands: Operands, position: int | Tensor | None, return_weights: bool
+        self, operands: Operands, position: int | Tensor | None, weights_shape: Shape | None
     ) -> tuple[Tensor, Attended]:
-        query = linear(operands.query, self.query_kernel, self.query_bias) * self.query_scale
-        query = split_heads(query, self.num_heads)
-        attended = self._run(Recipe(), operands._replace(query=query), return_weights)
+        query = split_heads(self._query(operands.query) * self.query_scale, self.num_heads)
+        attended = self._run(Recipe(), operands._replace(query=query), weights_shape)
         return self._project_output(attended), attended

@@ -8,6 +8,7 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import SEQUENCE, STEP, MaskedLayer, register
 from keras_attn.layers.core.masking import with_mask
+from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.query import GRID, Prepared, QueryAttention, Reading
 from keras_attn.layers.parts import cells
 from keras_attn.ops import loops
@@ -20,7 +21,7 @@ from keras_attn.ops.masks import (
     zero_masked,
 )
 from keras_attn.ops.noise import vary_seed
-from keras_attn.ops.tensors import Shape, Tensor, at_least_one, linear, widen
+from keras_attn.ops.tensors import Shape, Tensor, at_least_one, widen
 
 State = list[Tensor]
 
@@ -57,8 +58,6 @@ class AttentionDecoder(MaskedLayer):
         return_attention_scores: Also return the weights.
     """
 
-    config_keys = ("style", "coverage_penalty", "return_state")
-
     def __init__(
         self,
         cell: keras.Layer,
@@ -92,7 +91,7 @@ class AttentionDecoder(MaskedLayer):
         hidden, context = cells.output_width(self.cell), self._context_width(memory_shape)
         self.cell_input_width = self.width + (hidden if self.style == "luong" else context)
         if self.style == "luong":
-            self.output_kernel = self._kernel("output_kernel", context + hidden, hidden)
+            self._output = Projection(self, "output_kernel", (context + hidden, hidden), bias=None)
         if not self.cell.built:
             self.cell.build((None, self.cell_input_width))
         if not self.attention.built:
@@ -181,15 +180,6 @@ class AttentionDecoder(MaskedLayer):
         output = (*inputs_shape[:2], width)
         return (output, *((inputs_shape[0], n) for n in widths)) if self.return_state else output
 
-    def get_config(self) -> dict[str, Any]:
-        parts = {"cell": self.cell, "attention": self.attention}
-        return {**super().get_config(), **keras.saving.serialize_keras_object(parts)}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "AttentionDecoder":
-        parts = {key: keras.layers.deserialize(config[key]) for key in ("cell", "attention")}
-        return cls(**{**config, **parts})
-
     def _query_shape(self) -> Shape:
         if self.style == "luong":
             return (None, cells.output_width(self.cell))
@@ -262,7 +252,7 @@ class AttentionDecoder(MaskedLayer):
             return reading._replace(output=ops.concatenate([hidden, context, x], -1)), state
         hidden, state = run_cell(state[-1], state[:-1])
         context, reading = read(hidden)
-        output = ops.tanh(linear(ops.concatenate([context, hidden], -1), self.output_kernel))
+        output = ops.tanh(self._output(ops.concatenate([context, hidden], -1)))
         return reading._replace(output=output), [*state, output]
 
 

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
-from keras_attn.layers.custom_score import CustomScore
+from keras_attn.layers.core.score import CustomScore
 from keras_attn.layers.luong import LuongAttention
 from keras_attn.ops import alignment
 from keras_attn.ops.attention import Recipe
@@ -50,7 +50,6 @@ class HardAttention(LuongAttention):
         **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
     """
 
-    config_keys = (*LuongAttention.config_keys, "estimator")
     samples = True
 
     def __init__(

@@ -6,7 +6,7 @@ from keras import ops
 
 from keras_attn.layers.bidirectional_encoder import RNNS, BidirectionalEncoder
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import AttentionLayer, MaskedLayer, child_seed, register
+from keras_attn.layers.core.base import MaskedLayer, child_seed, register
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.ops import backend
 from keras_attn.ops.masks import non_empty, real_positions, zero_masked
@@ -16,7 +16,7 @@ DOCUMENT = "batch, sentences, words, width"
 
 
 class _Level(MaskedLayer):
-    """Encode a sequence, then pool it. Returns the vector and the weights."""
+    """Encode a sequence, then pool it. Returns the vector, and any weights."""
 
     keeps_mask = False
 
@@ -35,10 +35,17 @@ class _Level(MaskedLayer):
             inputs_shape = self.encoder.compute_output_shape(inputs_shape)
         self.pooling.build(inputs_shape)
 
-    def call(self, inputs: Tensor, mask: Tensor | None, training: bool | None = None) -> Any:
+    def call(
+        self, inputs: Tensor, mask: Tensor | None, like: Tensor | None = None, training: Any = None
+    ) -> Any:
+        """The weights get the shape of `like`, less its last axis. Without it there are none."""
         if self.encoder:
             inputs = self.encoder(inputs, mask=mask, training=training)
-        return self.pooling(inputs, mask=mask, return_attention_scores=True, training=training)
+        inputs = ops.cast(inputs, self.pooling.compute_dtype)
+        shape = None if like is None else ops.shape(like)[:-1]
+        attended = self.pooling._pool(inputs, mask, 1, training, shape)
+        vectors = ops.squeeze(attended.context, (1, 2))
+        return (vectors,) if like is None else (vectors, attended.weights)
 
 
 @register
@@ -60,7 +67,6 @@ class HierarchicalAttention(MaskedLayer):
         return_attention_scores: Return `(output, weights)`.
     """
 
-    config_keys = (*AttentionLayer.config_keys, "units", "encoder")
     keeps_mask = False
 
     def __init__(
@@ -110,16 +116,19 @@ class HierarchicalAttention(MaskedLayer):
         batch, sentences, words, width = ops.shape(inputs)
         rows = ops.reshape(inputs, (batch * sentences, words, width))
         mask = None if mask is None else ops.reshape(mask, (batch * sentences, words))
-        vectors, word_weights = self._pool_words(rows, mask, training)
+        if return_attention_scores:
+            vectors, word_weights = self.word_level(rows, mask=mask, like=inputs, training=training)
+        else:
+            vectors = self._pool_words(rows, mask, training)
+        vectors = ops.reshape(vectors, (batch, sentences, vectors.shape[-1]))
         real = non_empty(mask, rows)
-        output, sentence_weights = self.sentence_level(
-            ops.reshape(vectors, (batch, sentences, vectors.shape[-1])),
+        output, *sentence_weights = self.sentence_level(
+            vectors,
             mask=None if real is None else ops.reshape(real, (batch, sentences)),
+            like=vectors if return_attention_scores else None,
             training=training,
         )
-        if not return_attention_scores:
-            return output
-        return output, (ops.reshape(word_weights, (batch, sentences, words)), sentence_weights)
+        return (output, (word_weights, *sentence_weights)) if return_attention_scores else output
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return (inputs_shape[0], 2 * self.units if self.encoder else inputs_shape[-1])
@@ -127,13 +136,13 @@ class HierarchicalAttention(MaskedLayer):
     def _pool_words(self, sentences: Tensor, mask: Tensor | None, training: bool | None) -> Any:
         """Run the word level on the sentences that hold a word, where shapes may depend on data."""
         if mask is None or not backend.allows_data_dependent_shapes(mask):
-            return self.word_level(sentences, mask=mask, training=training)
+            return self.word_level(sentences, mask=mask, training=training)[0]
         # The first always goes along, so that the empty ones have a row to point at.
         first = ops.equal(ops.arange(ops.shape(mask)[0]), 0)
         kept = ops.logical_or(ops.any(mask, axis=1), first)
         rows = ops.nonzero(kept)[0]
-        pooled = self.word_level(
+        (pooled,) = self.word_level(
             ops.take(sentences, rows, axis=0), mask=ops.take(mask, rows, axis=0), training=training
         )
         places = ops.where(kept, real_positions(kept), 0)
-        return tuple(zero_masked(ops.take(x, places, axis=0), kept) for x in pooled)
+        return zero_masked(ops.take(pooled, places, axis=0), kept)

@@ -6,13 +6,14 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
+from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.query import refuse_grid
+from keras_attn.layers.core.score import CustomScore
 from keras_attn.layers.core.scored import ScoredAttention
-from keras_attn.layers.custom_score import CustomScore
 from keras_attn.layers.parts.scores import luong_score, refuse_unused_units
 from keras_attn.ops.attention import Attended, Operands, Recipe
 from keras_attn.ops.masks import as_column, mask_or_ones, real_lengths, real_positions
-from keras_attn.ops.tensors import Tensor, dtype_of, linear, widen
+from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
 
 
 @register
@@ -35,8 +36,6 @@ class LocalAttention(ScoredAttention):
         **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
     """
 
-    config_keys = (*ScoredAttention.config_keys, "window", "score", "mode", "units", "max_length")
-
     def __init__(
         self,
         window: int,
@@ -57,57 +56,28 @@ class LocalAttention(ScoredAttention):
         if mode == "monotonic":
             refuse_unused_units(score, units)
 
-    def call(
-        self,
-        query: Tensor,
-        value: Tensor | None = None,
-        key: Tensor | None = None,
-        *,
-        mask: Tensor | None = None,
-        query_mask: Tensor | None = None,
-        value_mask: Tensor | None = None,
-        key_mask: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        use_causal_mask: bool = False,
-        position: int | Tensor | None = None,
-        return_attention_scores: bool = False,
-        training: bool | None = None,
-    ) -> Any:
-        query_mask, prepared = self._prepare_call(
-            query, value, key, mask, query_mask, value_mask, key_mask, use_causal_mask
-        )
-        return self.attend(
-            query,
-            prepared,
-            position,
-            query_mask=query_mask,
-            attention_mask=attention_mask,
-            use_causal_mask=use_causal_mask,
-            return_attention_scores=return_attention_scores,
-            training=training,
-        )
-
     def _build(self) -> None:
         if self.mode == "predictive":
             units = self.units or self.key_width
-            self.predictor_kernel = self._kernel("predictor_kernel", self.query_width, units)
-            self.predictor_output = self._kernel("predictor_output", units, 1)
+            shape = (self.query_width, units)
+            self._predictor_hidden = Projection(self, "predictor_kernel", shape, bias=None)
+            self._predictor_share = Projection(self, "predictor_output", (units, 1), bias=None)
         super()._build()
 
     def _read(
-        self, operands: Operands, position: int | Tensor | None, return_weights: bool
+        self, operands: Operands, position: int | Tensor | None, weights_shape: Shape | None
     ) -> tuple[Tensor, Attended]:
         lengths = real_lengths(mask_or_ones(operands.key_mask, operands.key, axis=2))[:, None]
         if self.mode == "predictive":
-            hidden = ops.tanh(linear(widen(operands.query), self.predictor_kernel))
-            share = ops.sigmoid(linear(hidden, self.predictor_output))[..., 0]
+            hidden = ops.tanh(self._predictor_hidden(widen(operands.query)))
+            share = ops.sigmoid(self._predictor_share(hidden))[..., 0]
             centres = ops.cast(lengths, dtype_of(share)) * share
         else:
             steps = real_positions(mask_or_ones(operands.query_mask, operands.query))
             if position is not None:
                 steps = steps + as_column(checks.position("position", position, operands.query))
             centres = ops.minimum(steps, lengths - 1)
-        return super()._read(operands._replace(centres=centres), position, return_weights)
+        return super()._read(operands._replace(centres=centres), position, weights_shape)
 
     def _recipe(self) -> Recipe:
         predicts = self.mode == "predictive"

@@ -1,11 +1,11 @@
 """Global attention with a choice of score."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import ConfigKeys, register
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.score import CustomScore
 from keras_attn.layers.core.scored import ScoredAttention
-from keras_attn.layers.custom_score import CustomScore
 from keras_attn.layers.parts.scores import luong_score, refuse_unused_units
 
 
@@ -29,13 +29,6 @@ class LuongAttention(ScoredAttention):
         max_length: The number of positions that "location" scores; later keys get weight 0.
         **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
     """
-
-    config_keys: ClassVar[ConfigKeys] = (
-        *ScoredAttention.config_keys,
-        "score",
-        "units",
-        "max_length",
-    )
 
     def __init__(
         self,

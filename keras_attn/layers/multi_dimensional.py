@@ -4,8 +4,8 @@ from typing import Any
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
+from keras_attn.layers.core.score import CustomScore
 from keras_attn.layers.core.scored import ScoredAttention
-from keras_attn.layers.custom_score import CustomScore
 from keras_attn.layers.parts.scores import (
     AdditiveScore,
     BilinearScore,
@@ -29,8 +29,6 @@ class MultiDimensionalAttention(ScoredAttention):
         units: The hidden width of "additive". None means the key's width.
         **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
     """
-
-    config_keys = (*ScoredAttention.config_keys, "groups", "score", "units")
 
     def __init__(
         self,

@@ -6,9 +6,10 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import SEQUENCE, AttentionLayer, register
+from keras_attn.layers.core.projection import Projection
 from keras_attn.ops.attention import Attended, Operands, Recipe
 from keras_attn.ops.masks import clear_masked
-from keras_attn.ops.tensors import Shape, Tensor, linear, merge_heads, split_heads
+from keras_attn.ops.tensors import Shape, Tensor, merge_heads, split_heads
 
 
 class LearnedQueryAttention(AttentionLayer):
@@ -16,27 +17,26 @@ class LearnedQueryAttention(AttentionLayer):
 
     keeps_mask = False
 
-    def _build_score(self, width: int, units: int, queries: int, use_bias: bool) -> None:
+    def _build_score(self, width: int, units: int, queries: int, bias: str | None) -> None:
         self.width = width
-        self.kernel = self._kernel("kernel", width, units)
-        self.bias = self._bias("bias", units) if use_bias else None
-        self.queries = self._kernel("queries", queries, units)
+        self._hidden = Projection(self, "kernel", (width, units), bias=bias)
+        self._queries = Projection(self, "queries", (queries, units), bias=None)
 
     def _pool(
-        self, inputs: Tensor, mask: Tensor | None, slices: int, training: Any, return_weights: bool
+        self, inputs: Tensor, mask: Any, slices: int, training: Any, weights_shape: Shape | None
     ) -> Attended:
         """Each learned query is a head, which reads its own of `slices` slices, or the whole."""
         inputs = clear_masked(inputs, mask)
-        queries, units = self.queries.shape
-        query = ops.cast(self.queries, self.compute_dtype)[None, :, None, :]
+        queries, units = self._queries.kernel.shape
+        query = ops.cast(self._queries.kernel, self.compute_dtype)[None, :, None, :]
         operands = Operands(
             ops.broadcast_to(query, (ops.shape(inputs)[0], queries, 1, units)),
-            split_heads(ops.tanh(linear(inputs, self.kernel, self.bias)), 1),
+            split_heads(ops.tanh(self._hidden(inputs)), 1),
             split_heads(inputs, slices),
             key_mask=mask,
             seed=self._draw_seed(training),
         )
-        return self._run(Recipe(), operands, return_weights)
+        return self._run(Recipe(), operands, weights_shape)
 
 
 @register
@@ -57,8 +57,6 @@ class AttentionPooling(LearnedQueryAttention):
         return_attention_scores: Return `(output, weights)`.
     """
 
-    config_keys = (*AttentionLayer.config_keys, "units", "groups")
-
     def __init__(self, units: int | None = None, *, groups: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.units = checks.optional_size("units", units)
@@ -67,7 +65,7 @@ class AttentionPooling(LearnedQueryAttention):
     def build(self, inputs_shape: Shape) -> None:
         width = checks.layout("inputs", inputs_shape, SEQUENCE)
         checks.divides("groups", self.groups, "the input's width", width)
-        self._build_score(width, self.units or width, self.groups, use_bias=True)
+        self._build_score(width, self.units or width, self.groups, bias="bias")
 
     def call(
         self,
@@ -80,11 +78,12 @@ class AttentionPooling(LearnedQueryAttention):
     ) -> Any:
         inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
         mask = self._inputs_mask(inputs, mask, inputs_mask)
-        attended = self._pool(inputs, mask, self.groups, training, return_attention_scores)
+        batch, steps, _ = ops.shape(inputs)
+        shape = (batch, steps) if self.groups == 1 else (batch, self.groups, steps)
+        wanted = shape if return_attention_scores else None
+        attended = self._pool(inputs, mask, self.groups, training, wanted)
         output = ops.squeeze(merge_heads(attended.context), 1)
-        if not return_attention_scores:
-            return output
-        return output, ops.squeeze(attended.weights, (1, 2) if self.groups == 1 else 2)
+        return (output, attended.weights) if return_attention_scores else output
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return (inputs_shape[0], inputs_shape[-1])

@@ -7,10 +7,11 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import SEQUENCE, STEP, AttentionLayer, register
+from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.parts.scores import AdditiveScore, KeyScore
-from keras_attn.ops.attention import Operands, Recipe
+from keras_attn.ops.attention import Operands, Recipe, combine
 from keras_attn.ops.masks import clear_masked, non_empty, zero_masked
-from keras_attn.ops.tensors import Shape, Tensor, linear, split_heads
+from keras_attn.ops.tensors import Shape, Tensor, split_heads
 
 
 @register
@@ -35,7 +36,6 @@ class RecurrentMemoryAttention(AttentionLayer):
         return_attention_scores: Return `(output, weights)`.
     """
 
-    config_keys = (*AttentionLayer.config_keys, "units", "episodes", "score", "start")
     keeps_mask = False
 
     def __init__(
@@ -63,9 +63,11 @@ class RecurrentMemoryAttention(AttentionLayer):
         self.query_width = checks.layout("query", query_shape, STEP)
         self.value_width = checks.layout("value", value_shape, SEQUENCE)
         if self.start == "query":
-            self.start_kernel = self._kernel("start_kernel", self.query_width, self.units)
+            self._start = Projection(
+                self, "start_kernel", (self.query_width, self.units), bias=None
+            )
         for scorer in self.scorers:
-            scorer.build((None, 1, self.units + self.query_width), value_shape)
+            scorer.build_for(self.units + self.query_width, self.value_width, 1)
         self.cell.build((None, self.value_width))
 
     def call(
@@ -83,28 +85,34 @@ class RecurrentMemoryAttention(AttentionLayer):
         mask = checks.padding_mask("value_mask", value_mask, value)
         value = clear_masked(value, mask)
 
-        if self.start == "query":
-            episode = linear(query, self.start_kernel)
-        else:
-            episode = ops.zeros((ops.shape(query)[0], self.units), self.compute_dtype)
-        weights = []
+        batch, keys, _ = ops.shape(value)
+        first = ops.zeros((batch, self.units), self.compute_dtype)
+        episode = first = self._start(query) if self.start == "query" else first
+        shape, rounds = (batch, 1, keys) if return_attention_scores else None, []
         for scorer in self.scorers:
             operands = Operands(
                 scorer.project_query(ops.concatenate([episode, query], axis=-1)[:, None]),
                 scorer.project_key(value, mask),
                 split_heads(value, 1),
-                scorer.pairwise_parameters(),
+                scorer.core_parameters(),
                 key_mask=mask,
                 seed=self._draw_seed(training),
             )
-            attended = self._run(Recipe(scorer.pairwise), operands, return_attention_scores)
-            episode, _ = self.cell(ops.squeeze(attended.context, (1, 2)), [episode])
-            weights.append(attended.weights)
-
-        output = zero_masked(episode, non_empty(mask, value))
+            attended = self._run(Recipe(scorer.pairwise), operands, shape)
+            episode = self._update(episode, attended.context)
+            rounds.append((attended.weights, operands))
         if not return_attention_scores:
-            return output
-        return output, ops.squeeze(ops.concatenate(weights, axis=1), 2)
+            return zero_masked(episode, non_empty(mask, value))
+
+        # Once more, from the very tensor that the caller gets, so that it has a gradient.
+        episode, weights = first, ops.concatenate([found for found, _ in rounds], axis=1)
+        for own, (_, operands) in zip(ops.unstack(weights, axis=1), rounds, strict=True):
+            context = combine(ops.expand_dims(own, (1, 2)), self.dropout, operands)
+            episode = self._update(episode, context)
+        return zero_masked(episode, non_empty(mask, value)), weights
+
+    def _update(self, episode: Tensor, context: Tensor) -> Tensor:
+        return ops.cast(self.cell(ops.squeeze(context, (1, 2)), [episode])[0], self.compute_dtype)
 
     def compute_output_shape(self, query_shape: Shape, value_shape: Shape) -> Shape:
         return (query_shape[0], self.units)

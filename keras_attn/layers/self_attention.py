@@ -8,6 +8,7 @@ from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import SEQUENCE, STEP, register
 from keras_attn.layers.core.masking import mask_of, with_mask
 from keras_attn.layers.core.multi_head import MultiHeadLayer
+from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.weights.from_keras import to_self_attention
 from keras_attn.ops import loops
 from keras_attn.ops.attention import Attended, Operands, Recipe, weigh
@@ -26,13 +27,9 @@ class MultiHeadSelfAttention(MultiHeadLayer):
     `(batch, steps, width)` in and out; the weights are `(batch, heads, steps, steps)`.
 
     Args:
-        num_heads: The number of heads.
-        key_dim: The width of a head. None means the input's width over `num_heads`.
         window: Step i sees step j only when `|i - j| <= window`, counted in real tokens.
-        num_key_value_heads: Fewer heads of keys and values, each shared by neighbouring query
-            heads (Ainslie et al. 2023). It must divide `num_heads`.
         rotary: Rotate queries and keys by their position (Su et al. 2021).
-        **kwargs: `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+        num_heads, key_dim, **kwargs: Those of `MultiHeadLayer`, and of every attention layer.
 
     Call arguments:
         mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
@@ -41,21 +38,16 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         return_attention_scores: Return `(output, weights)`.
     """
 
-    config_keys = (*MultiHeadLayer.config_keys, "window", "rotary")
-
     def __init__(
         self,
         num_heads: int,
-        *,
         key_dim: int | None = None,
+        *,
         window: int | None = None,
-        num_key_value_heads: int | None = None,
         rotary: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            num_heads, key_dim=key_dim, num_key_value_heads=num_key_value_heads, **kwargs
-        )
+        super().__init__(num_heads, key_dim, **kwargs)
         self.window = checks.optional_size("window", window)
         self.rotary = checks.flag("rotary", rotary)
 
@@ -77,8 +69,7 @@ class MultiHeadSelfAttention(MultiHeadLayer):
                 "Pass an even `key_dim`."
             )
         fused = (self.num_heads + 2 * self.memory_heads) * self.head_width
-        self.qkv_kernel = self._kernel("qkv_kernel", self.width, fused)
-        self.qkv_bias = self._bias("qkv_bias", fused)
+        self._qkv = Projection(self, "qkv_kernel", (self.width, fused))
         self._build_output(self.width)
 
     def call(
@@ -107,7 +98,9 @@ class MultiHeadSelfAttention(MultiHeadLayer):
             centres=positions if self.window else None,
             seed=self._draw_seed(training),
         )
-        attended = self._run(Recipe(window=self.window), operands, return_attention_scores)
+        rows, length, _ = ops.shape(inputs)
+        shape = (rows, self.num_heads, length, length) if return_attention_scores else None
+        attended = self._run(Recipe(window=self.window), operands, shape)
         output = with_mask(self._project_output(attended), mask)
         return (output, attended.weights) if return_attention_scores else output
 
@@ -144,6 +137,14 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         """
         return run_step(self, x, cache, index, mask)
 
+    def _check_arguments(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        super()._check_arguments(args, kwargs)
+        if len(args) > 1 or kwargs.keys() & {"query", "value", "key"}:
+            raise ValueError(
+                "`MultiHeadSelfAttention` takes one tensor: call `layer(x)`. For "
+                "`layer(query, value)`, as Keras's layer is called, use `MultiHeadCrossAttention`."
+            )
+
     def _step(
         self, x: Tensor, cache: Cache, index: int | Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Cache]:
@@ -170,7 +171,7 @@ class MultiHeadSelfAttention(MultiHeadLayer):
             causal_offset=index,
             centres=positions if self.window else None,
         )
-        attended = self._run(Recipe(window=self.window), operands, return_weights=False)
+        attended = self._run(Recipe(window=self.window), operands, None)
         return with_mask(self._project_output(attended), mask), cache
 
     def _branch(self, x: Tensor, cache: Cache, index: Tensor, seen: Tensor) -> tuple[Tensor, Cache]:
@@ -202,10 +203,10 @@ class MultiHeadSelfAttention(MultiHeadLayer):
 
         # Split and scale whichever is smaller: the product, or the weights.
         if few_steps:
-            query, key, value = split(linear(inputs, self.qkv_kernel, self.qkv_bias))
+            query, key, value = split(self._qkv(inputs))
             query = query * self.query_scale
         else:
-            kernels, biases = split(self.qkv_kernel), split(self.qkv_bias)
+            kernels, biases = split(self._qkv.kernel), split(self._qkv.bias)
             query = linear(inputs, kernels[0] * self.query_scale, biases[0] * self.query_scale)
             key, value = (linear(inputs, kernels[i], biases[i]) for i in (1, 2))
         query = split_heads(query, self.num_heads)

@@ -5,7 +5,7 @@ from typing import Any
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import SEQUENCE, AttentionLayer, register
+from keras_attn.layers.core.base import SEQUENCE, register
 from keras_attn.layers.pooling import LearnedQueryAttention
 from keras_attn.ops.masks import mask_or_ones, mean_of_rows
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
@@ -28,8 +28,6 @@ class StructuredSelfAttention(LearnedQueryAttention):
         return_attention_scores: Return `(output, weights)`.
     """
 
-    config_keys = (*AttentionLayer.config_keys, "units", "hops", "penalty")
-
     def __init__(
         self, units: int | None, hops: int, *, penalty: float = 1.0, **kwargs: Any
     ) -> None:
@@ -40,7 +38,7 @@ class StructuredSelfAttention(LearnedQueryAttention):
 
     def build(self, inputs_shape: Shape) -> None:
         width = checks.layout("inputs", inputs_shape, SEQUENCE)
-        self._build_score(width, self.units or width, self.hops, use_bias=False)
+        self._build_score(width, self.units or width, self.hops, bias=None)
 
     def call(
         self,
@@ -53,8 +51,9 @@ class StructuredSelfAttention(LearnedQueryAttention):
     ) -> Any:
         inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
         mask = self._inputs_mask(inputs, mask, inputs_mask)
-        attended = self._pool(inputs, mask, 1, training, return_weights=True)
-        output, weights = ops.squeeze(attended.context, 2), ops.squeeze(attended.weights, 2)
+        batch, steps, _ = ops.shape(inputs)
+        attended = self._pool(inputs, mask, 1, training, (batch, self.hops, steps))
+        output, weights = ops.squeeze(attended.context, 2), attended.weights
         if self.penalty:
             non_empty = ops.any(mask_or_ones(mask, inputs), axis=1)
             self.add_loss(self.penalty * mean_of_rows(_redundancy(widen(weights)), non_empty))

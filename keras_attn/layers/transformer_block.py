@@ -1,9 +1,12 @@
 """One layer of a Transformer encoder or decoder."""
 
+import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import keras
+from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import SEQUENCE, MaskedLayer, child_seed, register
@@ -11,34 +14,15 @@ from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.query import GRID
 from keras_attn.layers.cross_attention import MultiHeadCrossAttention
 from keras_attn.layers.parts.dropout import QuickDropout
+from keras_attn.layers.parts.feed_forward import FeedForward, gelu_tanh
 from keras_attn.layers.parts.normalization import QuickNormalization
 from keras_attn.layers.self_attention import Cache, MultiHeadSelfAttention, run_step
 from keras_attn.ops.masks import clear_masked, zero_masked
-from keras_attn.ops.tensors import Shape, Tensor, linear
+from keras_attn.ops.tensors import Shape, Tensor
 
-
-def _gelu_tanh(x: Tensor) -> Tensor:
-    """GPT-2's approximation of GELU, for which Keras has no name."""
-    return keras.activations.gelu(x, approximate=True)
-
-
-class _FeedForward(MaskedLayer):
-    """`W₂ activation(W₁ x + b₁) + b₂`."""
-
-    def __init__(self, units: int, activation: Callable, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.units = units
-        self.activation = activation
-
-    def build(self, inputs_shape: Shape) -> None:
-        self.hidden_kernel = self._kernel("hidden_kernel", inputs_shape[-1], self.units)
-        self.hidden_bias = self._bias("hidden_bias", self.units)
-        self.output_kernel = self._kernel("output_kernel", self.units, inputs_shape[-1])
-        self.output_bias = self._bias("output_bias", inputs_shape[-1])
-
-    def call(self, inputs: Tensor) -> Tensor:
-        hidden = self.activation(linear(inputs, self.hidden_kernel, self.hidden_bias))
-        return linear(hidden, self.output_kernel, self.output_bias)
+# Options that the block only hands on: to both of its attentions, and to the self-attention.
+_FOR_HEADS = ("key_dim", "num_key_value_heads", "jit_compile")
+_FOR_SELF = ("window", "rotary")
 
 
 @register
@@ -60,9 +44,9 @@ class TransformerBlock(MaskedLayer):
         causal: Hide later steps from the self-attention.
         cross_attention: Also attend over a memory, such as an encoder's output.
         epsilon: That of the layer normalisations.
-        key_dim, num_key_value_heads: As in `MultiHeadSelfAttention`, for both attentions.
-        window, rotary: As in `MultiHeadSelfAttention`, for the self-attention alone.
-        seed, jit_compile: As in every attention layer.
+        seed: As in every attention layer.
+        **kwargs: Those of `MultiHeadSelfAttention`. `window` and `rotary` are for the
+            self-attention alone.
 
     Call arguments:
         mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
@@ -71,11 +55,7 @@ class TransformerBlock(MaskedLayer):
         return_attention_scores: Return `(output, weights)`.
     """
 
-    config_keys = (
-        *("num_heads", "ff_dim", "dropout", "attention_dropout", "norm_first", "causal"),
-        *("cross_attention", "epsilon", "key_dim", "window", "num_key_value_heads", "rotary"),
-        *("seed", "jit_compile"),
-    )
+    config_keys = (*_FOR_HEADS, *_FOR_SELF)
 
     def __init__(
         self,
@@ -89,61 +69,46 @@ class TransformerBlock(MaskedLayer):
         causal: bool = False,
         cross_attention: bool = False,
         epsilon: float = 1e-5,
-        key_dim: int | None = None,
-        window: int | None = None,
-        num_key_value_heads: int | None = None,
-        rotary: bool = False,
         seed: int | None = None,
-        jit_compile: bool | str = "auto",
         **kwargs: Any,
     ) -> None:
+        heads, own = (
+            {x: kwargs.pop(x) for x in names if x in kwargs} for names in (_FOR_HEADS, _FOR_SELF)
+        )
         super().__init__(**kwargs)
         self.num_heads = checks.size("num_heads", num_heads)
         self.ff_dim = checks.size("ff_dim", ff_dim)
         self.dropout = checks.rate("dropout", dropout)
         self.attention_dropout = checks.rate("attention_dropout", attention_dropout)
         self.activation = keras.activations.get(
-            _gelu_tanh if activation == "gelu_tanh" else activation
+            gelu_tanh if activation == "gelu_tanh" else activation
         )
         self.norm_first = checks.flag("norm_first", norm_first)
         self.causal = checks.flag("causal", causal)
         self.cross_attention = checks.flag("cross_attention", cross_attention)
         self.epsilon = checks.positive("epsilon", epsilon)
-        self.key_dim = checks.optional_size("key_dim", key_dim)
-        self.window = checks.optional_size("window", window)
-        self.num_key_value_heads = checks.optional_size("num_key_value_heads", num_key_value_heads)
-        self.rotary = checks.flag("rotary", rotary)
         self.seed = checks.seed(seed)
-        self.jit_compile = jit_compile
-        self._make_sublayers()
+        self._make_sublayers(heads, own)
+        for name in (*_FOR_HEADS, *_FOR_SELF):
+            setattr(self, name, getattr(self.self_attention, name))
 
-    def _make_sublayers(self) -> None:
+    def _make_sublayers(self, heads: dict[str, Any], own: dict[str, Any]) -> None:
         dtype = self.dtype_policy
-
-        def attention(kind: type, name: str, index: int, **options: Any) -> Any:
-            return kind(
-                self.num_heads,
-                key_dim=self.key_dim,
-                num_key_value_heads=self.num_key_value_heads,
-                dropout=self.attention_dropout,
-                seed=child_seed(self.seed, index),
-                jit_compile=self.jit_compile,
-                dtype=dtype,
-                name=name,
-                **options,
-            )
+        heads = {**heads, "num_heads": self.num_heads, "dropout": self.attention_dropout}
 
         def norm(name: str) -> keras.Layer:
             return QuickNormalization(epsilon=self.epsilon, dtype=dtype, name=name)
 
-        self.self_attention = attention(
-            MultiHeadSelfAttention, "self_attention", 1, window=self.window, rotary=self.rotary
+        self.self_attention = MultiHeadSelfAttention(
+            **heads, **own, seed=child_seed(self.seed, 1), dtype=dtype, name="self_attention"
         )
         self.self_norm = norm("self_norm")
         if self.cross_attention:
-            self.memory_attention = attention(MultiHeadCrossAttention, "memory_attention", 2)
+            self.memory_attention = MultiHeadCrossAttention(
+                **heads, seed=child_seed(self.seed, 2), dtype=dtype, name="memory_attention"
+            )
             self.memory_norm = norm("memory_norm")
-        self.feed_forward = _FeedForward(
+        self.feed_forward = FeedForward(
             self.ff_dim, self.activation, dtype=dtype, name="feed_forward"
         )
         self.feed_forward_norm = norm("feed_forward_norm")
@@ -154,6 +119,12 @@ class TransformerBlock(MaskedLayer):
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
         self.width = checks.layout("inputs", inputs_shape, SEQUENCE)
         self._check_memory(memory_shape)
+        if self.width == 1:
+            warnings.warn(
+                f"Layer '{self.name}' got inputs of width 1. Its norms are over that one number, "
+                "so they lose its value. Widen the inputs first, as with `keras.layers.Dense(32)`.",
+                stacklevel=2,
+            )
         if memory_shape is not None:
             checks.layout("memory", memory_shape, SEQUENCE, GRID)
             self.memory_attention.build(inputs_shape, memory_shape)
@@ -182,24 +153,9 @@ class TransformerBlock(MaskedLayer):
         mask = self._inputs_mask(inputs, mask, inputs_mask)
         prepared = self._prepare_memory(memory, memory_mask, inputs.shape[0])
         options = {"return_attention_scores": return_attention_scores, "training": training}
-        weights = []
-
-        def output_of(result: Any) -> Tensor:
-            if not return_attention_scores:
-                return result
-            weights.append(result[1])
-            return result[0]
-
-        def attend_to_self(x: Tensor) -> Tensor:
-            masks = {"mask": mask, "attention_mask": attention_mask}
-            return output_of(
-                self.self_attention(x, use_causal_mask=self.causal, **masks, **options)
-            )
-
-        def attend_to_memory(x: Tensor) -> Tensor:
-            return output_of(self.memory_attention.attend(x, prepared, query_mask=mask, **options))
-
-        output = self._run_branches(inputs, mask, attend_to_self, attend_to_memory, training)
+        masks = {"mask": mask, "attention_mask": attention_mask, "use_causal_mask": self.causal}
+        attend_to_self = functools.partial(self.self_attention, **masks, **options)
+        output, *weights = self._forward(inputs, mask, attend_to_self, prepared, **options)
         if not return_attention_scores:
             return output
         return output, tuple(weights) if self.cross_attention else weights[0]
@@ -240,49 +196,48 @@ class TransformerBlock(MaskedLayer):
         seen: Tensor | None = None,
     ) -> tuple[Tensor, Cache]:
         """With `seen`, the steps are the hypotheses of `MultiHeadSelfAttention._branch`."""
-        updated = dict(cache)
-
-        def attend_to_self(x: Tensor) -> Tensor:
-            if seen is None:
-                y, new_cache = self.self_attention.step(x, cache, index, mask=mask)
-            else:
-                y, new_cache = self.self_attention._branch(x, cache, index, seen)
-            updated.update(new_cache)
-            return y
-
-        def attend_to_memory(x: Tensor) -> Tensor:
-            return self.memory_attention.attend(x, cache["memory"], query_mask=mask)
-
-        return self._run_branches(x, mask, attend_to_self, attend_to_memory, False), updated
+        step = functools.partial(self.self_attention.step, cache=cache, index=index, mask=mask)
+        if seen is not None:
+            step = functools.partial(
+                self.self_attention._branch, cache=cache, index=index, seen=seen
+            )
+        y, stepped = self._forward(x, mask, step, cache.get("memory"), training=False)
+        return y, {**cache, **stepped}
 
     def compute_output_shape(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> Shape:
         return tuple(inputs_shape)
 
     def get_config(self) -> dict[str, Any]:
-        ours = self.activation is _gelu_tanh
+        ours = self.activation is gelu_tanh
         activation = "gelu_tanh" if ours else keras.activations.serialize(self.activation)
         return {**super().get_config(), "activation": activation}
 
-    def _run_branches(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        attend_to_self: Callable,
-        attend_to_memory: Callable,
-        training: bool | None,
-    ) -> Tensor:
-        branches: list[tuple[Callable, keras.Layer]] = [
-            (attend_to_self, self.self_norm),
-            (self.feed_forward, self.feed_forward_norm),
-        ]
+    def _forward(
+        self, x: Tensor, mask: Any, attend_to_self: Callable, memory: Any, **options: Any
+    ) -> tuple[Any, ...]:
+        """The output, then whatever else the attentions return: weights, or a cache."""
+        before = functools.partial(self._before, training=options["training"])
+        add = functools.partial(self._add_and_norm, training=options["training"])
+        x, of_memory = clear_masked(x, mask), []
+
+        y, *of_self = _as_tuple(attend_to_self(before(self.self_norm, x)))
+        x = add(self.self_norm, x, y)
         if self.cross_attention:
-            branches.insert(1, (attend_to_memory, self.memory_norm))
-        x = clear_masked(x, mask)
-        for branch, norm in branches:
-            change = branch(norm(x, training=training) if self.norm_first else x)
-            x = x + self.branch_dropout(change, training=training)
-            x = x if self.norm_first else norm(x, training=training)
-        return with_mask(zero_masked(x, mask), mask)
+            query = before(self.memory_norm, x)
+            read = self.memory_attention.attend(query, memory, query_mask=mask, **options)
+            y, *of_memory = _as_tuple(read)
+            x = add(self.memory_norm, x, y)
+        y = self.feed_forward(before(self.feed_forward_norm, x))
+        x = add(self.feed_forward_norm, x, y)
+
+        return with_mask(zero_masked(x, mask), mask), *of_self, *of_memory
+
+    def _before(self, norm: keras.Layer, x: Tensor, training: bool | None) -> Tensor:
+        return norm(x, training=training) if self.norm_first else x
+
+    def _add_and_norm(self, norm: keras.Layer, x: Tensor, y: Tensor, training: Any) -> Tensor:
+        x = x + ops.cast(self.branch_dropout(y, training=training), self.compute_dtype)
+        return x if self.norm_first else ops.cast(norm(x, training=training), self.compute_dtype)
 
     def _prepare_memory(self, memory: Tensor | None, mask: Tensor | None, batch: Any) -> Any:
         self._check_memory(memory)
@@ -303,3 +258,7 @@ class TransformerBlock(MaskedLayer):
                 "This block was given a `memory` but has no cross-attention. "
                 "Make it with `cross_attention=True`."
             )
+
+
+def _as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)

@@ -13,10 +13,8 @@ HIDDEN = -1e30
 """Added to a hidden key's score. Finite, because a row of -inf would make the softmax NaN."""
 
 
-def _softmax(scores: Tensor) -> Tensor:
-    if scores.shape[-1] == 1:  # Keras warns of a softmax over one entry, which is fine here.
-        return ops.exp(scores - scores)
-    return ops.softmax(scores)
+def _with_a_spare_key(scores: Tensor) -> Tensor:
+    return ops.pad(scores, [(0, 0), (0, 0), (0, 0), (0, 1)], constant_values=HIDDEN)
 
 
 def _choose(scores: Tensor, seed: Tensor | None) -> Tensor:
@@ -26,7 +24,7 @@ def _choose(scores: Tensor, seed: Tensor | None) -> Tensor:
         scores = scores - ops.cast(ops.log(-ops.log(noise)), dtype_of(scores))
     keys = ops.arange(ops.shape(scores)[-1], dtype="int32")
     if not scores.shape[-1]:  # There may be no keys, which `argmax` refuses.
-        scores = ops.pad(scores, [(0, 0), (0, 0), (0, 0), (0, 1)], constant_values=HIDDEN)
+        scores = _with_a_spare_key(scores)
     # Of integers: Keras's `argmax` of floats takes an op that TFLite lacks.
     highest = ops.max(scores, -1, keepdims=True, initial=-float("inf"))  # There may be no queries.
     best = ops.argmax(ops.cast(scores >= highest, "int32"), -1)
@@ -35,12 +33,17 @@ def _choose(scores: Tensor, seed: Tensor | None) -> Tensor:
 
 def soft(scores: Tensor, seed: Tensor | None) -> tuple[Tensor, None]:
     """The softmax."""
-    return _softmax(scores), None
+    if scores.shape[-1] in (0, 1):  # Keras warns of a softmax over one entry, which is fine here.
+        return ops.exp(scores - scores), None
+    if dtype_of(scores) == "float64" and scores.shape[-1] is None:
+        # There may be no keys, on which TensorFlow's gradient fails in this dtype.
+        return ops.softmax(_with_a_spare_key(scores))[..., :-1], None
+    return ops.softmax(scores), None
 
 
 def straight_through(scores: Tensor, seed: Tensor | None) -> tuple[Tensor, None]:
     """One key forward, the softmax's gradient backward."""
-    probabilities = _softmax(scores)
+    probabilities, _ = soft(scores, seed)
     return _choose(scores, seed) + (probabilities - ops.stop_gradient(probabilities)), None
 
 

@@ -31,7 +31,7 @@ class Recipe:
         ordered: Each query's centre is the one before it, or one more.
         gaussian: Multiply the weights by a bell around the centre, with σ = `window` / 2.
         dropout: The share of weights to drop when there is a seed.
-        return_weights: Whether the caller wants the weights.
+        return_weights: Give the weights in place of the context, which `combine` makes of them.
     """
 
     score: Callable = dot_scores
@@ -41,12 +41,6 @@ class Recipe:
     gaussian: bool = False
     dropout: float = 0.0
     return_weights: bool = False
-
-    @property
-    def is_plain_dot(self) -> bool:
-        """Whether all that is wanted is `softmax(q · k) @ value`, with any masks and dropout."""
-        plain = self.score is dot_scores and self.align is alignment.soft
-        return plain and not self.gaussian and not self.return_weights
 
 
 class Operands(NamedTuple):
@@ -82,12 +76,12 @@ class Attended(NamedTuple):
 
     Attributes:
         context: `(batch, heads, queries, value width)`.
-        weights: `(batch, heads, queries, keys)`, before dropout; None unless asked for.
+        weights: In its place if asked for: `(batch, heads, queries, keys)`, before dropout.
         active: `(batch, heads, queries)`, True where a query saw a key; None if all did.
         statistics: What the alignment reports about its sample, if anything.
     """
 
-    context: Tensor
+    context: Tensor | None = None
     weights: Tensor | None = None
     active: Tensor | None = None
     statistics: Tensor | None = None
@@ -97,16 +91,27 @@ Core: TypeAlias = Callable[[Recipe, Operands], Attended]
 """`attend`, or another way to its result."""
 
 
+def fields_in_use(recipe: Recipe, operands: Operands) -> set[str]:
+    """The names of the optional fields that are not at their defaults."""
+    chosen = {x.name for x in dataclasses.fields(recipe) if getattr(recipe, x.name) != x.default}
+    optional = Operands._field_defaults.items()
+    return chosen | {name for name, default in optional if getattr(operands, name) is not default}
+
+
 def attend(recipe: Recipe, operands: Operands) -> Attended:
     """Weigh the values by each query's alignment with the keys that it can see."""
     weights, kept, active, statistics = weigh(recipe, operands)
     dtype = dtype_of(operands.value)
-    return Attended(
-        zero_masked(grouped_matmul(ops.cast(kept, dtype), operands.value), active),
-        zero_masked(ops.cast(weights, dtype), active) if recipe.return_weights else None,
-        active,
-        None if statistics is None else zero_masked(statistics, active),
-    )
+    statistics = None if statistics is None else zero_masked(statistics, active)
+    if recipe.return_weights:
+        return Attended(None, zero_masked(ops.cast(weights, dtype), active), active, statistics)
+    context = grouped_matmul(ops.cast(kept, dtype), operands.value)
+    return Attended(zero_masked(context, active), None, active, statistics)
+
+
+def combine(weights: Tensor, dropout: float, operands: Operands) -> Tensor:
+    """The context, from the weights that `attend` returns."""
+    return grouped_matmul(drop(weights, dropout, operands.seed), operands.value)
 
 
 def weigh(
@@ -123,10 +128,7 @@ def weigh(
     weights, statistics = recipe.align(scores, operands.seed)
     if recipe.gaussian and distances is not None:
         weights = weights * ops.exp(-2.0 * ops.square(distances / recipe.window))
-
-    kept = weights
-    if recipe.dropout and operands.seed is not None:
-        kept = drop(weights, recipe.dropout, operands.seed)
+    kept = drop(weights, recipe.dropout, operands.seed)
     return weights, kept, active_queries(operands, visible, weights.shape[1]), statistics
 
 

@@ -130,9 +130,10 @@ def allows_data_dependent_shapes(x: Tensor) -> bool:
     return not x.is_meta if on("torch") else can_compile()
 
 
-def signature_of(tensors: Tensors) -> Signature:
-    """The signature that takes just what is known of these tensors."""
-    return tuple((name, tuple(x.shape), dtype_of(x)) for name, x in tensors.items())
+def run_shared(function: Callable, settings: Any, tensors: Tensors, *, xla: bool) -> Tensors:
+    """Call the `shared_graph` that takes just what is known of these tensors."""
+    signature = tuple((name, tuple(x.shape), dtype_of(x)) for name, x in tensors.items())
+    return shared_graph(function, settings, signature, xla=xla)(tensors)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
-"""Loops and branches, in each backend's own terms."""
+"""Loops, branches and gradients written by hand, in each backend's own terms."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -64,6 +65,55 @@ def branch(condition: Tensor, yes: Callable, no: Callable) -> Any:
     return tf.cond(condition, yes, no)
 
 
+def with_gradient(function: Callable, gradient: Callable, tensors: Tensors) -> Tensors:
+    """`function(tensors)`, into which TensorFlow does not look for a derivative.
+
+    `gradient(tensors, above)` gives those of the floating-point tensors, from those of the results.
+    """
+    import tensorflow as tf
+
+    results, inputs = function(tf.nest.map_structure(tf.stop_gradient, tensors)), _floats(tensors)
+
+    def backward(*given: Tensor | None) -> list[Tensor]:
+        above = {
+            name: tf.zeros_like(x) if slope is None else tf.convert_to_tensor(slope)
+            for (name, x), slope in zip(results.items(), given, strict=True)
+        }
+        found = gradient(tensors, above)
+        return [found[name] for name in inputs]
+
+    attach = tf.custom_gradient(lambda *_: (tf.identity_n([*results.values()]), backward))
+    return dict(zip(results, attach(*inputs.values()), strict=True))
+
+
+def quick_gradient(quick: Callable, plain: Callable, tensors: Tensors, above: Tensors) -> Tensors:
+    """The gradients of `plain(tensors)`, as `quick({**tensors, **above})` computes them.
+
+    TensorFlow cannot differentiate a compiled loop, so second derivatives are those of `plain`.
+    """
+
+    def slowly(both: Tensors) -> Tensors:
+        return taped(plain, *({name: both[name] for name in part} for part in (tensors, above)))
+
+    return with_gradient(quick, functools.partial(taped, slowly), {**tensors, **above})
+
+
+def taped(function: Callable, tensors: Tensors, above: Tensors) -> Tensors:
+    """TensorFlow's own gradients of `function(tensors)`, from those of its results."""
+    import tensorflow as tf
+
+    tensors = tf.nest.map_structure(tf.identity, tensors)  # They may be of an enclosing graph.
+    with tf.GradientTape() as tape:
+        tape.watch(_floats(tensors))
+        results = function(tensors)
+    results = {name: results[name] for name in above}
+    return tape.gradient(results, _floats(tensors), above, unconnected_gradients="zero")
+
+
+def _floats(tensors: Tensors) -> Tensors:
+    return {name: x for name, x in tensors.items() if x.dtype.is_floating}
+
+
 def map_recomputing(
     function: Callable, tiles: Tensors, rows: Any, columns: Any, gradient: Callable | None = None
 ) -> Tensors:
@@ -103,9 +153,6 @@ def _map_recomputing_tensorflow(
     """TensorFlow's own gradient of a loop keeps every turn's tensors, and fails under XLA."""
     import tensorflow as tf
 
-    def floats(tensors: Tensors) -> Tensors:
-        return {name: x for name, x in tensors.items() if x.dtype.is_floating}
-
     def cell_at(number: Tensor, tiles: Tensors) -> tuple[Tensor, Tensor, Tensors]:
         row, column, tile = number // columns, number % columns, {}
         for name, x in tiles.items():
@@ -114,10 +161,7 @@ def _map_recomputing_tensorflow(
         return row, column, tile
 
     def by_tape(row: Tensor, column: Tensor, tile: Tensors, _: Tensors, above: Tensors) -> Tensors:
-        with tf.GradientTape() as tape:
-            tape.watch(floats(tile))
-            outputs = function(row, column, tile)
-        return tape.gradient({name: outputs[name] for name in above}, floats(tile), above)
+        return taped(functools.partial(function, row, column), tile, above)
 
     def zeros_by_tile(x: Tensor) -> Any:
         first, second, *tile = ops.shape(x)
@@ -129,11 +173,10 @@ def _map_recomputing_tensorflow(
         result, above = ({name: x[number] for name, x in xs.items()} for xs in (results, upstream))
         totals = dict(totals)
         for name, x in (gradient or by_tape)(row, column, tile, result, above).items():
-            if x is not None:
-                first, second = _place(tiles[name], row, column)
-                slot = first * ops.shape(tiles[name])[1] + second
-                total = totals[name].read(slot) + tf.convert_to_tensor(x)
-                totals[name] = totals[name].write(slot, total)
+            first, second = _place(tiles[name], row, column)
+            slot = first * ops.shape(tiles[name])[1] + second
+            total = totals[name].read(slot) + tf.convert_to_tensor(x)
+            totals[name] = totals[name].write(slot, total)
         return totals
 
     count, constants = rows * columns, tf.nest.map_structure(tf.stop_gradient, tiles)
@@ -145,18 +188,20 @@ def _map_recomputing_tensorflow(
     )
 
     def backward(*given: Tensor | None) -> list[Tensor]:
-        pairs = zip(floats(results), given, strict=True)
+        pairs = zip(_floats(results), given, strict=True)
         upstream = {name: tf.convert_to_tensor(x) for name, x in pairs if x is not None}
         _, totals = tf.while_loop(
             lambda number, _: number < count,
             lambda number, totals: (number + 1, add_gradients(number, totals, upstream)),
-            (0, tf.nest.map_structure(zeros_by_tile, floats(constants))),
+            (0, tf.nest.map_structure(zeros_by_tile, _floats(constants))),
             parallel_iterations=_TURNS_AT_ONCE,
             maximum_iterations=count,
         )
-        return [tf.reshape(totals[name].stack(), ops.shape(x)) for name, x in floats(tiles).items()]
+        return [
+            tf.reshape(totals[name].stack(), ops.shape(x)) for name, x in _floats(tiles).items()
+        ]
 
-    attach = tf.custom_gradient(lambda *_: (tf.identity_n([*floats(results).values()]), backward))
+    attach = tf.custom_gradient(lambda *_: (tf.identity_n([*_floats(results).values()]), backward))
     # `backward` reads these, not the constants, so that it can be differentiated in turn.
-    results.update(zip(floats(results), attach(*floats(tiles).values()), strict=True))
+    results.update(zip(_floats(results), attach(*_floats(tiles).values()), strict=True))
     return dict(results)

@@ -12,7 +12,9 @@ def vary_seed(seed: Tensor, *, stream: int = 0, step: int | Tensor = 0) -> Tenso
     return seed + ops.cast(offsets * 1_000_003, dtype_of(seed))
 
 
-def drop(x: Tensor, rate: float, seed: Tensor) -> Tensor:
-    """Inverted dropout."""
+def drop(x: Tensor, rate: float, seed: Tensor | None) -> Tensor:
+    """Inverted dropout. With no seed, as in inference, `x` itself."""
+    if not rate or seed is None:
+        return x
     kept = backend.bernoulli(ops.shape(x), 1.0 - rate, seed)
     return x * (ops.cast(kept, dtype_of(x)) * (1.0 / (1.0 - rate)))

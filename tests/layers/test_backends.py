@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.util
 import os
-from unittest import mock
 
 import keras
 import numpy as np
@@ -74,19 +73,18 @@ def test_samples_follow_the_softmax_and_dropout_its_rate():
 @pytest.mark.parametrize(
     ("name", "path", "rules"),
     [
-        ("own_score", "attend_in_blocks", ["padding", "gradients", "mixed_precision"]),
-        ("block_causal", "attend_in_blocks", ["padding", "gradients"]),
-        ("predictive", "attend_in_bands", ["padding", "gradients"]),
+        ("own_score", "blocks", ["padding", "gradients", "mixed_precision"]),
+        ("block_causal", "blocks", ["padding", "gradients"]),
+        ("predictive", "bands", ["padding", "gradients"]),
     ],
 )
-def test_the_paths_for_long_inputs_keep_the_rules(name, path, rules, monkeypatch):
+def test_the_paths_for_long_inputs_keep_the_rules(name, path, rules, monkeypatch, paths_taken):
     monkeypatch.setattr(paths, "LIMITS", dict.fromkeys(paths.LIMITS, paths.Limits(8, 32, 2)))
     monkeypatch.setattr(paths, "bands_pay", lambda *_: True)
-    monkeypatch.setattr(paths, path, taken := mock.Mock(wraps=getattr(paths, path)))
     whole = CASES[name]
     no_weights = {"outputs": whole.outputs[:1], "equations": lambda *x: whole.equations(*x)[:1]}
     assert dataclasses.replace(whole, **no_weights).check(*rules) == rules
-    assert taken.called
+    assert path in paths_taken
 
 
 @each(CASES, "block_decoder")

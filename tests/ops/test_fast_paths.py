@@ -91,7 +91,7 @@ def make_tensors(kind, batch, queries, keys, seed=0, dtype="float32"):
 
 def fast(recipe, operands, jit_compile="auto"):
     with small_sizes():
-        return paths.run_attention(recipe, operands, jit_compile)
+        return paths.route_for(operands, jit_compile)(recipe, operands)
 
 
 def with_gradients(core, recipe, tensors):
@@ -102,11 +102,12 @@ def with_gradients(core, recipe, tensors):
 
     def run(floats):
         result = core(recipe, layout.operands_from({**tensors, **floats}))
-        results = {"context": result.context}
-        results |= {"weights": result.weights} if recipe.return_weights else {}
+        results = (
+            {"weights": result.weights} if recipe.return_weights else {"context": result.context}
+        )
         loss = sum(ops.sum(ops.sin(x)) for x in results.values())
         # Layers zero their output where this is False. None means that it is True throughout.
-        active = ops.ones_like(result.context[..., 0])
+        active = ops.ones_like(ops.sum(next(iter(results.values())), -1))
         if result.active is not None:
             active = active * ops.cast(result.active, active.dtype)
         return loss, {**results, "active": active}
@@ -162,10 +163,21 @@ def operations(graph):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_at_known_lengths(name):
+def test_at_known_lengths(name, paths_taken):
     kind = KINDS[name]
     tensors = make_tensors(kind, 3, *((41, 64) if kind.recipe.window else (9, 13)), seed=1)
     assert_same(*(with_gradients(core, kind.recipe, tensors) for core in (fast, attend)))
+    in_bands = kind.recipe.window and "attention_mask" not in kind.masks
+    assert paths_taken[0] == ("bands" if in_bands else "blocks")
+
+
+def test_a_field_that_no_path_was_taught_turns_them_all_off(paths_taken):
+    later = dataclasses.make_dataclass("Later", [("twist", int, 0)], bases=(Recipe,), frozen=True)
+    operands = layout.operands_from(make_tensors(KINDS["window causal"], 1, 41, 64))
+    fast(later(window=WINDOW, twist=1), operands, jit_compile=True)
+    assert paths_taken == []
+    fast(later(window=WINDOW), operands)
+    assert paths_taken[0] == "bands"
 
 
 @on_tensorflow
@@ -200,21 +212,22 @@ def test_at_lengths_unknown_when_tracing(name):
         ("causal grouped", {"core": functools.partial(fast, jit_compile=True)}, (2, 9, 13)),
     ],
 )
-def test_under_xla(name, options, sizes):
+def test_under_xla(name, options, sizes, paths_taken):
     kind = KINDS[name]
     tensors = make_tensors(kind, *sizes, seed=1)
     graph = as_graph(kind, tensors, **options)
+    assert ("compiled" if "core" in options else "blocks") in paths_taken
     assert_same(graph(tensors), with_gradients(attend, kind.recipe, tensors))
 
 
 @on_tensorflow
 @pytest.mark.parametrize(("name", "queries"), [("mlp", 2 * BLOCK), ("additive with weights", 9)])
-def test_additive_scores_in_compiled_chunks(name, queries):
+def test_additive_scores_in_compiled_chunks(name, queries, paths_taken):
     kind = KINDS[name]
     tensors = make_tensors(kind, 3, queries, 5, seed=1)
-    with mock.patch.object(chunks, "_gradient", wraps=chunks._gradient) as gradient, small_sizes():
+    with small_sizes():
         graph = as_graph(kind, tensors, known="qk")
-    assert gradient.called
+    assert paths_taken[0] == "chunks"
     assert_same(graph(tensors), with_gradients(attend, kind.recipe, tensors))
 
 
@@ -223,11 +236,10 @@ def test_additive_scores_in_compiled_chunks(name, queries):
     ("masks", "queries", "keys"),
     [((), 2 * BLOCK, 2 * BLOCK), (Kind.masks, 9, 14), (("key_mask",), 15, BLOCK + 1)],
 )
-def test_causal_attention_in_compiled_squares(masks, queries, keys):
+def test_causal_attention_in_compiled_squares(masks, queries, keys, paths_taken):
     kind = Kind(Recipe(), (4, 2), causal=True, masks=masks)
-    with mock.patch.object(paths, "attend_flash", wraps=flash.attend_flash) as path:
-        graph = as_graph(kind, make_tensors(kind, 1, queries, keys), known="qk")
-    assert path.called
+    graph = as_graph(kind, make_tensors(kind, 1, queries, keys), known="qk")
+    assert paths_taken == ["flash"]
     for seed in range(4):
         tensors = make_tensors(kind, 5, queries, keys, seed)
         assert_same(graph(tensors), with_gradients(attend, kind.recipe, tensors))
@@ -324,7 +336,7 @@ def test_with_a_gpu_jax_runs_its_fused_kernel(masks, queries):
     tensors["causal_offset"] = np.int32(6 - queries)
 
     def core(recipe, operands):
-        return paths.run_attention(recipe, operands._replace(causal_offset=6 - queries), "auto")
+        return fast(recipe, operands._replace(causal_offset=6 - queries))
 
     with (
         mock.patch.object(backend, "gpu_visible", return_value=True),
@@ -336,16 +348,29 @@ def test_with_a_gpu_jax_runs_its_fused_kernel(masks, queries):
 
 
 @on_tensorflow
-def test_the_gradient_of_blocks_can_be_differentiated_again():
+@pytest.mark.parametrize(
+    ("name", "path", "jit_compile"),
+    [
+        ("causal grouped", "blocks", False),
+        ("causal grouped", "flash", "auto"),
+        ("mlp", "chunks", "auto"),
+        ("window causal", "bands", False),
+        ("bare", "compiled", True),
+    ],
+)
+def test_the_gradient_can_be_differentiated_again(name, path, jit_compile, paths_taken):
     import tensorflow as tf
 
-    kind = KINDS["causal grouped"]
-    tensors = make_tensors(kind, 1, 9, 9, seed=1)
+    kind = KINDS[name]
+    tensors = make_tensors(kind, 2, *((41, 64) if kind.recipe.window else (9, 9)), seed=1)
 
     def second(core):
         with tf.GradientTape() as tape:
             tape.watch(tensors["key"])
             penalty = tf.square(with_gradients(core, kind.recipe, tensors)["gradient of query"])
-        return {"second": tape.gradient(penalty, tensors["key"])}
+        return {"second": tf.convert_to_tensor(tape.gradient(penalty, tensors["key"]))}
 
-    assert_same(second(fast), second(attend))
+    core = functools.partial(fast, jit_compile=jit_compile)
+    with small_sizes():
+        assert_same(tf.function(lambda: second(core), autograph=False)(), second(attend))
+    assert path in paths_taken

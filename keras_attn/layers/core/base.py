@@ -1,16 +1,19 @@
 """What every layer shares: config, symbolic calls, seeds, and the way into the core."""
 
 import dataclasses
-from typing import Any, ClassVar, TypeAlias
+import inspect
+from typing import Any, ClassVar, Self
 
 import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import first_given
+from keras_attn.layers.core.owner import SublayerOwner, serialize, sublayers_config
 from keras_attn.layers.core.recording import gives_weights, recordable
-from keras_attn.ops.attention import Attended, Operands, Recipe, clear_unused
-from keras_attn.ops.fast.paths import lengths_up_to, run_attention
+from keras_attn.layers.core.sublayers import set_symbolic_mask
+from keras_attn.ops.attention import Attended, Operands, Recipe, clear_unused, combine
+from keras_attn.ops.fast.paths import lengths_up_to, route_for
 from keras_attn.ops.tensors import Shape, Tensor
 
 register = keras.saving.register_keras_serializable(package="keras_attn")
@@ -18,29 +21,36 @@ register = keras.saving.register_keras_serializable(package="keras_attn")
 SEQUENCE = "batch, steps, width"
 STEP = "batch, width"
 
-ConfigKeys: TypeAlias = tuple[str, ...]
 
-
-class MaskedLayer(keras.Layer):
+class MaskedLayer(SublayerOwner):
     """A layer that takes padding masks, implicit or given by hand.
 
     Attributes:
-        config_keys: The constructor's arguments, each kept in an attribute of its name.
+        config_keys: The arguments that this constructor and those above it name. Each is kept in
+            an attribute of its name.
         keeps_mask: Whether the first input's mask goes on with the first output.
     """
 
-    config_keys: ClassVar[ConfigKeys] = ()
+    config_keys: ClassVar[tuple[str, ...]] = ()
     keeps_mask: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Let `attention_weights` hear every method of ours that can return weights."""
         super().__init_subclass__(**kwargs)
         if not cls.__module__.startswith("keras_attn."):
-            return  # A user's subclass is heard where it calls `super()`.
-        # Not `__call__`, which `TimeDistributed` and users' decoding loops go around.
+            return  # A user's subclass has a config of its own, and is heard through `super()`.
+        _, *arguments = inspect.signature(cls.__init__).parameters.values()
+        inherited = (key for base in cls.__mro__ for key in vars(base).get("config_keys", ()))
+        own = (x.name for x in arguments if x.kind is not x.VAR_KEYWORD)
+        cls.config_keys = tuple(dict.fromkeys([*inherited, *own]))
+        # Let `attention_weights` hear every method that can return weights. Not `__call__`, which
+        # `TimeDistributed` and users' decoding loops go around.
         for name in ("call", "attend"):
             if name in vars(cls) and gives_weights(vars(cls)[name]):
                 setattr(cls, name, recordable(vars(cls)[name]))
+
+    def __init__(self, **kwargs: Any) -> None:
+        checks.no_call_options(self, kwargs)
+        super().__init__(**kwargs)
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None = None) -> Tensor | None:
         return previous_mask if self.keeps_mask else None
@@ -49,18 +59,38 @@ class MaskedLayer(keras.Layer):
         """Trace `call`, so that a functional model is refused what a real call would be."""
         for name, x in [*(("input", x) for x in args), *kwargs.items()]:
             checks.not_ragged(name, x)
+        mask = first_given(*map(kwargs.get, ("mask", "query_mask", "inputs_mask")))
+        args, kwargs = keras.tree.map_structure(_as_dense, (args, kwargs))
         try:
             with lengths_up_to(1):  # Every path gives the same shapes.
                 outputs = keras.Operation.compute_output_spec(self, *args, **kwargs)
         except ValueError as error:  # Keras buries the cause under advice on shape inference.
             raise (error.__context__ or error) from None
-        mask = first_given(*map(kwargs.get, ("mask", "query_mask", "inputs_mask")))
         if self.keeps_mask and mask is not None:
-            keras.tree.flatten(outputs)[0]._keras_mask = mask
+            set_symbolic_mask(keras.tree.flatten(outputs)[0], mask)
         return outputs
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **{key: getattr(self, key) for key in self.config_keys}}
+        own = {key: serialize(getattr(self, key)) for key in self.config_keys}
+        return {**super().get_config(), **own, **sublayers_config(self)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        objects = {
+            key: keras.saving.deserialize_keras_object(config[key])
+            for key in cls.config_keys
+            if isinstance(config.get(key), dict) and "class_name" in config[key]
+        }
+        return super().from_config({**config, **objects})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Keras would refuse these first, with no word of the cure.
+        if self.call.__module__.startswith("keras_attn."):
+            self._check_arguments(args, kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def _check_arguments(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        checks.no_list_of_tensors(args)
 
     def _inputs_mask(self, inputs: Tensor, mask: Any, inputs_mask: Any) -> Tensor | None:
         """The one mask behind two names. Beside a hand-given `mask`, the other is implicit."""
@@ -70,7 +100,7 @@ class MaskedLayer(keras.Layer):
     def _as_input(self, name: str, x: Tensor, width: int, *layouts: str) -> Tensor:
         """Check and cast a tensor, also where `__call__` has not."""
         checks.not_ragged(name, x)
-        x = ops.convert_to_tensor(x)
+        x = ops.convert_to_tensor(x, sparse=False)
         checks.tensor(name, x, width, *layouts)
         return ops.cast(x, self.compute_dtype)
 
@@ -80,16 +110,6 @@ class MaskedLayer(keras.Layer):
                 f"`{method}` needs the weights of layer '{self.name}', which is not built. "
                 "Call the layer once, or call its `build` with the shapes of the inputs."
             )
-
-    def _kernel(self, name: str, *shape: int) -> keras.Variable:
-        return self._weight(name, shape, "glorot_uniform")
-
-    def _bias(self, name: str, width: int) -> keras.Variable:
-        return self._weight(name, (width,), "zeros")
-
-    def _weight(self, name: str, shape: Shape, initializer: Any) -> keras.Variable:
-        # Each use casts for itself: Keras's autocast would round in `call` but not in `attend`.
-        return self.add_weight(name=name, shape=shape, initializer=initializer, autocast=False)
 
 
 class AttentionLayer(MaskedLayer):
@@ -102,7 +122,6 @@ class AttentionLayer(MaskedLayer):
             a CPU where it is faster; it never does in an export.
     """
 
-    config_keys: ClassVar[ConfigKeys] = ("dropout", "seed", "jit_compile")
     samples: ClassVar[bool] = False
     """Whether the layer draws random numbers even without dropout."""
 
@@ -124,9 +143,23 @@ class AttentionLayer(MaskedLayer):
     def _draw_seed(self, training: bool | None) -> Tensor | None:
         return self.seed_generator.next() if training and self.seed_generator else None
 
-    def _run(self, recipe: Recipe, operands: Operands, return_weights: bool) -> Attended:
-        recipe = dataclasses.replace(recipe, dropout=self.dropout, return_weights=return_weights)
-        return run_attention(recipe, clear_unused(operands), self.jit_compile)
+    def _run(self, recipe: Recipe, operands: Operands, weights_shape: Shape | None) -> Attended:
+        """Run the core. With `weights_shape`, the result has its weights too, in that shape."""
+        operands = clear_unused(operands)
+        route = route_for(operands, self.jit_compile)
+        rate = 0.0 if operands.seed is None else self.dropout
+        if weights_shape is None:
+            return route(dataclasses.replace(recipe, dropout=rate), operands)
+        attended = route(dataclasses.replace(recipe, return_weights=True), operands)
+        # The context comes from the very tensor that the caller gets, so that has a gradient.
+        weights = ops.reshape(attended.weights, weights_shape)
+        context = combine(ops.reshape(weights, ops.shape(attended.weights)), rate, operands)
+        return attended._replace(context=context, weights=weights)
+
+
+def _as_dense(x: Any) -> Any:
+    """Keras marks a symbolic `x * number` as sparse, though its values will be dense."""
+    return keras.KerasTensor(x.shape, x.dtype) if getattr(x, "sparse", False) else x
 
 
 def child_seed(seed: int | None, index: int) -> int | None:

@@ -1,12 +1,20 @@
 """Refusals of wrong arguments. Each names the argument, what came and what would do."""
 
+import inspect
 import numbers
 from collections.abc import Collection
 from typing import Any
 
+import keras
 from keras import ops
 
+from keras_attn.ops import backend
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of
+
+_WORDS_MASK = (
+    ". `TimeDistributed` hands on the mask of the words that it has pooled. For sentences of words "
+    "use `HierarchicalAttention`, or pass `mask=keras.ops.any(ids != 0, axis=-1)`."
+)
 
 
 def size(name: str, value: Any) -> int:
@@ -81,14 +89,33 @@ def not_ragged(name: str, x: Any) -> None:
         )
 
 
+def no_call_options(layer: Any, options: dict[str, Any]) -> None:
+    """None of a constructor's left-over arguments belongs in the call."""
+    for name in options.keys() & inspect.signature(layer.call).parameters.keys():
+        raise ValueError(
+            f"`{name}` is a keyword argument of the call, not of the constructor: write "
+            f"`{type(layer).__name__}(...)(x, {name}={options[name]!r})`."
+        )
+
+
+def no_list_of_tensors(arguments: tuple) -> None:
+    """The first argument of a call is not the list that Keras's `Attention` takes."""
+    if arguments and isinstance(arguments[0], list | tuple):
+        raise _list_refusal("The input", [getattr(x, "shape", ()) for x in arguments[0][:3]])
+
+
+def _list_refusal(what: str, shapes: Any) -> ValueError:
+    return ValueError(
+        f"{what} must be one tensor, but is a list of shapes {[tuple(x) for x in shapes]}. Pass "
+        "tensors as separate arguments: `layer(query, value)`, not `layer([query, value])`."
+    )
+
+
 def layout(name: str, shape: Shape, *layouts: str) -> int:
     """The shape has the rank of one of `layouts` and a known width, which is returned."""
     shape = tuple(shape)
-    if any(isinstance(n, (list, tuple)) for n in shape):
-        raise ValueError(
-            f"`{name}` must be one tensor, but is a list of shapes {shape}. Pass tensors as "
-            "separate arguments: `layer(query, value)`, not `layer([query, value])`."
-        )
+    if any(isinstance(n, list | tuple) for n in shape):
+        raise _list_refusal(f"`{name}`", shape)
     if len(shape) not in [axes.count(",") + 1 for axes in layouts] or shape[-1] is None:
         wanted = " or ".join(f"({axes})" for axes in layouts)
         raise ValueError(
@@ -144,11 +171,17 @@ def padding_mask(name: str, mask: Any, x: Tensor) -> Tensor | None:
     if mask is None:
         return None
     mask = _boolean(name, mask)
-    if not fits(tuple(mask.shape), tuple(x.shape)[:-1]):
+    wanted, received = tuple(x.shape)[:-1], tuple(mask.shape)
+    if not fits(received, wanted):
+        of_words = len(received) == 3 and fits(received[:2], wanted)
         raise ValueError(
-            f"`{name}` must have shape {tuple(x.shape)[:-1]}, one entry for each vector of an "
-            f"input of shape {tuple(x.shape)}. Received: shape {tuple(mask.shape)}"
+            f"`{name}` must have shape {wanted}, one entry for each vector of an input of shape "
+            f"{tuple(x.shape)}. Received: shape {received}" + _WORDS_MASK * of_words
         )
+    if backend.is_tracing() and None in (*wanted, *received):
+        # A size of 1 would broadcast when the graph runs. This fails instead, under this name.
+        with keras.name_scope(f"{name}_must_have_one_entry_for_each_step"):
+            return ops.reshape(mask, ops.shape(x)[:-1])
     return mask
 
 

@@ -1,32 +1,33 @@
 """What multi-head self-attention and cross-attention share."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import AttentionLayer, ConfigKeys
+from keras_attn.layers.core.base import AttentionLayer
+from keras_attn.layers.core.projection import Projection
 from keras_attn.ops.attention import Attended
 from keras_attn.ops.masks import zero_masked
-from keras_attn.ops.tensors import Tensor, linear, merge_heads
+from keras_attn.ops.tensors import Tensor, merge_heads
 
 
 class MultiHeadLayer(AttentionLayer):
-    """The sizes of the heads, the scaling of queries, and the output projection."""
+    """The sizes of the heads, the scaling of queries, and the output projection.
 
-    config_keys: ClassVar[ConfigKeys] = (
-        *AttentionLayer.config_keys,
-        "num_heads",
-        "key_dim",
-        "num_key_value_heads",
-    )
+    Args:
+        num_heads: The number of heads.
+        key_dim: The width of a head. None means the query's width over `num_heads`.
+        num_key_value_heads: Fewer heads of keys and values, each shared by neighbouring query
+            heads (Ainslie et al. 2023). It must divide `num_heads`.
+    """
 
     def __init__(
         self,
         num_heads: int,
-        *,
         key_dim: int | None = None,
+        *,
         num_key_value_heads: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -45,11 +46,10 @@ class MultiHeadLayer(AttentionLayer):
         self.query_scale = 1 / math.sqrt(self.head_width)
 
     def _build_output(self, width: int) -> None:
-        self.output_kernel = self._kernel("output_kernel", self.num_heads * self.head_width, width)
-        self.output_bias = self._bias("output_bias", width)
+        self._output = Projection(self, "output_kernel", (self.num_heads * self.head_width, width))
 
     def _project_output(self, attended: Attended) -> Tensor:
-        output = linear(merge_heads(attended.context), self.output_kernel, self.output_bias)
+        output = self._output(merge_heads(attended.context))
         # A query that saw nothing must not come out as the bias.
         return (
             output if attended.active is None else zero_masked(output, ops.any(attended.active, 1))

@@ -43,6 +43,8 @@ class QueryAttention(AttentionLayer):
         query_mask, value_mask, key_mask: Padding masks. Each replaces its tensor's implicit one.
         attention_mask: `(batch, queries, keys)` or `(batch, heads, queries, keys)`.
         use_causal_mask: Query i sees key j when `j <= i + keys - queries`.
+        position: The first query's index, one for all rows or `(batch,)`. Only monotonic local
+            attention reads it.
         return_attention_scores: Return `(output, weights)`.
 
     A subclass supplies `_build`, `_project_memory` and `_read`.
@@ -72,15 +74,26 @@ class QueryAttention(AttentionLayer):
         key_mask: Tensor | None = None,
         attention_mask: Tensor | None = None,
         use_causal_mask: bool = False,
+        position: int | Tensor | None = None,
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        query_mask, prepared = self._prepare_call(
-            query, value, key, mask, query_mask, value_mask, key_mask, use_causal_mask
-        )
+        checks.tensor("query", query, self.query_width, SEQUENCE, STEP)
+        if value is None:
+            name = "query_mask" if mask is None else "mask"
+            query_mask = checks.padding_mask(name, first_given(mask, query_mask), query)
+            value, value_mask = query, first_given(value_mask, query_mask)
+        elif mask is not None:
+            raise ValueError(
+                "`mask` is for a lone input: beside a separate `value` it could mean either "
+                "tensor. Pass `value_mask` or `query_mask`."
+            )
+        if use_causal_mask and len(value.shape) == 4:
+            refuse_grid("`use_causal_mask`")
         return self.attend(
             query,
-            prepared,
+            self.prepare(value, key, value_mask, key_mask=key_mask),
+            position,
             query_mask=query_mask,
             attention_mask=attention_mask,
             use_causal_mask=use_causal_mask,
@@ -125,11 +138,7 @@ class QueryAttention(AttentionLayer):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        """Attend over what `prepare` returned. The result is that of calling the layer.
-
-        `position` is the first query's index, one for all rows or `(batch,)`. Only monotonic
-        local attention reads it.
-        """
+        """Attend over what `prepare` returned. The result is that of calling the layer."""
         self._require_built("attend")
         checks.not_ragged("query", query)
         query_mask = mask_of(query, query_mask)
@@ -158,32 +167,6 @@ class QueryAttention(AttentionLayer):
         self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None
     ) -> Shape:
         return (*query_shape[:-1], first_given(value_shape, query_shape)[-1])
-
-    def _prepare_call(
-        self,
-        query: Tensor,
-        value: Tensor | None,
-        key: Tensor | None,
-        mask: Tensor | None,
-        query_mask: Tensor | None,
-        value_mask: Tensor | None,
-        key_mask: Tensor | None,
-        causal: bool,
-    ) -> tuple[Tensor | None, Prepared]:
-        """Apply the call's defaults; return the queries' mask and the prepared memory."""
-        checks.tensor("query", query, self.query_width, SEQUENCE, STEP)
-        if value is None:
-            name = "query_mask" if mask is None else "mask"
-            query_mask = checks.padding_mask(name, first_given(mask, query_mask), query)
-            value, value_mask = query, first_given(value_mask, query_mask)
-        elif mask is not None:
-            raise ValueError(
-                "`mask` is for a lone input: beside a separate `value` it could mean either "
-                "tensor. Pass `value_mask` or `query_mask`."
-            )
-        if causal and len(value.shape) == 4:
-            refuse_grid("`use_causal_mask`")
-        return query_mask, self.prepare(value, key, value_mask, key_mask=key_mask)
 
     def _prepare_as_memory(self, memory: Tensor, mask: Tensor | None, batch: Any) -> Prepared:
         """`prepare` for an enclosing layer, whose errors speak of `memory` and `memory_mask`."""
@@ -224,12 +207,12 @@ class QueryAttention(AttentionLayer):
             causal_offset=ops.shape(prepared.key)[2] - ops.shape(query)[1] if causal else None,
             seed=seed,
         )
-        output, attended = self._read(operands, position, return_weights)
-        weights = attended.weights
-        if weights is not None:
-            weights = ops.squeeze(weights, 2) if one_step else weights
-            weights = weights if self.head_axis else ops.squeeze(weights, 1)
-        return Reading(ops.squeeze(output, 1) if one_step else output, weights, attended.statistics)
+        batch, queries, _ = ops.shape(query)
+        heads = [self.head_axis] if self.head_axis else []
+        shape = (batch, *heads, *([] if one_step else [queries]), ops.shape(prepared.key)[2])
+        output, attended = self._read(operands, position, shape if return_weights else None)
+        output = ops.squeeze(output, 1) if one_step else output
+        return Reading(output, attended.weights, attended.statistics)
 
     def _build(self) -> None:
         """Make the weights, given `query_width`, `key_width` and `value_width`."""
@@ -242,7 +225,7 @@ class QueryAttention(AttentionLayer):
         raise NotImplementedError
 
     def _read(
-        self, operands: Operands, position: int | Tensor | None, return_weights: bool
+        self, operands: Operands, position: int | Tensor | None, weights_shape: Shape | None
     ) -> tuple[Tensor, Attended]:
         """Project `operands.query`, still `(batch, queries, width)`, and run the core."""
         raise NotImplementedError

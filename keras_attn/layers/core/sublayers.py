@@ -1,21 +1,31 @@
-"""Finding and naming the layers inside a layer. Keras lists them publicly only for a model."""
+"""Finding and naming the layers inside a layer. Every use of Keras's private parts is here."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import keras
 
+from keras_attn.ops.tensors import Tensor
+
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    """The layers directly inside `layer`."""
-    if isinstance(layer, keras.Model):
-        return layer.layers
+    """The layers directly inside `layer`. Keras lists them publicly only for a model."""
+    return layer.layers if isinstance(layer, keras.Model) else made_order(layer)
+
+
+def made_order(layer: keras.Layer) -> list[keras.Layer]:
+    """The same, always in the order in which `layer` was given them."""
     return layer._flatten_layers(include_self=False, recursive=False)
 
 
 def all_layers(root: keras.Layer) -> list[keras.Layer]:
     """`root`, and every layer inside it at any depth."""
     return root._flatten_layers()
+
+
+def set_symbolic_mask(x: Tensor, mask: Tensor) -> None:
+    """Attach a mask to a `KerasTensor`."""
+    x._keras_mask = mask
 
 
 def numbered(names: Iterable[str]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The scores. Each projects queries and keys apart, so that keys are projected only once."""
+"""The built-in scores. Each projects queries and keys apart, so keys are projected only once."""
 
 import math
 from collections.abc import Callable
@@ -9,40 +9,28 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import MaskedLayer
-from keras_attn.layers.custom_score import CustomScore
+from keras_attn.layers.core.projection import Projection
+from keras_attn.layers.core.score import CustomScore
 from keras_attn.ops.masks import mask_or_ones, real_positions
-from keras_attn.ops.scores import additive_scores, dot_scores, mlp_scores
+from keras_attn.ops.scores import additive_scores, mlp_scores
 from keras_attn.ops.tensors import Shape, Tensor, linear, split_heads
 
 LUONG_SCORES = ("dot", "scaled_dot", "general", "concat", "mlp", "location")
 HIDDEN_LAYER_SCORES = ("concat", "mlp", "additive")
 
 
-class Score(MaskedLayer):
-    """The weights of a score, and what they do before its kernel pairs queries with keys.
+class _BuiltInScore(MaskedLayer, CustomScore):
+    """Known to be sound in half precision, and in its shapes."""
 
-    Attributes:
-        pairwise: The function from `ops.kernels` that takes the projections and `parameters`.
-        max_keys: If set, only so many real keys can be scored, and later ones are hidden.
-    """
+    @property
+    def score_dtype(self) -> str:
+        return self.compute_dtype
 
-    pairwise: Callable = staticmethod(dot_scores)
-    max_keys: int | None = None
-
-    def project_query(self, query: Tensor) -> Tensor:
-        """`(batch, queries, width)` to `(batch, heads, queries, features)`."""
-        return split_heads(query, 1)
-
-    def project_key(self, key: Tensor, mask: Tensor | None) -> Tensor:
-        """`(batch, keys, width)` to `(batch, 1, keys, features)`."""
-        return split_heads(key, 1)
-
-    def pairwise_parameters(self) -> tuple[Tensor, ...]:
-        """The weights that `pairwise` takes after the projections."""
-        return ()
+    def build_for(self, query_width: int, key_width: int, heads: int) -> None:
+        self.build((None, None, query_width), (None, None, key_width))
 
 
-class DotScore(Score):
+class DotScore(_BuiltInScore):
     """`q · k`, over `√width` if `scaled`."""
 
     def __init__(self, *, scaled: bool, **kwargs: Any) -> None:
@@ -56,11 +44,11 @@ class DotScore(Score):
                 f'and {key_shape[-1]}. Use score="general", which learns to compare them.'
             )
 
-    def project_query(self, query: Tensor) -> Tensor:
-        return split_heads(query / math.sqrt(query.shape[-1]) if self.scaled else query, 1)
+    def query_features(self, query: Tensor) -> Tensor:
+        return query / math.sqrt(query.shape[-1]) if self.scaled else query
 
 
-class BilinearScore(Score):
+class BilinearScore(_BuiltInScore):
     """`qᵀ W_g k`, with one matrix for each of `groups`."""
 
     def __init__(self, *, groups: int = 1, **kwargs: Any) -> None:
@@ -70,42 +58,45 @@ class BilinearScore(Score):
     def build(self, query_shape: Shape, key_shape: Shape) -> None:
         # Glorot's range for one matrix; Keras would count the groups into the fans.
         limit = math.sqrt(6 / (query_shape[-1] + key_shape[-1]))
+        start = keras.initializers.RandomUniform(-limit, limit)
         shape = (self.groups, query_shape[-1], key_shape[-1])
-        self.kernel = self._weight("kernel", shape, keras.initializers.RandomUniform(-limit, limit))
+        self._matrices = Projection(self, "kernel", shape, bias=None, initializer=start)
 
     def project_query(self, query: Tensor) -> Tensor:
-        side_by_side = ops.reshape(ops.transpose(self.kernel, (1, 0, 2)), (query.shape[-1], -1))
-        return split_heads(linear(query, side_by_side), self.groups)
+        matrices = ops.transpose(self._matrices.kernel, (1, 0, 2))
+        side_by_side = ops.reshape(matrices, (query.shape[-1], -1))
+        return split_heads(linear(ops.cast(query, self.score_dtype), side_by_side), self.groups)
 
 
-class AdditiveScore(Score):
+class AdditiveScore(_BuiltInScore):
     """`wᵀ tanh(W q + U k + b)`, with one w for each of `groups`."""
 
     pairwise: Callable = staticmethod(additive_scores)
 
     def __init__(
-        self, units: int | None, *, groups: int = 1, use_bias: bool = True, **kwargs: Any
+        self, units: int | None, *, groups: int = 1, has_bias: bool = True, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.units = units
         self.groups = groups
-        self.use_bias = use_bias
+        self.has_bias = has_bias
 
     def build(self, query_shape: Shape, key_shape: Shape) -> None:
         units = self.units or key_shape[-1]
-        self.query_kernel = self._kernel("query_kernel", query_shape[-1], units)
-        self.key_kernel = self._kernel("key_kernel", key_shape[-1], units)
-        self.bias = self._bias("bias", units) if self.use_bias else None
-        self.output_kernel = self._kernel("output_kernel", units, self.groups)
+        self._query = Projection(self, "query_kernel", (query_shape[-1], units), bias=None)
+        bias = "bias" if self.has_bias else None
+        self._key = Projection(self, "key_kernel", (key_shape[-1], units), bias=bias)
+        bias = "output_bias" if self.pairwise is mlp_scores else None
+        self._output = Projection(self, "output_kernel", (units, self.groups), bias=bias)
 
-    def project_query(self, query: Tensor) -> Tensor:
-        return split_heads(linear(query, self.query_kernel), 1)
+    def query_features(self, query: Tensor) -> Tensor:
+        return self._query(query)
 
-    def project_key(self, key: Tensor, mask: Tensor | None) -> Tensor:
-        return split_heads(linear(key, self.key_kernel, self.bias), 1)
+    def key_features(self, key: Tensor) -> Tensor:
+        return self._key(key)
 
     def pairwise_parameters(self) -> tuple[Tensor, ...]:
-        return (ops.cast(self.output_kernel, self.compute_dtype),)
+        return (self._output.kernel,)
 
 
 class MLPScore(AdditiveScore):
@@ -113,41 +104,37 @@ class MLPScore(AdditiveScore):
 
     pairwise = staticmethod(mlp_scores)
 
-    def build(self, query_shape: Shape, key_shape: Shape) -> None:
-        super().build(query_shape, key_shape)
-        self.output_bias = self._bias("output_bias", 1)
-
     def pairwise_parameters(self) -> tuple[Tensor, ...]:
-        return (*super().pairwise_parameters(), ops.cast(self.output_bias, self.compute_dtype))
+        return self._output.kernel, self._output.bias
 
 
-class LocationScore(Score):
+class LocationScore(_BuiltInScore):
     """`(W q)_j` for the key at position j: a dot score whose keys are the columns of W."""
 
     def __init__(self, max_length: int | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.max_keys: int = checks.size("max_length", max_length)
+        self.max_keys = self.max_length = checks.size("max_length", max_length)
 
     def build(self, query_shape: Shape, key_shape: Shape) -> None:
-        self.kernel = self._kernel("kernel", query_shape[-1], self.max_keys)
+        self._columns = Projection(self, "kernel", (query_shape[-1], self.max_length), bias=None)
 
     def project_key(self, key: Tensor, mask: Tensor | None) -> Tensor:
-        positions = ops.minimum(real_positions(mask_or_ones(mask, key)), self.max_keys - 1)
-        columns = ops.transpose(ops.cast(self.kernel, self.compute_dtype))
+        positions = ops.minimum(real_positions(mask_or_ones(mask, key)), self.max_length - 1)
+        columns = ops.transpose(ops.cast(self._columns.kernel, self.score_dtype))
         return split_heads(ops.take(columns, positions, axis=0), 1)
 
 
-class KeyScore(Score):
+class KeyScore(_BuiltInScore):
     """`w · k`: all that is left of a linear score on `[k; q]`, as q cancels in the softmax."""
 
     def build(self, query_shape: Shape, key_shape: Shape) -> None:
-        self.kernel = self._kernel("kernel", key_shape[-1], 1)
+        self._key = Projection(self, "kernel", (key_shape[-1], 1), bias=None)
 
-    def project_query(self, query: Tensor) -> Tensor:
-        return split_heads(ops.ones_like(query[..., :1]), 1)
+    def query_features(self, query: Tensor) -> Tensor:
+        return ops.ones_like(query[..., :1])
 
-    def project_key(self, key: Tensor, mask: Tensor | None) -> Tensor:
-        return split_heads(linear(key, self.kernel), 1)
+    def key_features(self, key: Tensor) -> Tensor:
+        return self._key(key)
 
 
 def check_score(score: Any, names: tuple[str, ...]) -> Any:
@@ -176,7 +163,7 @@ def refuse_unused_units(score: str | CustomScore, units: int | None) -> None:
 
 def luong_score(
     name: str | CustomScore, units: int | None, max_length: int | None, dtype: Any
-) -> Score | CustomScore:
+) -> CustomScore:
     """The score that Luong's layers know by `name`, or the user's own as it is."""
     check_score(name, LUONG_SCORES)
     common = {"dtype": dtype, "name": "score"}
@@ -190,7 +177,7 @@ def luong_score(
     if isinstance(name, CustomScore):
         return name
     if name == "concat":
-        return AdditiveScore(units, use_bias=False, **common)
+        return AdditiveScore(units, has_bias=False, **common)
     if name == "mlp":
         return MLPScore(units, **common)
     if name == "general":

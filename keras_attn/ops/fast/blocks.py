@@ -7,7 +7,7 @@ the keys that none of its queries sees.
 from keras import ops
 
 from keras_attn.ops import backend, loops
-from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend, weigh
+from keras_attn.ops.attention import Attended, Core, Operands, Recipe, weigh
 from keras_attn.ops.fast import layout
 from keras_attn.ops.fast.tiles import Grid
 from keras_attn.ops.masks import zero_masked
@@ -18,11 +18,12 @@ from keras_attn.ops.tensors import Tensor, Tensors, dtype_of, grouped_matmul, wi
 
 
 def attend_in_blocks(
-    core: Core, recipe: Recipe, operands: Operands, *, pairs: int, fewest_queries: int
+    core: Core, recipe: Recipe, operands: Operands, pairs: int, fewest_queries: int, by_hand: bool
 ) -> Attended:
     """Run `core` on blocks of about `pairs` pairs of a query and a key.
 
     Each block costs a pass over its row's keys, which `fewest_queries` makes worthwhile.
+    `by_hand` takes the quicker gradient of a plain dot product.
     """
     sizes = layout.sizes_of(operands)
     room = pairs // larger(sizes["k"], 1)
@@ -57,9 +58,8 @@ def attend_in_blocks(
         name: grid.cut(*layout.spread(name, tensor, sizes))
         for name, tensor in layout.by_name(operands).items()
     }
-    own_gradient = gradient if core is attend and recipe.is_plain_dot else None
     cells = loops.map_recomputing(
-        attend_block, tiles, grid.row_parts, grid.query_parts, own_gradient
+        attend_block, tiles, grid.row_parts, grid.query_parts, gradient if by_hand else None
     )
     return Attended(**{name: layout.trim(name, grid.join(x), sizes) for name, x in cells.items()})
 

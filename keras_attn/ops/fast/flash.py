@@ -6,11 +6,12 @@ the diagonal are never computed. Each head is one call, so that two cores can wo
 
 from collections.abc import Callable
 
+import keras
 from keras import ops
 
 from keras_attn.ops import backend, loops
 from keras_attn.ops.alignment import HIDDEN
-from keras_attn.ops.attention import Attended, Operands, Recipe
+from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend
 from keras_attn.ops.masks import mask_or_ones
 from keras_attn.ops.sizes import Size, even_parts, pad_axis
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
@@ -18,17 +19,14 @@ from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
 _SIDE = 256
 
 
-def suits_flash(recipe: Recipe, operands: Operands) -> bool:
-    """Whether this is plain causal attention in float32, at lengths known when tracing."""
-    plain = recipe.is_plain_dot and recipe.window is None and operands.attention_mask is None
-    if not plain or operands.causal_offset is None or operands.seed is not None:
-        return False
+def suits_flash(operands: Operands) -> bool:
+    """Whether this is causal attention in float32, at lengths known when tracing."""
     query, key, value = operands[:3]
-    known = None not in (query.shape[2], key.shape[2])
+    known = operands.causal_offset is not None and None not in (query.shape[2], key.shape[2])
     return known and key.shape[1] == value.shape[1] and dtype_of(value) == "float32"
 
 
-def attend_flash(operands: Operands) -> Attended:
+def attend_flash(_: Core, recipe: Recipe, operands: Operands) -> Attended:
     """`attend`, where `suits_flash`."""
     batch, heads, queries, _ = ops.shape(operands.query)
     groups = operands.key.shape[1]
@@ -52,12 +50,20 @@ def attend_flash(operands: Operands) -> Attended:
     }
 
     def forward(row: Size, column: Size, head: Tensors) -> Tensors:
-        return _compiled(_forward, head)
+        return backend.run_shared(_forward, None, head, xla=True)
 
     def backward(
         row: Size, column: Size, head: Tensors, result: Tensors, above: Tensors
     ) -> Tensors:
-        return _compiled(_backward, {**head, **result, "above": above["context"]})
+        def quickly(both: Tensors) -> Tensors:
+            known = {
+                **both,
+                "above": both["context"],
+                **keras.tree.map_structure(ops.stop_gradient, result),
+            }
+            return backend.run_shared(_backward, None, known, xla=True)
+
+        return loops.quick_gradient(quickly, _plainly, head, {"context": above["context"]})
 
     def joined(x: Tensor) -> Tensor:
         _, parts, side, width = x.shape
@@ -70,8 +76,13 @@ def attend_flash(operands: Operands) -> Attended:
     return Attended(joined(found["context"]), active=active)
 
 
-def _compiled(function: Callable, tensors: Tensors) -> Tensors:
-    return backend.shared_graph(function, None, backend.signature_of(tensors), xla=True)(tensors)
+def _plainly(head: Tensors) -> Tensors:
+    whole = {
+        x: ops.reshape(head[x], (1, 1, -1, head[x].shape[2])) for x in ("query", "key", "value")
+    }
+    masks = {name: ops.reshape(head[name], (1, -1)) for name in ("query_mask", "key_mask")}
+    context = attend(Recipe(), Operands(**whole, **masks, causal_offset=head["offset"])).context
+    return {"context": ops.reshape(context, (*head["query"].shape[:2], -1))}
 
 
 def _forward(_: None, head: Tensors) -> Tensors:

@@ -3,16 +3,14 @@
 from keras import ops
 
 from keras_attn.ops import backend
-from keras_attn.ops.attention import Attended, Operands, Recipe, active_queries, visible_keys
+from keras_attn.ops.attention import Attended, Core, Operands, Recipe, active_queries, visible_keys
 from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.tensors import dtype_of
 
 
-def can_fuse(recipe: Recipe, operands: Operands) -> bool:
-    """Whether there is such a kernel, and it computes this attention."""
-    if not backend.has_fused_attention(dtype_of(operands.value)) or not recipe.is_plain_dot:
-        return False
-    if recipe.window is not None or (recipe.dropout and operands.seed is not None):
+def suits_fused(operands: Operands) -> bool:
+    """Whether there is such a kernel, and it takes these shapes."""
+    if not backend.has_fused_attention(dtype_of(operands.value)):
         return False
     query, key, value = (x.shape for x in operands[:3])
     # cuDNN has no gradient through a mask at odd lengths.
@@ -21,7 +19,7 @@ def can_fuse(recipe: Recipe, operands: Operands) -> bool:
     return even and one_dtype and query[1] == key[1] and key == value
 
 
-def attend_fused(operands: Operands) -> Attended:
+def attend_fused(_: Core, recipe: Recipe, operands: Operands) -> Attended:
     """`attend` by that kernel."""
     visible = visible_keys(operands)
     batch, heads, queries, _ = operands.query.shape

@@ -1,4 +1,4 @@
-"""Which way an attention runs: whole, in blocks or in bands, with or without XLA.
+"""Which way an attention runs. `PATHS` is the whole choice.
 
 Every way gives the same result, but for which weights dropout drops.
 """
@@ -6,18 +6,17 @@ Every way gives the same result, but for which weights dropout drops.
 import contextlib
 import contextvars
 import dataclasses
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from keras_attn.ops import backend, loops
-from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend
+from keras_attn.ops.attention import Attended, Operands, Recipe, attend, fields_in_use
 from keras_attn.ops.fast import layout
 from keras_attn.ops.fast.bands import attend_in_bands, bands_pay
 from keras_attn.ops.fast.blocks import attend_in_blocks
 from keras_attn.ops.fast.chunks import IN_CHUNKS
 from keras_attn.ops.fast.flash import attend_flash, suits_flash
-from keras_attn.ops.fast.fused import attend_fused, can_fuse
+from keras_attn.ops.fast.fused import attend_fused, suits_fused
 from keras_attn.ops.fast.xla import attend_compiled
 from keras_attn.ops.scores import dot_scores
 from keras_attn.ops.sizes import Size, larger
@@ -45,8 +44,59 @@ LIMITS = {
 }
 _GPU_FACTOR = 16  # A GPU needs far more work at a time.
 
-
 _longest: contextvars.ContextVar[int | None] = contextvars.ContextVar("longest", default=None)
+
+
+class Path(NamedTuple):
+    """A way to the result of `attend`. Both functions take a `Route`, a recipe and operands.
+
+    Attributes:
+        supports: The optional fields of `Recipe` and `Operands` that it gets right. Any other
+            that is in use turns it off.
+        pays: Whether it can run here, and is worth it at these sizes.
+        run: Gives the result. It may hand pieces of the work to the route, which holds the
+            paths after this one.
+    """
+
+    name: str
+    supports: frozenset[str]
+    pays: Callable[..., bool]
+    run: Callable[..., Attended]
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """Runs an attention by the first of `paths` that fits it, or else plainly.
+
+    Attributes:
+        compiles: Whether XLA compiles the core.
+        may_compile: Whether the kernels written for XLA on a CPU may be used.
+    """
+
+    paths: tuple[Path, ...]
+    compiles: bool
+    may_compile: bool
+
+    def __call__(self, recipe: Recipe, operands: Operands) -> Attended:
+        used = fields_in_use(recipe, operands)
+        for after, path in enumerate(self.paths, 1):
+            if used <= path.supports and path.pays(self, recipe, operands):
+                rest = dataclasses.replace(self, paths=self.paths[after:])
+                return path.run(rest, recipe, operands)
+        return attend(recipe, operands)
+
+
+def route_for(operands: Operands, jit_compile: bool | str) -> Route:
+    """The route of a layer whose `jit_compile` is True, False or "auto"."""
+    known = all(isinstance(size, int) for size in layout.sizes_of(operands).values())
+    if not known and not backend.is_tracing():  # JAX's symbolic sizes cannot be compared.
+        return Route((), False, False)
+    if (on_server := backend.server_has_xla()) is not None:
+        jit_compile = on_server and bool(jit_compile)
+    # A stock TF Serving has XLA turned off.
+    allowed = not backend.is_exporting() if jit_compile == "auto" else bool(jit_compile)
+    wanted = allowed and (jit_compile != "auto" or backend.gpu_visible())
+    return Route(PATHS, wanted and backend.can_compile(), allowed)
 
 
 @contextlib.contextmanager
@@ -62,22 +112,6 @@ def lengths_up_to(longest: int) -> Iterator[None]:
         _longest.reset(token)
 
 
-def run_attention(recipe: Recipe, operands: Operands, jit_compile: bool | str) -> Attended:
-    """Run the core. `jit_compile` is True, False or "auto"."""
-    known = all(isinstance(size, int) for size in layout.sizes_of(operands).values())
-    if not known and not backend.is_tracing():  # JAX's symbolic sizes cannot be compared.
-        return attend(recipe, operands)
-    if can_fuse(recipe, operands):
-        return attend_fused(operands)
-    core = functools.partial(_whole_or_blocks, jit_compile=jit_compile)
-    all_pairs = recipe.return_weights or operands.attention_mask is not None
-    if recipe.window is None or all_pairs or operands.query.shape[2] == 1:
-        return core(recipe, operands)
-    if bands_pay(recipe, *_lengths(operands)) is False:
-        return core(recipe, operands)
-    return attend_in_bands(core, recipe, operands)
-
-
 def _lengths(operands: Operands) -> tuple[Size, Size]:
     _, queries, keys = layout.sizes_of(operands).values()
     if (longest := _longest.get()) is None:
@@ -85,74 +119,38 @@ def _lengths(operands: Operands) -> tuple[Size, Size]:
     return operands.query.shape[2] or longest, operands.key.shape[2] or longest
 
 
-def _whole_or_blocks(recipe: Recipe, operands: Operands, jit_compile: bool | str) -> Attended:
-    chunks_pay = _chunks_pay(recipe, operands)
-    compiles = _wants_xla(jit_compile, pays=chunks_pay or backend.gpu_visible())
-    core = attend_compiled if compiles and backend.can_compile() else attend
-    if chunks_pay and (compiles or backend.has_fixed_shapes()):
-        recipe = dataclasses.replace(recipe, score=IN_CHUNKS[recipe.score])
-
-    plan = _plan(core, recipe, operands)
-    if plan is None:
-        return core(recipe, operands)
-    queries, keys = _lengths(operands)
-    if isinstance(queries, int) and isinstance(keys, int) and queries * keys <= plan.from_pairs:
-        return core(recipe, operands)
-    if None in (operands.query.shape[2], operands.key.shape[2]):
-        return _at_unknown_lengths(plan, operands)
-    if (
-        _cpu_graph()
-        and backend.can_compile()
-        and _wants_xla(jit_compile, pays=True)
-        and suits_flash(recipe, operands)
-    ):
-        return attend_flash(operands)
-    return plan.run(operands)
-
-
 def _cpu_graph() -> bool:
     return backend.is_tracing() and not backend.gpu_visible()
 
 
-def _wants_xla(jit_compile: bool | str, *, pays: bool) -> bool:
-    if (on_server := backend.server_has_xla()) is not None:
-        return on_server and bool(jit_compile)
-    if jit_compile == "auto":  # A stock TF Serving has XLA turned off.
-        return pays and not backend.is_exporting()
-    return bool(jit_compile)
+def _bands_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
+    if recipe.window is None or operands.query.shape[2] == 1:
+        return False
+    return bands_pay(recipe, *_lengths(operands)) is not False  # A tensor decides when it runs.
 
 
-def _chunks_pay(recipe: Recipe, operands: Operands) -> bool:
+def _chunks_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
     """Only for lengths that the graph fixes: rounding others up costs more than XLA gains."""
-    if recipe.score not in IN_CHUNKS or not _cpu_graph():
+    has_xla = route.may_compile or backend.has_fixed_shapes()
+    if recipe.score not in IN_CHUNKS or not (has_xla and _cpu_graph()):
         return False
     queries, keys = operands.query.shape[2] or 0, operands.key.shape[2] or 0
     units, heads = operands.parameters[0].shape
     return heads == 1 and queries > 1 and queries * keys * units > LIMITS["hidden layer"].row
 
 
-class _Plan(NamedTuple):
-    """How to run in blocks, and from how many pairs in a row."""
-
-    core: Core
-    recipe: Recipe
-    from_pairs: int
-    block_pairs: int
-    fewest_queries: int
-
-    def run(self, operands: Operands) -> Attended:
-        sizes = {"pairs": self.block_pairs, "fewest_queries": self.fewest_queries}
-        return attend_in_blocks(self.core, self.recipe, operands, **sizes)
-
-    def run_by_name(self, tensors: Tensors) -> Tensors:
-        return layout.by_name(self.run(layout.operands_from(tensors)))
+def _run_chunks(route: Route, recipe: Recipe, operands: Operands) -> Attended:
+    return route(dataclasses.replace(recipe, score=IN_CHUNKS[recipe.score]), operands)
 
 
-def _plan(core: Core, recipe: Recipe, operands: Operands) -> _Plan | None:
-    """None where blocks would save no memory, or cannot be used."""
-    if backend.is_exporting() and backend.server_has_xla() is None:
-        return None  # Keras's export may be for TFLite, whose built-in ops lack these loops.
-    _, heads, queries, width = operands.query.shape
+def _flash_pays(route: Route, recipe: Recipe, operands: Operands) -> bool:
+    has_xla = route.may_compile and _cpu_graph() and backend.can_compile()
+    return has_xla and suits_flash(operands) and _blocks_pay(route, recipe, operands)
+
+
+def _limits_in_pairs(recipe: Recipe, operands: Operands) -> Limits | None:
+    """None where blocks would save no memory."""
+    _, heads, _, width = operands.query.shape
     # Any score that is not known to do without is taken to hold a vector for each pair.
     if recipe.score not in (dot_scores, *IN_CHUNKS.values()):
         limits, per_pair = LIMITS["hidden layer"], heads * width
@@ -162,22 +160,56 @@ def _plan(core: Core, recipe: Recipe, operands: Operands) -> _Plan | None:
     else:
         return None
     scale = _GPU_FACTOR if backend.gpu_visible() else 1
-    sizes = (limits.row * scale // per_pair, limits.block * scale // per_pair)
-    return None if queries == 1 else _Plan(core, recipe, *sizes, limits.fewest_queries)
+    return Limits(limits.row * scale // per_pair, limits.block * scale // per_pair, limits[2])
 
 
-def _at_unknown_lengths(plan: _Plan, operands: Operands) -> Attended:
-    """Choose when the graph runs."""
-    if backend.has_fixed_shapes():  # XLA fails on shapes from a branch, and unrolls a single turn.
-        return plan.run(operands)
+def _blocks_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
+    if backend.is_exporting() and backend.server_has_xla() is None:
+        return False  # Keras's export may be for TFLite, whose built-in ops lack these loops.
+    limits, (queries, keys) = _limits_in_pairs(recipe, operands), _lengths(operands)
+    if limits is None or operands.query.shape[2] == 1:
+        return False
+    return not (isinstance(queries, int) and isinstance(keys, int)) or queries * keys > limits.row
+
+
+def _run_blocks(route: Route, recipe: Recipe, operands: Operands) -> Attended:
+    limits = _limits_in_pairs(recipe, operands)
+    assert limits
+    known = None not in (operands.query.shape[2], operands.key.shape[2])
+    # XLA fails on shapes from a branch, and unrolls a single turn.
+    if known or backend.has_fixed_shapes():
+        return Attended(**_in_blocks((route, recipe, limits), layout.by_name(operands)))
 
     def in_blocks() -> Attended:
         # One graph for all layers that are alike, as the loops take long to trace.
-        tensors = layout.by_name(operands)
-        signature = backend.signature_of(tensors)
-        graph = backend.shared_graph(_Plan.run_by_name, plan, signature, xla=False)
-        return Attended(**graph(tensors))
+        plan, tensors = (route, recipe, limits), layout.by_name(operands)
+        return Attended(**backend.run_shared(_in_blocks, plan, tensors, xla=False))
 
     _, queries, keys = layout.sizes_of(operands).values()
-    large = queries > plan.from_pairs // larger(keys, 1)
-    return loops.branch(large, in_blocks, lambda: plan.core(plan.recipe, operands))
+    large = queries > limits.row // larger(keys, 1)
+    return loops.branch(large, in_blocks, lambda: route(recipe, operands))
+
+
+def _in_blocks(plan: tuple[Route, Recipe, Limits], tensors: Tensors) -> Tensors:
+    route, recipe, (_, pairs, fewest_queries) = plan
+    operands = layout.operands_from(tensors)
+    by_hand = not route.compiles and fields_in_use(recipe, operands) <= _DOT_GRADIENT
+    return layout.by_name(attend_in_blocks(route, recipe, operands, pairs, fewest_queries, by_hand))
+
+
+_MASKS = frozenset({"query_mask", "key_mask", "causal_offset"})
+_WINDOW_AND_DROPOUT = {"window", "ordered", "centres", "dropout", "seed"}
+# What the gradient that blocks write out by hand gets right.
+_DOT_GRADIENT = _MASKS | _WINDOW_AND_DROPOUT | {"attention_mask"}
+# What holds no tensor over all pairs.
+_LINEAR = _MASKS | _WINDOW_AND_DROPOUT | {"score", "parameters", "align", "gaussian"}
+_PAIRWISE = _LINEAR | {"attention_mask", "return_weights"}
+
+PATHS = (
+    Path("fused", _MASKS | {"attention_mask"}, lambda *x: suits_fused(x[2]), attend_fused),
+    Path("bands", _LINEAR, _bands_pay, attend_in_bands),
+    Path("chunks", _PAIRWISE, _chunks_pay, _run_chunks),
+    Path("flash", _MASKS, _flash_pays, attend_flash),
+    Path("blocks", _PAIRWISE, _blocks_pay, _run_blocks),
+    Path("compiled", _PAIRWISE, lambda route, *_: route.compiles, attend_compiled),
+)

@@ -3,7 +3,7 @@
 from keras import ops
 
 from keras_attn.ops import backend
-from keras_attn.ops.attention import Attended, Operands, Recipe, attend
+from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend
 from keras_attn.ops.fast import layout
 from keras_attn.ops.masks import mask_or_ones
 from keras_attn.ops.sizes import Size
@@ -15,7 +15,7 @@ _LENGTHS = (1, 16, 32, 64, *_LARGE_SIZES)
 ROUNDED_SIZES = {"b": (1, 2, 4, 8, *_LENGTHS[1:]), "q": _LENGTHS, "k": _LENGTHS}
 
 
-def attend_compiled(recipe: Recipe, operands: Operands) -> Attended:
+def attend_compiled(_: Core, recipe: Recipe, operands: Operands) -> Attended:
     """`attend` under XLA."""
     sizes = layout.sizes_of(operands)
     if backend.is_tracing():  # A size that the graph fixes compiles once as it is.

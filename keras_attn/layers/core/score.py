@@ -1,18 +1,18 @@
-"""The base class of a user's own score."""
+"""The protocol of every score, a user's or built in."""
 
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
+from keras_attn.layers.core.owner import SublayerOwner
 from keras_attn.ops.scores import dot_scores
-from keras_attn.ops.tensors import Shape, Tensor, dtype_of, split_heads
+from keras_attn.ops.tensors import Shape, Tensor, split_heads
 
 
-class CustomScore(keras.Layer):
+class CustomScore(SublayerOwner):
     """Subclass this, and pass an instance as the `score` of a query layer.
 
         score(q, k) = pairwise(query_features(q), key_features(k), *pairwise_parameters())
@@ -22,7 +22,8 @@ class CustomScore(keras.Layer):
     padding becomes. It runs in the dtype of its variables, so in float32 under mixed precision.
     """
 
-    max_keys = None
+    max_keys: int | None = None
+    """If set, only so many real keys can be scored, and later ones are hidden."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -56,13 +57,50 @@ class CustomScore(keras.Layer):
         # Keras would round the weight inside the attention layer's `call`, but not in `attend`.
         return super().add_weight(*args, **{"autocast": False, **kwargs})
 
+    @property
+    def score_dtype(self) -> str:
+        """The dtype in which the score is computed."""
+        return self.variable_dtype
+
     def project_query(self, query: Tensor) -> Tensor:
-        features = self.query_features(ops.cast(query, self.variable_dtype))
+        """`query_features`, as the core takes them: `(batch, heads, queries, features)`."""
+        features = self.query_features(ops.cast(query, self.score_dtype))
         return self._one_head("query_features", features, query)
 
     def project_key(self, key: Tensor, mask: Tensor | None) -> Tensor:
-        features = self.key_features(ops.cast(key, self.variable_dtype))
+        """`key_features`, as the core takes them: `(batch, 1, keys, features)`."""
+        features = self.key_features(ops.cast(key, self.score_dtype))
         return self._one_head("key_features", features, key)
+
+    def core_parameters(self) -> tuple[Tensor, ...]:
+        """`pairwise_parameters`, as tensors."""
+        parameters = self.pairwise_parameters()
+        if not isinstance(parameters, tuple | list):
+            raise ValueError(
+                f"`{type(self).__name__}.pairwise_parameters` must return a tuple, as in "
+                f"`return (self.scale,)`. Received: a {type(parameters).__name__}"
+            )
+        dtype = self.score_dtype
+        return tuple((ops.cast if hasattr(x, "dtype") else ops.array)(x, dtype) for x in parameters)
+
+    def build_for(self, query_width: int, key_width: int, heads: int) -> None:
+        """Build, and run once: that builds any sublayers, and shows a wrong shape."""
+        if not self.built:  # Layers may share a score.
+            self.build((None, None, query_width), (None, None, key_width))
+        query = self.project_query(ops.ones((2, 3, query_width)))
+        key = self.project_key(ops.ones((2, 5, key_width)), None)
+        parameters = self.core_parameters()
+        asked = (
+            f"`{type(self).__name__}.pairwise` must take shapes {tuple(query.shape)} and "
+            f"{tuple(key.shape)} to {(2, heads, 3, 5)}, "
+            "one score for each pair of a query and a key."
+        )
+        try:
+            scores = self.pairwise(query, key, *parameters)
+        except Exception as error:
+            raise ValueError(f"{asked} It raised {type(error).__name__}: {error}") from error
+        if tuple(scores.shape) != (2, heads, 3, 5):
+            raise ValueError(f"{asked} It gave {tuple(scores.shape)}.")
 
     def _one_head(self, method: str, features: Tensor, x: Tensor) -> Tensor:
         if not checks.fits(tuple(features.shape), (*x.shape[:2], None)):
@@ -70,32 +108,4 @@ class CustomScore(keras.Layer):
                 f"`{type(self).__name__}.{method}` must give one vector for each that it takes. "
                 f"It took shape {tuple(x.shape)} and gave {tuple(features.shape)}."
             )
-        return split_heads(ops.cast(features, self.variable_dtype), 1)
-
-
-def as_parameters(values: Sequence[Any], query: Tensor) -> tuple[Tensor, ...]:
-    """Variables and numbers as the tensors that a kernel takes beside `query`."""
-    dtype = dtype_of(query)
-    return tuple(ops.cast(x, dtype) if hasattr(x, "dtype") else ops.array(x, dtype) for x in values)
-
-
-def try_score(score: CustomScore, query_width: int, key_width: int, heads: int) -> None:
-    """Run a score once. That builds its sublayers, and shows a shape that would broadcast."""
-    query = score.project_query(ops.ones((2, 3, query_width)))
-    key = score.project_key(ops.ones((2, 5, key_width)), None)
-    name, parameters = type(score).__name__, score.pairwise_parameters()
-    if not isinstance(parameters, (tuple, list)):
-        raise ValueError(
-            f"`{name}.pairwise_parameters` must return a tuple, as in `return (self.scale,)`. "
-            f"Received: a {type(parameters).__name__}"
-        )
-    asked = (
-        f"`{name}.pairwise` must take shapes {tuple(query.shape)} and {tuple(key.shape)} to "
-        f"{(2, heads, 3, 5)}, one score for each pair of a query and a key."
-    )
-    try:
-        scores = score.pairwise(query, key, *as_parameters(parameters, query))
-    except Exception as error:
-        raise ValueError(f"{asked} It raised {type(error).__name__}: {error}") from error
-    if tuple(scores.shape) != (2, heads, 3, 5):
-        raise ValueError(f"{asked} It gave {tuple(scores.shape)}.")
+        return split_heads(ops.cast(features, self.score_dtype), 1)
