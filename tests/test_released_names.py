@@ -15,7 +15,7 @@ RELEASED = {
         explain_heads explain_images export faithfulness load_corpus named_weights read_labelled
         read_pairs __version__
     """,
-    "keras_attn.testing": "RULES check_layer",
+    "keras_attn.testing": "OPTIONAL_RULES RULES check_layer",
     "keras_attn.models.runs": "Run",
     "keras_attn.models.search": "Hypotheses beam_search",
     "keras_attn.models.translator": "Translator",

@@ -64,6 +64,18 @@ def _by_torch(with_loss: Callable, tensors: list[Any], variables: list[Any]) -> 
     return results, list(torch.autograd.grad(loss, sources, materialize_grads=True))
 
 
+def slopes_of_first(function: Callable, tensors: list[Any]) -> list[Tensor | None]:
+    """TensorFlow's gradient of the first result of `function`, for each of the others."""
+    import tensorflow as tf
+
+    tensors = [tf.convert_to_tensor(x) for x in tensors]
+    with tf.GradientTape() as tape:
+        tape.watch(tensors)
+        first, *others = function(tensors)
+        loss = ops.sin(first)
+    return tape.gradient(loss, others)
+
+
 def trace(function: Callable, symbols: Any, jit_compile: bool = False) -> Any:
     """A TensorFlow graph of `function`, for arguments shaped like the `keras.Input`s given."""
     import tensorflow as tf

@@ -8,15 +8,18 @@ from typing import Any
 import keras
 
 from keras_attn.layers.core import checks
-from keras_attn.testing import keras_rules, rules
+from keras_attn.testing import keras_rules, optional_rules, rules
 from keras_attn.testing.case import Case, Layout
 from keras_attn.testing.compare import NotApplicable, own_message
 
 # A rule's name and docstring are shown to the author of a layer that breaks it.
-_CHECKS = {rule.__name__: rule for rule in (*rules.RULES, *keras_rules.RULES)}
+_CHECKS = {x.__name__: x for x in (*rules.RULES, *keras_rules.RULES, *optional_rules.RULES)}
 
-RULES = tuple(_CHECKS)
-"""The names of the rules, in the order in which they are checked."""
+OPTIONAL_RULES = tuple(rule.__name__ for rule in optional_rules.RULES)
+"""The names of the rules that are checked only when `only` names them."""
+
+RULES = tuple(name for name in _CHECKS if name not in OPTIONAL_RULES)
+"""The names of the rules that are checked by default, in their order."""
 
 _QUERY_INPUTS = {"query": ("queries", 12), "value": ("keys", 12)}
 _QUERY_OUTPUTS = (("queries", None), ("queries", "keys"))
@@ -49,7 +52,7 @@ def check_layer(
             NumPy. `w` has the layer's variables as arrays, under the layer's attribute names.
             Without it, the layer is compared with itself on each row alone.
         options: Further arguments of every call, such as `{"use_causal_mask": True}`.
-        only, skip: Names from `RULES` to check, and to leave out.
+        only, skip: Names from `RULES` and `OPTIONAL_RULES` to check, and to leave out.
 
     Returns:
         The rules that were checked: not those that need another backend, `equations`, or a
@@ -62,10 +65,10 @@ def check_layer(
         if isinstance(names, str):
             raise ValueError(f"`{argument}` must be a list of rules: pass {argument}=[{names!r}].")
         for name in names:
-            checks.option(argument, name, RULES)
+            checks.option(argument, name, _CHECKS)
     case = Case(make, inputs, outputs, equations, options or {})
     checked, broken = [], {}
-    for name in (name for name in RULES if name in only and name not in skip):
+    for name in (name for name in _CHECKS if name in only and name not in skip):
         try:
             _CHECKS[name](case)
         except NotApplicable:

@@ -80,11 +80,8 @@ def config(case: Case) -> None:
 
 def saving(case: Case) -> None:
     """A `.keras` file loads in safe mode, with no `custom_objects`, and gives the same."""
-    layer, model = _model(case)
-    with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, "model.keras")
-        model.save(path)
-        loaded = keras.saving.load_model(path, safe_mode=True)
+    layer, model = in_a_model(case)
+    loaded = reloaded(model)
     tensors, masks = case.batch()
     expected = case.expect(layer, tensors, masks)
     require_close(loaded([*tensors, *masks.values()]), expected, "After loading", masks)
@@ -122,7 +119,7 @@ def dropout(case: Case) -> None:
 
 def fit(case: Case) -> None:
     """`model.fit` runs on a padded batch, and moves the weights."""
-    layer, model = _model(case, outputs=1)
+    layer, model = in_a_model(case, outputs=1)
     needs(layer.trainable_weights)
     tensors, masks = case.batch(POISON)
     before = arrays(layer.trainable_weights)
@@ -152,7 +149,7 @@ def xla(case: Case) -> None:
 def export(case: Case) -> None:
     """`model.export` gives a SavedModel that takes any batch size and length."""
     needs(on("tensorflow"))
-    layer, model = _model(case)
+    layer, model = in_a_model(case)
     with tempfile.TemporaryDirectory() as folder:
         model.export(folder, verbose=False)
         loaded = backends.load_export(folder)
@@ -181,12 +178,20 @@ def _require_dtype(results: list[Tensor], dtype: str, when: str) -> None:
         require(dtype_of(x) == dtype, f"{when}, the dtype of {result_name(i)} is {dtype_of(x)}.")
 
 
-def _model(case: Case, outputs: int | None = None) -> tuple[keras.Layer, keras.Model]:
+def in_a_model(case: Case, outputs: int | None = None) -> tuple[keras.Layer, keras.Model]:
     """A new layer, and a functional model that takes its inputs and then their masks."""
     layer, (tensors, masks) = case.make(), case.symbols()
     results = case.run(layer, tensors, masks)[:outputs]
     model = keras.Model([*tensors, *masks.values()], results if len(results) > 1 else results[0])
     return layer, randomise(model)
+
+
+def reloaded(model: keras.Model, suffix: str = ".keras") -> keras.Model:
+    """`model`, saved to a file and loaded from it in safe mode."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, f"model{suffix}")
+        model.save(path)
+        return keras.saving.load_model(path, safe_mode=True)
 
 
 def _require_eager_results(case: Case, layer: keras.Layer, jit_compile: bool) -> None:

@@ -81,10 +81,15 @@ def hierarchical(encoder, cell):
 
 def decoder(style, make_cell, cells, attention):
     def make(**settings):
-        return ka.AttentionDecoder(make_cell(), attention.make(**settings), style=style)
+        own = {"trainable": settings.pop("trainable", True), "style": style}
+        return ka.AttentionDecoder(make_cell(), attention.make(**settings), **own)
 
     equations = bind(ref.decoder, cells=cells, attention=attention.equations, style=style)
-    return Case(make, TWO_SEQUENCES, attention.outputs, equations, skip=attention.skip)
+    skip = (
+        *attention.skip,
+        "attribution",
+    )  # Its weights are stacked after the loop that uses them.
+    return Case(make, TWO_SEQUENCES, attention.outputs, equations, skip=skip)
 
 
 def stacked_cells():

@@ -9,22 +9,49 @@ import pytest
 from layer_cases import CASES, VARIANTS, each
 
 import keras_attn
-from keras_attn.testing import RULES
+from keras_attn.testing import OPTIONAL_RULES, RULES
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 BACKEND = keras.backend.backend()
 GRAPHS = ("graph", "xla", "export")  # Checked in test_contract_graphs.py.
 ARITHMETIC = ("values", "padding", "gradients", "empty", "rows", "mixed_precision", "float64")
+ONLY_TENSORFLOW = (
+    "float64",
+    "empty_in_float64",
+    "masks_in_a_graph",
+    "attribution",
+    "gradient_penalty",
+)
+# For the rules that save or trace, the rows that differ in how they hold sublayers and masks.
+COSTLY = {
+    "freezing": ("block_decoder", "bahdanau", "bahdanau_gru", "hierarchical_gru", "memory"),
+    "changed_policy": ("block_decoder", "own_score", "hierarchical_gru"),
+    "quantizing": ("block_decoder", "own_score", "luong_lstm_local"),
+    "legacy_h5": ("block_decoder", "luong_lstm_local"),
+    "masks_in_a_graph": ("general", "pooling", "positions"),
+    "gradient_penalty": ("bahdanau", "block"),
+    "scaled_inputs": ("bahdanau", "block", "pooling", "positions", "memory_linear"),
+    "empty_in_float64": ("bahdanau", "reinforce", "block", "pooling"),
+}
 
 
 def applies(name, rule):
-    elsewhere = rule in GRAPHS or (rule == "float64" and BACKEND != "tensorflow")
-    no_weights = rule == "fit" and name in ("positions", "dot", "scaled_dot")
-    no_dropout = rule == "dropout" and name == "positions"
-    return not (elsewhere or no_weights or no_dropout or rule in CASES[name].skip)
+    case = CASES[name]
+    elsewhere = rule in GRAPHS or (rule in ONLY_TENSORFLOW and BACKEND != "tensorflow")
+    no_weights = rule in ("fit", "freezing", "quantizing") and name in (
+        "positions",
+        "dot",
+        "scaled_dot",
+    )
+    no_attention = rule in ("dropout", "attribution") and not case.attends
+    one_input = rule == "list_of_inputs" and len(case.inputs) == 1
+    return not (elsewhere or no_weights or no_attention or one_input or rule in case.skip)
 
 
 def is_worth_its_time(name, rule):
+    if rule in OPTIONAL_RULES:
+        rows = COSTLY.get(rule, CASES.keys() - VARIANTS)
+        return name in rows and (BACKEND != "jax" or name == "block_decoder")
     if name == "own_score" or rule == "padding":
         return True
     if BACKEND == "jax":  # It compiles each operation for each shape, at ten times the cost.
@@ -37,7 +64,9 @@ def is_worth_its_time(name, rule):
 def pytest_generate_tests(metafunc):
     if "rule" in metafunc.fixturenames:
         every = metafunc.config.getoption("every_rule")
-        pairs = [(name, rule) for name in CASES for rule in RULES if applies(name, rule)]
+        pairs = [
+            (name, rule) for name in CASES for rule in RULES + OPTIONAL_RULES if applies(name, rule)
+        ]
         metafunc.parametrize(("name", "rule"), [x for x in pairs if every or is_worth_its_time(*x)])
 
 
