@@ -129,6 +129,7 @@ def test_cells_stay_what_they_are(save, content, texts):
     [
         ("très bien", "windows-1252"),  # These bytes are also valid GBK.
         ("Größe", "windows-1252"),
+        ("Qualità ottima", "windows-1252"),  # chardet alone takes this for Russian.
         ("“café” 5 €", "windows-1252"),
         ("很好吃", "gb18030"),
         ("我的iPhone坏了", "gb18030"),

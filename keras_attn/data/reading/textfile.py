@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -88,6 +89,8 @@ def open_text(path: Path, named: str | None = None, cure: str = _CURE_FOR_BINARY
         sample,
         max_bytes=_SAMPLE_BYTES,
         include_encodings=_MARKED + _UNMARKED.split(),
+        # A few rows of French or Italian pass for Russian, which has whole words of such bytes.
+        exclude_encodings=None if re.search(rb"[\xc0-\xff]{3}", sample) else ["cp1251"],
         no_match_encoding=None,
         prefer_superset=False,
     )
