@@ -23,11 +23,12 @@ from keras_attn.text.tokenizer import PAD, Tokenizer
 from keras_attn.training import replicas
 from keras_attn.training.checkpoints import with_checkpoint
 from keras_attn.training.schedules import WarmupDecay, check_rate_can_be_set
+from keras_attn.training.whole_model import WholeModel
 
 _KEPT_GRAPHS = 6  # A search takes about 13 MB.
 
 
-class TextModel(keras.Model):
+class TextModel(WholeModel):
     """A model that carries its tokenizer, so that one `.keras` file is all of it.
 
     `call` takes token ids. Strings stay in `dataset` and the methods that predict, where XLA
@@ -94,8 +95,8 @@ class TextModel(keras.Model):
         Args:
             total_steps: Epochs times batches. With it, the default learning rate decays to the
                 end of training, which gives a better model.
-            jit_compile: Off by default: the layers compile their own cores, whereas the whole
-                model would compile again for every shape of batch.
+            jit_compile: Off by default, since the whole model would compile again for every shape
+                of batch. On a GPU, the layers still compile their own attention.
         """
         if optimizer is None:
             optimizer = self._default_optimizer(checks.optional_size("total_steps", total_steps))
@@ -216,9 +217,7 @@ class TextModel(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         return {
-            "name": self.name,
-            "trainable": self.trainable,
-            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+            **super().get_config(),
             "tokenizer": keras.saving.serialize_keras_object(self.tokenizer),
             **{key: getattr(self, key) for key in self.config_keys},
         }

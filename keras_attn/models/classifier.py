@@ -178,6 +178,11 @@ class Classifier(TextModel):
             return self._sublayer(SubwordEmbedding, "embedding", self.tokenizer, self.width, start)
         return self._sublayer(keras.layers.Embedding, "embedding", *sizes, start)
 
+    def _set_policy(self, policy: Any) -> None:
+        head = self.head.dtype_policy
+        super()._set_policy(policy)
+        self.head.dtype_policy = head  # Probabilities stay wide.
+
     def _build_encoder(self) -> int:
         """Build the encoder's layers, and return the width of `features`."""
         raise NotImplementedError

@@ -83,7 +83,8 @@ class PretrainedEmbedding(keras.Layer):
         self.corrections = self.add_weight((trained, width), "zeros", name="corrections")
 
     def build(self, ids_shape: Shape) -> None:
-        """The weights do not depend on the input."""
+        if self.quantization_mode:  # Loaded from a quantized model.
+            self._to_int8()
 
     def call(self, ids: Tensor) -> Tensor:
         import tensorflow as tf
@@ -103,6 +104,13 @@ class PretrainedEmbedding(keras.Layer):
         """Keep the vectors, which are nearly all of the layer, in one byte for each number."""
         if mode != "int8":
             raise NotImplementedError(f'Pretrained vectors take only "int8", not {mode!r}.')
+        self._to_int8()
+        self.dtype_policy = f"int8_from_{self.dtype_policy.name}"
+
+    def compute_output_shape(self, ids_shape: Shape) -> Shape:
+        return (*ids_shape, self.projection.shape[1])
+
+    def _to_int8(self) -> None:
         wide = ops.cast(self.vectors, "float32")
         values, scales = keras.quantizers.abs_max_quantize(wide, axis=-1)
         del self.vectors
@@ -112,10 +120,6 @@ class PretrainedEmbedding(keras.Layer):
         self.vectors.assign(values)
         self.scales.assign(scales)
         self._is_quantized = True  # Or Keras quantizes again when the policy is set.
-        self.dtype_policy = f"int8_from_{self.dtype_policy.name}"
-
-    def compute_output_shape(self, ids_shape: Shape) -> Shape:
-        return (*ids_shape, self.projection.shape[1])
 
     def _rows(self, ids: Tensor) -> Tensor:
         trained = self.corrections.shape[0]

@@ -213,7 +213,7 @@ def changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
 def describe(model: keras.Model, module_of: Callable = lambda _: None) -> dict[str, str]:
     """A digest of each setting of a compiled model and its optimizer, wherever classes live."""
     optimizer = _inner_optimizer(model)
-    config = {**optimizer.get_config(), **model.get_config()}
+    config = {"sublayers": {}, **optimizer.get_config(), **model.get_config()}
     config.update(name=type(model).__name__, optimizer=type(optimizer).__name__)
     config["model"] = config.pop("name")  # Names count the objects that a process has made.
     plain = keras.saving.serialize_keras_object(config)

@@ -10,6 +10,7 @@ from keras_attn.layers.core.base import register
 from keras_attn.layers.core.masking import mask_of
 from keras_attn.layers.hard import collect_samples
 from keras_attn.ops.tensors import Tensor, dtype_of, widen
+from keras_attn.training.whole_model import WholeModel
 
 BASELINE_DECAY = 0.9
 
@@ -28,7 +29,7 @@ class _Handover:
 
 
 @register
-class Reinforce(keras.Model):
+class Reinforce(WholeModel):
     """Trains a model that holds `HardAttention(estimator="reinforce")` (Xu et al. 2015, 4.1).
 
     Compile and fit the wrapper in the model's place; the two share their weights. The gradient
@@ -97,7 +98,7 @@ class Reinforce(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         model = keras.saving.serialize_keras_object(self.model)
-        return {"name": self.name, "model": model, "entropy": self.entropy}
+        return {**super().get_config(), "model": model, "entropy": self.entropy}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Reinforce":

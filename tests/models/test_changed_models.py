@@ -1,0 +1,135 @@
+"""A model that was quantized, frozen or otherwise changed is the same once saved or cloned."""
+
+import keras
+import numpy as np
+import pytest
+from five_models import ALL, TEXTS, batch, make, tokenizer
+
+import keras_attn as ka
+
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not have a `quantize`")
+KINDS = [*ALL, "subwords", "vectors", "reinforce"]
+
+
+def example(kind, **options):
+    """A model with lively weights, its inputs, a layer that takes LoRA, and one with sublayers."""
+    if kind == "reinforce":
+        steps = keras.Input((3, 4))
+        dense, hard = keras.layers.Dense(4), ka.HardAttention(estimator="reinforce")
+        model = ka.Reinforce(keras.Model(steps, dense(hard(steps, steps))), **options)
+        inputs, inner = np.eye(3, 4, dtype="float32")[None], hard
+        model(inputs)
+    else:
+        special = {"subwords": {"subwords": True}, "vectors": {"pretrained_sizes": (6, 268)}}
+        name = "text" if kind in special else kind
+        model, inputs = make(name, **special.get(kind, {}), **options), batch(name)[0]
+        dense = model.head if kind in ("document", "vectors") else model.embedding
+        inner = model.hierarchy if kind == "document" else model.encoder
+    random = np.random.default_rng(0)
+    model.set_weights([random.normal(0, 0.5, weight.shape) for weight in model.weights])
+    return model, inputs, dense, inner
+
+
+def form(model):
+    weights = [(w.name, w.shape, w.dtype, w.trainable) for w in model.weights]
+    return weights, [layer.dtype_policy.name for layer in model.layers]
+
+
+def assert_copies_are_whole(model, inputs, *paths):
+    assert form(keras.models.clone_model(model)) == form(model)
+    outputs = model(inputs)
+    for path in paths:
+        model.save(path)
+        loaded = keras.saving.load_model(path)
+        assert form(loaded) == form(model)
+        np.testing.assert_allclose(loaded(inputs), outputs, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_int8_gives_nearly_the_same(kind, tmp_path):
+    model, inputs, _, _ = example(kind)
+    before = np.asarray(model(inputs))
+    model.quantize("int8")
+    first = model.model.layers[-1] if kind == "reinforce" else model.embedding
+    assert "int8" in [weight.dtype for weight in first.weights]
+    np.testing.assert_allclose(model(inputs), before, atol=0.05 * np.ptp(before))
+    assert_copies_are_whole(model, inputs, tmp_path / "model.keras")
+
+
+@pytest.mark.filterwarnings("ignore:Invalid quantization mode", "ignore:Pretrained vectors take")
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("recurrent", "int4"), ("vectors", "int4"), ("subwords", "float8")]
+)
+def test_other_modes_are_kept(kind, mode, tmp_path):
+    model, inputs, _, _ = example(kind)
+    before = np.asarray(model(inputs))
+    model.quantize(mode)
+    np.testing.assert_allclose(model(inputs), before, atol=0.25 * np.ptp(before))
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_allclose(loaded(inputs), model(inputs), atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [*ALL, "reinforce"])
+def test_lora_and_a_frozen_part_are_kept_in_either_format(kind, tmp_path):
+    model, inputs, dense, inner = example(kind)
+    before = np.asarray(model(inputs))
+    dense.enable_lora(2, b_initializer="he_normal")
+    inner.trainable = False
+    assert np.abs(model(inputs) - before).max() > 1e-3
+    assert not any(weight.trainable for weight in inner.weights)
+    assert_copies_are_whole(model, inputs, tmp_path / "model.keras", tmp_path / "model.h5")
+
+
+@pytest.mark.parametrize("kind", [*ALL, "vectors", "reinforce"])
+def test_a_model_made_frozen_has_nothing_to_train_until_it_is_thawed(kind):
+    model = example(kind, trainable=False)[0]
+    for frozen in (model, keras.models.clone_model(model)):
+        assert not any(weight.trainable for weight in frozen.weights)
+        frozen.trainable = True
+    assert form(model) == form(example(kind)[0])
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_new_policy_is_as_if_the_model_were_made_with_it(name):
+    model, inputs, _, _ = example(name)
+    model.dtype_policy = "mixed_bfloat16"
+    made = example(name, dtype="mixed_bfloat16")[0]
+    assert form(model) == form(made)
+    np.testing.assert_array_equal(model(inputs), made(inputs))
+    assert form(keras.models.clone_model(model)) == form(made)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_what_cannot_work_is_refused_and_changes_nothing(name):
+    model = make(name)
+    before = form(model), model.get_config()
+    for policy, cure in (("float64", "set_weights"), ("int8_from_float32", "model.quantize")):
+        with pytest.raises(ValueError, match=cure):
+            model.dtype_policy = policy
+    with pytest.raises(ValueError, match='Use "int8"'):
+        model.quantize(config=keras.quantizers.GPTQConfig(TEXTS, tokenizer().encode))
+    assert (form(model), model.get_config()) == before
+
+
+def test_saving_as_h5_does_not_lose_the_optimizer_for_later_saves(tmp_path):
+    model = make("document", encoder=None)
+    model.compile(keras.optimizers.SGD(0.25))
+    model.optimizer.build(model.trainable_variables)
+    for name in ("model.h5", "model.keras"):
+        model.save(tmp_path / name)
+        assert keras.saving.load_model(tmp_path / name).optimizer.learning_rate == 0.25
+
+
+def test_probabilities_follow_each_change():
+    model = make("document", encoder=None)
+    ids = model.encode(TEXTS)[0].to_tensor()
+    changes = (
+        lambda: model.embedding.enable_lora(1, b_initializer="he_normal"),
+        lambda: model.quantize("int8"),
+        lambda: setattr(model, "dtype_policy", "mixed_bfloat16"),
+    )
+    model.probabilities(TEXTS)
+    for change in changes:
+        change()
+        np.testing.assert_allclose(model.probabilities(TEXTS), model(ids), atol=1e-6)
