@@ -16,6 +16,15 @@ RELEASED = {
         read_pairs __version__
     """,
     "keras_attn.testing": "OPTIONAL_RULES RULES check_layer",
+    "keras_attn.cli.flags": """
+        add_run_flags example_parser fail make_out_folder plain_messages read_corpus saving
+    """,
+    "keras_attn.cli.report": """
+        accuracy bleu chrf samples show_samples write_plot write_predictions
+    """,
+    "keras_attn.cli.runs": "Run save_model",
+    "keras_attn.data.hugging_face": "model_folder read_tokenizer",
+    "keras_attn.data.splits": "Split",
     "keras_attn.models.runs": "Run",
     "keras_attn.models.search": "Hypotheses beam_search",
     "keras_attn.models.translator": "Translator",
