@@ -5,6 +5,8 @@ from keras_attn.data.readers import read_labelled, read_pairs
 from keras_attn.explain.faithfulness import faithfulness
 from keras_attn.explain.heads import explain_heads
 from keras_attn.explain.images import explain_images
+from keras_attn.explain.model import explain_model
+from keras_attn.explain.rollout import attention_rollout
 from keras_attn.explain.weights import attention_weights
 from keras_attn.layers.bahdanau import BahdanauAttention
 from keras_attn.layers.core.score import CustomScore
@@ -64,9 +66,11 @@ __all__ = [
     "TransformerTranslator",
     "WarmupDecay",
     "assign_weights",
+    "attention_rollout",
     "attention_weights",
     "explain_heads",
     "explain_images",
+    "explain_model",
     "export",
     "faithfulness",
     "load_corpus",

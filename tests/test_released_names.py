@@ -14,6 +14,7 @@ RELEASED = {
         TransformerBlock TransformerTranslator WarmupDecay assign_weights attention_weights
         explain_heads explain_images export faithfulness load_corpus named_weights read_labelled
         read_pairs __version__
+        attention_rollout explain_model
     """,
     "keras_attn.testing": "OPTIONAL_RULES RULES check_layer",
     "keras_attn.cli.flags": """

@@ -57,6 +57,8 @@ class Explanation(_Shown):
         probability: That of a classifier's label.
         target_tokens: The words of a translation.
         sentences, sentence_weights: Those of a document.
+        layers: From `explain_model`, the weights of each layer by name, without padding.
+            `weights` and `tokens` are then those of the last.
     """
 
     prediction: str
@@ -67,6 +69,7 @@ class Explanation(_Shown):
     target_tokens: list[str] | None = None
     sentences: list[str] | None = None
     sentence_weights: np.ndarray | None = None
+    layers: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
 
     def _cards(self) -> list[Card]:
         return [self._card]

@@ -1,15 +1,14 @@
 """The layers and heads of any stack of self-attention, over tokens that the caller names."""
 
-from collections.abc import Mapping
+import warnings
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from keras_attn.explain.explanation import Explanation, Explanations
-from keras_attn.explain.rollout import self_attention_view
+from keras_attn.explain.rollout import self_attention_view, square_layers
 from keras_attn.explain.views import EMPTY, Card, checked_weights
-from keras_attn.explain.words import Word
+from keras_attn.explain.words import as_words
 from keras_attn.text.inputs import as_labels, as_strings
 
 
@@ -19,14 +18,15 @@ def explain_heads(tokens: Any, weights: Any, *, titles: Any = None) -> Explanati
     Args:
         tokens: For each row of the batch, a list that names every step, or every real step.
         weights: `(batch, heads, steps, steps)` for each layer, from first to last: a list, or the
-            dict of `attention_weights`; or one such array. Masked steps are left out.
+            dict of `attention_weights`; or one such array. Masked steps are left out, and so are
+            weights of other kinds, such as a pooling's.
         titles: A heading for each row, such as its text.
 
     Returns:
         Explanations whose `weights` are `(layers, heads, tokens, tokens)`.
     """
-    batch = _stacked(weights).swapaxes(0, 1)
     named = [] if isinstance(tokens, str) else list(tokens)
+    batch = _stacked(weights, named).swapaxes(0, 1)
     if len(named) != len(batch) or any(isinstance(row, str) for row in named):
         raise ValueError(
             f"`tokens` must hold a list of tokens for each of the {len(batch)} rows of the batch. "
@@ -42,7 +42,7 @@ def explain_heads(tokens: Any, weights: Any, *, titles: Any = None) -> Explanati
 
 
 def _explanation(title: str, tokens: list[str], stack: np.ndarray) -> Explanation:
-    real = stack.sum(axis=(0, 1, 3)) > 0  # A masked query's weights are all 0.
+    real = _real(stack, len(tokens))
     if len(tokens) == len(real):
         tokens = [token for token, kept in zip(tokens, real, strict=True) if kept]
     if len(tokens) != real.sum():
@@ -53,22 +53,34 @@ def _explanation(title: str, tokens: list[str], stack: np.ndarray) -> Explanatio
     stack = stack[:, :, real][..., real]
     if not tokens:
         return Explanation(title, tokens, stack, Card(title, EMPTY, []))
-    # A line break is a token to many tokenizers, and would be a blank label.
-    words = [Word(token.replace("\n", "↵"), pieces=1, spaced=False) for token in tokens]
-    view = self_attention_view("Self-attention", stack, words)._replace(folded=False)
+    view = self_attention_view("Self-attention", stack, as_words(tokens))._replace(folded=False)
     return Explanation(title, tokens, stack, Card(title, "", [view]))
 
 
-def _stacked(weights: Any) -> np.ndarray:
-    """`(layers, batch, heads, steps, steps)`."""
-    if not isinstance(weights, Mapping):
-        weights = dict(enumerate(weights if isinstance(weights, list | tuple) else [weights]))
-    shapes = {key: tuple(getattr(layer, "shape", ())) for key, layer in weights.items()}
-    if len(set(shapes.values())) != 1 or any(len(x) != 4 or x[2] != x[3] for x in shapes.values()):
-        raise ValueError(
-            "`weights` must be (batch, heads, steps, steps) for each layer, all of one shape. "
-            "Leave out pooling layers, and of a block with a memory take the first of the pair. "
-            f"Received: shapes {shapes}"
+def _real(stack: np.ndarray, tokens: int) -> np.ndarray:
+    """A masked query's weights are all 0, except in a layer that has lost the mask."""
+    asking = stack.any(axis=(1, 3))
+    return asking.all(axis=0) if asking.all(axis=0).sum() == tokens else asking.any(axis=0)
+
+
+def _stacked(weights: Any, tokens: list[Any]) -> np.ndarray:
+    """`(layers, batch, heads, steps, steps)`, in the commonest shape that the tokens can name."""
+    layers = square_layers(weights, ranks=(4,))
+
+    def alike(shape: tuple[int, ...]) -> list[np.ndarray]:
+        return [layer for layer in layers.values() if layer.shape == shape]
+
+    def merit(shape: tuple[int, ...]) -> tuple[bool, int]:
+        counts = [len(row) for row in tokens if hasattr(row, "__len__")]
+        real = alike(shape)[0].any(axis=(1, 3)).sum(axis=1)
+        fits = (count in (shape[-1], n) for count, n in zip(counts, real, strict=False))
+        return len(counts) == shape[0] and all(fits), len(alike(shape))
+
+    shape = max((layer.shape for layer in layers.values()), key=merit)
+    if others := {key: layer.shape for key, layer in layers.items() if layer.shape != shape}:
+        warnings.warn(
+            f"The grid has the layers of shape {shape}, and leaves out {others}. "
+            "`explain_model` draws them all.",
+            stacklevel=3,
         )
-    stack = np.stack([ops.convert_to_numpy(layer) for layer in weights.values()])
-    return checked_weights(stack)
+    return checked_weights(np.stack(alike(shape)))

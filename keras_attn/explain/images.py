@@ -24,7 +24,7 @@ def explain_images(
         grid: The rows and columns of the feature map that the layer attended over.
         tokens: For each image, what the model produced at each step.
     """
-    pictures = _pictures(ops.convert_to_numpy(images))
+    pictures = as_pictures(images)
     maps = _maps(ops.convert_to_numpy(weights), len(pictures), grid)
     named = _tokens(tokens, *maps.shape[:2])
     explained = []
@@ -36,7 +36,9 @@ def explain_images(
     return Explanations(explained)
 
 
-def _pictures(images: np.ndarray) -> list[np.ndarray]:
+def as_pictures(images: Any) -> list[np.ndarray]:
+    """Each image as `(height, width, 3)` bytes."""
+    images = ops.convert_to_numpy(images)
     shaped = images[..., None] if images.ndim == 3 else images
     if shaped.ndim != 4 or shaped.shape[-1] not in (1, 3) or 0 in shaped.shape[1:]:
         raise ValueError(

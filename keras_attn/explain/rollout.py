@@ -1,12 +1,57 @@
-"""The weights of a stack of layers, for one text."""
+"""The weights of a stack of self-attention layers, followed from the first to the last."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from keras import ops
 
-from keras_attn.explain.views import Matrices
+from keras_attn.explain.views import Matrices, checked_weights
 from keras_attn.explain.words import Word, word_matrix
+
+
+def attention_rollout(weights: Any) -> np.ndarray:
+    """How much of each input step reaches each output of the last layer (Abnar and Zuidema 2020).
+
+        rollout = A_L ... A_1,  A_l = (mean of layer l's heads + I) / 2
+
+    Args:
+        weights: The self-attention of each layer, from first to last, as `(batch, heads, steps,
+            steps)` or `(batch, steps, steps)`: a list, or the dict of `attention_weights`. Weights
+            that are not square, such as a pooling's, are passed over.
+
+    Returns:
+        `(batch, steps, steps)`, outputs by inputs. A row sums to 1, or to 0 if it was masked.
+    """
+    layers = square_layers(weights, ranks=(3, 4))
+    if len({(len(x), x.shape[-1]) for x in layers.values()}) > 1:
+        shapes = {key: x.shape for key, x in layers.items()}
+        raise ValueError(
+            "A rollout follows one stack, but these layers differ in their rows or steps. Pass a "
+            f"list of one stack's weights. Received: shapes {shapes}"
+        )
+    stack = [checked_weights(x if x.ndim == 4 else x[:, None]) for x in layers.values()]
+    return rollout(stack) * stack[-1].any(axis=(1, 3))[..., None]
+
+
+def square_layers(weights: Any, ranks: tuple[int, ...]) -> dict[Any, np.ndarray]:
+    """The entries that can be self-attention. That of a block with a memory is its first."""
+    if not isinstance(weights, Mapping):
+        weights = dict(enumerate(weights if isinstance(weights, list | tuple) else [weights]))
+    found, shapes = {}, {}
+    for key, entry in weights.items():
+        is_pair = isinstance(entry, tuple) and len(entry) == 2
+        layer = entry[0] if is_pair else entry
+        shape = shapes[key] = tuple(getattr(layer, "shape", ()))
+        if len(shape) in ((4,) if is_pair else ranks) and shape[-1] == shape[-2]:
+            found[key] = ops.convert_to_numpy(layer)
+    if not found:
+        raise ValueError(
+            "`weights` must hold self-attention, (batch, heads, steps, steps) for each layer. "
+            f"`explain_model` draws any other. Received: shapes {shapes}"
+        )
+    return found
 
 
 def unpadded(layers: Sequence[np.ndarray], row: int, queries: int, keys: int) -> np.ndarray:
@@ -14,14 +59,9 @@ def unpadded(layers: Sequence[np.ndarray], row: int, queries: int, keys: int) ->
     return np.stack([layer[row, :, :queries, :keys] for layer in layers]).astype("float32")
 
 
-def rollout(stack: np.ndarray) -> np.ndarray:
-    """How much of each input reaches each output of the last layer (Abnar and Zuidema 2020).
-
-        rollout = A_L ... A_1,  A_l = (mean of layer l's heads + I) / 2
-
-    The identity stands for the residual connection.
-    """
-    steps = (stack.mean(axis=1) + np.eye(stack.shape[-1], dtype=stack.dtype)) / 2
+def rollout(stack: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
+    """Of each layer's `(..., heads, steps, steps)`. The identity is the residual connection."""
+    steps = ((x.mean(axis=-3) + np.eye(x.shape[-1], dtype=x.dtype)) / 2 for x in stack)
     return functools.reduce(lambda below, layer: layer @ below, steps)
 
 

@@ -1,4 +1,4 @@
-"""What is shown, apart from how: the page and the plot draw the same four views."""
+"""What is shown, apart from how: the page and the plot draw the same five views."""
 
 import re
 from collections.abc import Sequence
@@ -7,9 +7,6 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from keras_attn.explain.words import Word
-
-LONGEST_MATRIX = 300
-"""More words a side than this are unreadable, and their square would swell the page."""
 
 EMPTY = "The text is empty."
 
@@ -22,6 +19,7 @@ class ShadedText(NamedTuple):
     words: list[Word]
     rows: dict[str, np.ndarray]
     marked: np.ndarray
+    title: str = ""
 
     def shades(self) -> np.ndarray:
         """From 0 to 1, on one scale, so that a row that looks everywhere stays pale."""
@@ -40,6 +38,7 @@ class Document(NamedTuple):
     """Sentences and words shaded together."""
 
     sentences: list[Sentence]
+    title: str = ""
 
     def shades(self) -> list[tuple[float, np.ndarray]]:
         """From 0 to 1, for each sentence and its words.
@@ -54,7 +53,12 @@ class Document(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    """`(layers, heads, rows, columns)` weights. A `folded` view shows only on request."""
+    """`(layers, heads, rows, columns)` weights. A `folded` view shows only on request.
+
+    Attributes:
+        layers: Their names, where they have any.
+        worded: Whether the labels of the rows, and of the columns, are words and not numbers.
+    """
 
     title: str
     rows: list[str]
@@ -62,12 +66,9 @@ class Matrices(NamedTuple):
     weights: np.ndarray
     rollout: np.ndarray | None = None
     folded: bool = False
-
-    def refusal(self) -> str:
-        """Why this is not drawn, or nothing if it is."""
-        if max(len(self.rows), len(self.columns)) <= LONGEST_MATRIX:
-            return ""
-        return f"{self.title} is not drawn for a text of more than {LONGEST_MATRIX} words."
+    layers: Sequence[str] = ()
+    head_name: str = "head"
+    worded: tuple[bool, bool] = (True, True)
 
 
 class Overlay(NamedTuple):
@@ -76,9 +77,47 @@ class Overlay(NamedTuple):
     image: np.ndarray
     captions: list[str]
     weights: np.ndarray
+    title: str = ""
+
+    @property
+    def has_colour(self) -> bool:
+        """The weights lie over the image in grey, so one that has colour is also shown bare."""
+        return bool((self.image != self.image[..., :1]).any())
 
 
-View: TypeAlias = ShadedText | Document | Matrices | Overlay
+class Track(NamedTuple):
+    """Weights under a series. Key i covers `length` steps, from `start + i * stride`.
+
+    Attributes:
+        weights: `(keys,)`, drawn as bars.
+        rows, row_weights: Names and `(rows, keys)` for a strip under the bars, if there is one.
+    """
+
+    title: str
+    weights: np.ndarray
+    rows: list[str]
+    row_weights: np.ndarray
+    start: float = 0
+    stride: float = 1
+    length: float = 1
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        """The steps that the bars span. Where patches overlap, each has the middle of its own."""
+        left = self.start + (self.length - self.stride) / 2
+        return left, left + self.stride * len(self.weights)
+
+
+class Series(NamedTuple):
+    """`(steps, channels)` values, with NaN for a gap, and the weights that lie under them."""
+
+    values: np.ndarray
+    channels: list[str]
+    steps: list[str]
+    tracks: list[Track]
+
+
+View: TypeAlias = ShadedText | Document | Matrices | Overlay | Series
 
 
 class Card(NamedTuple):
@@ -98,7 +137,8 @@ def checked_weights(weights: np.ndarray) -> np.ndarray:
 
 
 def shades(weights: np.ndarray) -> np.ndarray:
-    """Weights over the largest of them."""
+    """Weights over the largest of them. NaN is 0."""
+    weights = np.nan_to_num(weights)
     return weights / (weights.max(initial=0) or 1)
 
 

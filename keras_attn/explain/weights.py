@@ -1,68 +1,119 @@
-"""The attention weights of any Keras model that holds this library's layers."""
+"""The attention weights of any Keras model."""
 
 import collections
-from typing import Any
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 from keras import ops
 
+from keras_attn.explain.batches import batches, joined, row_count
+from keras_attn.explain.foreign import KERAS_ATTENTION, can_be_asked, tapped
 from keras_attn.layers.core.base import MaskedLayer
-from keras_attn.layers.core.recording import Record, gives_weights, recording
+from keras_attn.layers.core.recording import Record, Use, gives_weights, recording
 from keras_attn.layers.core.sublayers import numbered, sublayers
 from keras_attn.ops import backend
 
+_NAMED_FOR_ATTENTION = re.compile("attention(?!.*(mask|bias))", re.IGNORECASE)
 
-def attention_weights(model: keras.Layer, inputs: Any) -> dict[str, Any]:
-    """Run `model(inputs)` once, in inference, and return the weights of its attention layers.
+_Lineages: TypeAlias = dict[keras.Layer, tuple[keras.Layer, ...]]
+"""For each layer, those that lead to it: the model first, and itself last."""
+
+
+class Pass(NamedTuple):
+    """One batch through a model. `uses` has the keys of `attention_weights`, and NumPy weights."""
+
+    inputs: Any
+    outputs: Any
+    uses: dict[str, Use]
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        return {key: use.weights for key, use in self.uses.items()}
+
+
+def attention_weights(
+    model: keras.Layer, inputs: Any, batch_size: int | None = None
+) -> dict[str, Any]:
+    """Run the model in inference, and return the weights of its attention layers.
+
+    It reads this library's layers, Keras's, keras-hub's, and any other whose call takes
+    `return_attention_scores`. A warning names the attention layers that it could not read.
 
     Args:
-        model: Any Keras model or layer. Its variables do not change.
-        inputs: One batch, as the model's call takes it.
+        model: Any Keras model or layer. It is left as it was.
+        inputs: Arrays, as the model's call takes them, or a dataset, as `predict` takes it.
+        batch_size: Run this many rows of the arrays at a time. None runs them all at once.
 
     Returns:
-        An entry for each use of an outermost layer of this library, in the order of the calls.
-        A key is the names that lead from `model` to the layer, joined by "/"; later uses add
-        ":1", ":2". A value is what `return_attention_scores` gives, in NumPy arrays.
+        An entry for each use of an outermost attention layer, in the order of the calls. A key is
+        the names that lead from `model` to the layer, joined by "/"; later uses add ":1", ":2".
+        A value is what `return_attention_scores` gives, in NumPy arrays. Batches of different
+        lengths are padded with zeros at the end.
     """
+    parts, counts = [], []
+    for one in passes(model, inputs, batch_size):
+        parts.append(one.weights)
+        counts.append(row_count(one.inputs))
+    return joined(parts, counts)
+
+
+def passes(model: keras.Layer, inputs: Any, batch_size: int | None) -> Iterator[Pass]:
+    """A pass for each batch, and after the last a warning of the layers that none could read."""
     if not isinstance(model, keras.Layer):
         raise ValueError(
             "`model` must be a Keras model or layer. For a file, call `keras.saving.load_model` "
             f"first. Received: a {type(model).__name__}"
         )
-    if any(isinstance(x, str) for x in keras.tree.flatten(inputs)):
-        raise ValueError(
-            "`inputs` must be arrays or tensors, as the model's call takes them, but it holds a "
-            "Python string. To give a text model strings, call `model.explain(texts)`."
-        )
-    return outputs_and_weights(model, inputs)[1]
+    heard: set[keras.Layer] = set()
+    for batch in batches(inputs, batch_size):
+        one = _read(model, batch)
+        heard |= {use.layer for use in one.uses.values()}
+        yield one
+    if unread := _described(_lineages(model), heard):
+        warnings.warn(f"These attention layers could not be read: {unread}", stacklevel=3)
 
 
 def outputs_and_weights(model: keras.Layer, inputs: Any) -> tuple[Any, dict[str, Any]]:
-    """The model's outputs, and the `attention_weights` of the same pass."""
-    paths = _paths(model)
-    if not all(layer.built for layer in paths):
-        _listen(model, inputs)  # New variables get their values only after such a pass.
-    outputs, record = _listen(model, inputs)
-    if set(filter(_attends, paths)) - {layer for layer, _ in record}:
-        with backend.functions_run_eagerly():  # A `tf.function` may have hidden the silent ones.
-            outputs, record = _listen(model, inputs)
-    if not record:
-        raise ValueError(
-            f"No attention layer of keras_attn ran in '{model.name}'. Keras's own, such as "
-            "`MultiHeadAttention`, are not read: use `MultiHeadSelfAttention` or another of ours."
-        )
-    found = _by_key(record, _paths(model))
-    return outputs, {
-        key: keras.tree.map_structure(ops.convert_to_numpy, found[key]) for key in found
-    }
+    """The model's outputs for one batch, and the `attention_weights` of the same pass."""
+    one = _read(model, inputs)
+    return one.outputs, one.weights
 
 
 def traced_weights(model: keras.Layer, *inputs: Any) -> tuple[Any, dict[str, Any]]:
-    """`outputs_and_weights` of a built model inside a graph, so as tensors."""
+    """`outputs_and_weights` of a built model inside a graph: tensors, and of our layers only."""
     record: Record = []
     with recording(record):
         outputs = model(*inputs, training=False)
-    return outputs, _by_key(record, _paths(model))
+    return outputs, {key: use.weights for key, use in _by_key(record, _lineages(model)).items()}
+
+
+def _read(model: keras.Layer, inputs: Any) -> Pass:
+    if not all(layer.built for layer in _lineages(model)):
+        _listen(model, inputs)  # New variables get their values only after such a pass.
+    lineages = _lineages(model)
+    foreign = _foreign(lineages)
+    with tapped(foreign):
+        outputs, record = _listen(model, inputs)
+        silent = _unheard(lineages, {use.layer for use in record})
+        if any(_is_ours(layer) or layer in foreign for layer in silent):
+            with backend.functions_run_eagerly():  # A `tf.function` may have hidden them.
+                outputs, record = _listen(model, inputs)
+    if not record:
+        unread = _described(lineages, set())
+        raise ValueError(
+            f"No attention layer in '{model.name}' could be read: {unread}"
+            if unread
+            else f"No attention layer ran in '{model.name}'. A layer is read if its call takes "
+            "`return_attention_scores`, as this library's and Keras's do."
+        )
+    record = [
+        use._replace(weights=keras.tree.map_structure(ops.convert_to_numpy, use.weights))
+        for use in record
+    ]
+    return Pass(inputs, outputs, _by_key(record, lineages))
 
 
 def _listen(model: keras.Layer, inputs: Any) -> tuple[Any, Record]:
@@ -72,23 +123,66 @@ def _listen(model: keras.Layer, inputs: Any) -> tuple[Any, Record]:
         return model(inputs, training=False), record
 
 
-def _by_key(record: Record, paths: dict[keras.Layer, str]) -> dict[str, Any]:
-    keys = numbered(paths.get(layer) or layer.name for layer, _ in record)
-    return {key: weights for key, (_, weights) in zip(keys, record, strict=True)}
+def _by_key(record: Record, lineages: _Lineages) -> dict[str, Use]:
+    keys = numbered(_path(use.layer, lineages) for use in record)
+    return dict(zip(keys, record, strict=True))
 
 
-def _paths(model: keras.Layer) -> dict[keras.Layer, str]:
-    """The shortest path to each layer that is not inside one of our attention layers."""
-    paths = {model: ""}
+def _path(layer: keras.Layer, lineages: _Lineages) -> str:
+    return "/".join(step.name for step in lineages.get(layer, ())[1:]) or layer.name
+
+
+def _lineages(model: keras.Layer) -> _Lineages:
+    """The shortest way to each layer that is not inside one of our attention layers."""
+    lineages: _Lineages = {model: (model,)}
     waiting = collections.deque([model])
     while waiting:
         parent = waiting.popleft()
-        for child in [] if _attends(parent) else sublayers(parent):
-            if child not in paths:
-                paths[child] = f"{paths[parent]}/{child.name}".removeprefix("/")
+        for child in [] if _is_ours(parent) else sublayers(parent):
+            if child not in lineages:
+                lineages[child] = (*lineages[parent], child)
                 waiting.append(child)
-    return paths
+    return lineages
 
 
-def _attends(layer: keras.Layer) -> bool:
+def _is_ours(layer: keras.Layer) -> bool:
     return isinstance(layer, MaskedLayer) and gives_weights(layer.call)
+
+
+def _foreign(lineages: _Lineages) -> list[keras.Layer]:
+    """The other layers to ask. We look through one that holds ours, and through a whole model."""
+    ours = {
+        step for layer in lineages if isinstance(layer, MaskedLayer) for step in lineages[layer]
+    }
+    asked = [layer for layer in lineages if layer not in ours and can_be_asked(layer)]
+    holders = _holders(asked, lineages)
+    return [x for x in asked if not (isinstance(x, keras.Model) and x in holders)]
+
+
+def _holders(layers: list[keras.Layer], lineages: _Lineages) -> set[keras.Layer]:
+    return {step for layer in layers for step in lineages[layer][:-1]}
+
+
+def _unheard(lineages: _Lineages, heard: set[keras.Layer]) -> list[keras.Layer]:
+    """The innermost attention layers that were not heard, by themselves or as part of another."""
+    known = [layer for layer in lineages if layer in heard or _seems_to_attend(layer)]
+    holders = _holders(known, lineages)
+    return [x for x in known if x not in holders and heard.isdisjoint(lineages[x])]
+
+
+def _seems_to_attend(layer: keras.Layer) -> bool:
+    named = _NAMED_FOR_ATTENTION.search(type(layer).__name__)
+    return bool(named) or isinstance(layer, KERAS_ATTENTION) or gives_weights(layer.call)
+
+
+def _described(lineages: _Lineages, heard: set[keras.Layer]) -> str:
+    """The unheard layers by name, with the cause; or nothing."""
+    causes = collections.defaultdict(list)
+    for layer in _unheard(lineages, heard):
+        cause = (
+            "not called, or gave no weights when asked"
+            if can_be_asked(layer)
+            else "the call must take `return_attention_scores`, and then return (output, weights)"
+        )
+        causes[cause].append(f"'{_path(layer, lineages)}' ({type(layer).__name__})")
+    return " ".join(f"{', '.join(names)}: {cause}." for cause, names in causes.items())

@@ -36,6 +36,11 @@ def join_pieces(tokenizer: Tokenizer, ids: Iterable[int], original: str = "") ->
     return _as_written(words, original)
 
 
+def as_words(tokens: Iterable[str]) -> list[Word]:
+    """A caller's own tokens. A line break is one to many tokenizers, and would be a blank."""
+    return [Word(token.replace("\n", "↵"), pieces=1, spaced=True) for token in tokens]
+
+
 def sum_by_word(weights: np.ndarray, words: list[Word]) -> np.ndarray:
     """`(..., pieces)` to `(..., words)`."""
     if not words:

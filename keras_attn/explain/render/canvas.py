@@ -1,6 +1,7 @@
 """A matplotlib figure that is filled from the top down, in points, and cut to size."""
 
 import io
+import textwrap
 import unicodedata
 from typing import Any
 
@@ -10,9 +11,12 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.textpath import text_to_path
 
-from keras_attn.explain.views import visible
+from keras_attn.explain.views import shades, visible
 
-INK, GREY, RULE = "#1c2430", "#586272", "#d9dee5"
+INK, GREY, RULE, BLUE = "#1c2430", "#586272", "#d9dee5", "#0072b2"
+ORANGE, SKY = (230 / 255, 159 / 255, 0.0), (86 / 255, 180 / 255, 233 / 255)  # The page's.
+WIDTH = 620
+LARGE, NORMAL, SMALL = 12, 11, 9
 _MARGIN = 10
 _POINTS_PER_INCH = 72
 # Matplotlib's own font has Arabic and Hebrew, but no Chinese, Japanese or Korean.
@@ -61,6 +65,32 @@ class Canvas:
         self._axes.text(x, y, visible(text), size=size, family=self._fonts, **plain, **style)
         if not style.keys() & {"ha", "rotation"}:
             self._reach(x + self.measure(text, size))
+        elif style.get("ha") == "center":
+            self._reach(x + self.measure(text, size) / 2)
+
+    def paragraph(self, text: str, size: int, colour: str) -> None:
+        """Write `text` in lines, and move down past it."""
+        fitting = int(len(text) * WIDTH / max(self.measure(text, size), 1)) if text else 1
+        for line in textwrap.wrap(text, max(fitting, 1)):
+            self.write(0, self.y + 0.75 * size, line, size, color=colour)
+            self.y += 1.5 * size
+
+    def line(self, x: np.ndarray, y: np.ndarray) -> None:
+        """A line that breaks at NaN, with a dot for a point between two breaks."""
+        gaps = np.pad(np.isnan(y), 1, constant_values=True)
+        dots = {"marker": ".", "markersize": 2, "markevery": list(gaps[:-2] & gaps[2:])}
+        self._axes.plot(x, y, color=BLUE, linewidth=0.9, linestyle="-", **dots)
+
+    def bars(self, edges: np.ndarray, bottom: float, heights: np.ndarray, gap: float) -> None:
+        """Bars that rise from `bottom`, between `edges`, with a `gap` on each side."""
+        sides = np.stack([edges[:-1] + gap, edges[1:] - gap], axis=1).ravel()
+        tops = bottom - np.stack([heights, 0 * heights], axis=1).ravel()[:-1]
+        outline = 0 if gap else 0.6  # It keeps a single narrow bar in sight.
+        self._axes.stairs(tops, sides, baseline=bottom, fill=True, color=ORANGE, linewidth=outline)
+
+    def heat(self, x: float, y: float, width: float, height: float, weights: np.ndarray) -> None:
+        """Weights as a picture, in which the largest is the deepest blue."""
+        self.picture(x, y, width, height, shades(weights), cmap="Blues", vmin=0, vmax=1)
 
     def box(self, x: float, y: float, width: float, height: float, **style: Any) -> None:
         """A rectangle from its top left corner."""
@@ -72,7 +102,8 @@ class Canvas:
     ) -> None:
         """An array as an outlined picture, from its top left corner."""
         extent = (x, x + width, y + height, y)
-        self._axes.imshow(pixels, extent=extent, interpolation="none", aspect="auto", **style)
+        smoothing = "none" if pixels.shape[1] <= width else "hanning"  # Or lines would drop out.
+        self._axes.imshow(pixels, extent=extent, interpolation=smoothing, aspect="auto", **style)
         self.box(x, y, width, height, fill=False, edgecolor=RULE, linewidth=0.8)
 
     def finish(self) -> Figure:

@@ -25,10 +25,25 @@ function showTip(event, ...parts) {
   tip.style.top = `${event.clientY + (below ? 18 : -10 - tip.offsetHeight)}px`;
 }
 
-function unpack(base64) {
-  const bytes = atob(base64);
-  const at = (i) => (bytes.charCodeAt(2 * i) + 256 * bytes.charCodeAt(2 * i + 1)) / 65535;
-  return new Float32Array(bytes.length / 2).map((_, i) => at(i));
+function decode(base64) {
+  const text = atob(base64);
+  return new DataView(new Uint8Array(text.length).map((_, i) => text.charCodeAt(i)).buffer);
+}
+
+function unpack({ top, shares }) {
+  const bytes = decode(shares);
+  return new Float32Array(bytes.byteLength / 2).map((_, i) => (top * bytes.getUint16(2 * i, true)) / 65535);
+}
+
+// Three decimals would show every weight of a long input as 0.
+const format = (weight) => (weight > 0 && weight < 0.01 ? weight.toPrecision(2) : weight.toFixed(3));
+const clamp = (index, count) => Math.max(0, Math.min(Math.floor(index), count - 1));
+
+// The row and the column under the pointer, of an element that is cut into so many.
+function cellAt(event, element, rows, columns) {
+  const box = element.getBoundingClientRect();
+  const [down, across] = [(event.clientY - box.top) / box.height, (event.clientX - box.left) / box.width];
+  return [clamp(down * rows, rows), clamp(across * columns, columns)];
 }
 
 // The weights of one choice. A layer or a head is its index or "mean"; a layer may be "rollout".
@@ -36,7 +51,7 @@ function weightsOf(data, layer, head) {
   if (layer === "rollout") return data.rollout;
   const chosen = (choice, count) => (choice === "mean" ? range(count) : [Number(choice)]);
   const [layers, heads] = [chosen(layer, data.layers), chosen(head, data.heads)];
-  const mean = new Float32Array(data.rows.length * data.columns.length);
+  const mean = new Float32Array(data.rows.labels.length * data.columns.labels.length);
   for (const index of layers.flatMap((l) => heads.map((h) => l * data.heads + h))) {
     for (let i = 0; i < mean.length; i++) mean[i] += data.weights[index * mean.length + i];
   }
@@ -49,71 +64,93 @@ function blue(shade) {
   return [...from.map((channel, i) => channel + along * (to[i] - channel)), 255];
 }
 
-const COLOURS = range(256).map((step) => blue(step / 255));
+const BLUES = range(256).map((step) => blue(step / 255));
+const VEIL = range(256).map((step) => [230, 159, 0, 0.7 * step]);
 
 // One pixel for each weight, which the style sheet enlarges.
-function paint(canvas, data, weights) {
-  const image = new ImageData(data.columns.length, data.rows.length);
+function paint(canvas, columns, weights, colours = BLUES) {
+  const image = new ImageData(columns, weights.length / columns);
   const top = weights.reduce((a, b) => Math.max(a, b), 0) || 1;
-  weights.forEach((weight, i) => image.data.set(COLOURS[Math.round((255 * weight) / top)], 4 * i));
+  weights.forEach((weight, i) => image.data.set(colours[Math.round((255 * weight) / top)], 4 * i));
   Object.assign(canvas, { width: image.width, height: image.height });
   canvas.getContext("2d").putImageData(image, 0, 0);
   return canvas;
 }
 
-// The large matrix with its labels. `show` gives it its weights.
-function labelledMatrix(data) {
-  const cell = Math.max(data.rows.length, data.columns.length) > 30 ? 16 : 24;
-  const [rows, columns] = [data.rows.map(isolated), data.columns.map(isolated)];
-  columns.forEach((label) => label.classList.toggle("upright", UPRIGHT.test(label.textContent)));
-  const canvas = make("canvas", { role: "img", ariaLabel: "Attention weights" });
-  canvas.style.cssText = `width: ${cell * columns.length}px; height: ${cell * rows.length}px`;
-  const element = make("div", { className: "matrix" },
-    make("div", { className: "columns" }, ...columns),
-    make("div", { className: "rows" }, ...rows),
-    canvas);
-  element.style.setProperty("--cell", `${cell}px`);
-
-  let shown;
-  const point = (...labels) => {
-    for (const label of [...rows, ...columns]) label.classList.toggle("pointed", labels.includes(label));
-  };
-  const index = (offset, labels) => Math.max(0, Math.min(Math.floor(offset / cell), labels.length - 1));
-  canvas.addEventListener("pointerleave", () => point());
-  canvas.addEventListener("pointermove", (event) => {
-    const [row, column] = [index(event.offsetY, rows), index(event.offsetX, columns)];
-    const weight = shown[row * columns.length + column].toFixed(3);
-    point(rows[row], columns[column]);
-    showTip(event, isolated(data.rows[row]), " → ", isolated(data.columns[column]), ` ${weight}`);
-    event.stopPropagation();
-  });
-  return { element, show: (weights) => paint(canvas, data, (shown = weights)) };
+// A long matrix is coloured up to the median of its rows' largest weights, as in `Fitted.clipped`.
+function paintMatrix(canvas, data, weights) {
+  const [rows, columns] = [data.rows.labels.length, data.columns.labels.length];
+  const largest = new Float32Array(rows).map((_, i) => Math.max(...weights.subarray(i * columns, (i + 1) * columns)));
+  const top = (data.long && largest.sort()[Math.floor(rows / 2)]) || Infinity;
+  return paint(canvas, columns, weights.map((weight) => Math.min(weight, top)));
 }
 
-function menu(name, count) {
-  const numbered = range(count).map((index) => new Option(index + 1, index));
+// The labels along one side of a matrix: of every cell, or of a few.
+function side(axis, className, edge) {
+  const element = make("div", { className });
+  element.style.setProperty("--cell", `${axis.cell}px`);
+  if (!axis.ticks) {
+    const upright = (text) => (edge === "left" && UPRIGHT.test(text) ? "upright" : "");
+    element.append(...axis.labels.map((text) => make("bdi", { className: upright(text) }, text)));
+    return element;
+  }
+  element.className = `ticks ${edge}`;
+  for (const [cell, text] of axis.ticks) {
+    element.appendChild(isolated(text)).style[`margin-${edge}`] = `${(cell + 0.5) * axis.cell}px`;
+  }
+  return element;
+}
+
+// The large matrix with its labels. `show` gives it its weights.
+function labelledMatrix(data) {
+  const { rows, columns } = data;
+  const [height, width] = [rows.labels.length, columns.labels.length];
+  const sides = [side(rows, "rows", "top"), side(columns, "columns", "left")];
+  const canvas = make("canvas", { role: "img", ariaLabel: "Attention weights" });
+  canvas.style.cssText = `width: ${columns.cell * width}px; height: ${rows.cell * height}px`;
+  const element = make("div", { className: "matrix" }, sides[1], sides[0], canvas);
+
+  let shown;
+  const point = (cell) => {
+    for (const label of element.querySelectorAll(".pointed")) label.classList.remove("pointed");
+    cell.forEach((index, i) => sides[i].matches(".ticks") || sides[i].children[index].classList.add("pointed"));
+  };
+  canvas.addEventListener("pointerleave", () => point([]));
+  canvas.addEventListener("pointermove", (event) => {
+    const [row, column] = cellAt(event, canvas, height, width);
+    const weight = format(shown[row * width + column]);
+    point([row, column]);
+    showTip(event, isolated(rows.labels[row]), " → ", isolated(columns.labels[column]), ` ${weight}`);
+    event.stopPropagation();
+  });
+  return { element, show: (weights) => paintMatrix(canvas, data, (shown = weights)) };
+}
+
+function menu(name, count, names = []) {
+  const numbered = range(count).map((i) => new Option(names[i] ? `${i + 1}: ${names[i]}` : i + 1, i));
   return make("select", { name }, new Option("mean of all", "mean"), ...numbered);
 }
 
 // A small picture of every head of every layer, and of the rollout. A click chooses one.
 function headGrid(data, choose) {
   const cell = (layer, head, title) => {
-    const picture = paint(make("canvas"), data, weightsOf(data, layer, head));
+    const picture = paintMatrix(make("canvas"), data, weightsOf(data, layer, head));
+    picture.classList.toggle("smooth", picture.width > 64);
     const onclick = () => choose(layer, head);
     return make("td", {}, make("button", { title, value: `${layer} ${head}`, onclick }, picture));
   };
-  const row = (name, ...cells) => make("tr", {}, make("th", {}, name), ...cells);
-  const heads = range(data.heads);
+  const row = (name, title, ...cells) => make("tr", {}, make("th", { title }, name), ...cells);
+  const heads = range(data.heads).map((h) => `${data.headName} ${h + 1}`);
   const table = make("table", {},
-    row("", ...heads.map((h) => make("th", {}, `head ${h + 1}`))),
-    ...range(data.layers).map((l) =>
-      row(`layer ${l + 1}`, ...heads.map((h) => cell(l, h, `layer ${l + 1}, head ${h + 1}`)))));
-  if (data.rollout) table.append(row("rollout", cell("rollout", "mean", "rollout")));
+    row("", "", ...heads.map((name) => make("th", {}, name))),
+    ...range(data.layers).map((l) => row(`layer ${l + 1}`, data.layerNames[l] ?? "",
+      ...heads.map((name, h) => cell(l, h, `layer ${l + 1}, ${name}`)))));
+  if (data.rollout) table.append(row("rollout", "", cell("rollout", "mean", "rollout")));
   return make("div", { className: "heads" }, table);
 }
 
 function addControls(panes, data, matrix) {
-  const [layer, head] = [menu("layer", data.layers), menu("head", data.heads)];
+  const [layer, head] = [menu("layer", data.layers, data.layerNames), menu("head", data.heads)];
   if (data.rollout) layer.append(new Option("rollout", "rollout"));
   const choose = (layerChoice, headChoice) => {
     head.disabled = layerChoice === "rollout";
@@ -125,7 +162,8 @@ function addControls(panes, data, matrix) {
   };
   const onchange = () => choose(layer.value, head.value);
   panes.before(make("div", { className: "controls", onchange },
-    make("label", {}, "Layer", layer), make("label", {}, "Head", head)));
+    make("label", { hidden: layer.length < 3 }, "Layer", layer),
+    make("label", { hidden: head.length < 3 }, "Head", head)));
   panes.append(headGrid(data, choose));
 }
 
@@ -137,12 +175,25 @@ function drawOnceOpen(details) {
   const matrix = labelledMatrix(data);
   matrix.show(weightsOf(data, "mean", "mean"));
   const panes = details.appendChild(make("div", { className: "panes" }, matrix.element));
-  if (data.layers * data.heads > 1) addControls(panes, data, matrix);
+  if (data.layers * data.heads > 1 || data.rollout) addControls(panes, data, matrix);
 }
 
 for (const details of document.querySelectorAll("details")) {
   drawOnceOpen(details);
   details.addEventListener("toggle", () => drawOnceOpen(details));
+}
+
+for (const overlay of document.querySelectorAll(".overlay")) {
+  const { grid: [rows, columns], weights } = JSON.parse(overlay.dataset.overlay);
+  const all = unpack(weights);
+  overlay.querySelectorAll("canvas").forEach((canvas, number) => {
+    const own = all.subarray(number * rows * columns, (number + 1) * rows * columns);
+    paint(canvas, columns, own, VEIL).addEventListener("pointermove", (event) => {
+      const [row, column] = cellAt(event, canvas, rows, columns);
+      showTip(event, format(own[row * columns + column]));
+      event.stopPropagation();
+    });
+  });
 }
 
 // One listener for all words, however many there are.

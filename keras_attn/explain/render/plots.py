@@ -1,20 +1,32 @@
 """The views as a matplotlib figure. Only `plot` imports this module."""
 
 import itertools
-import textwrap
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from keras_attn.explain.render.canvas import GREY, INK, Canvas, runs_leftward, stands_upright
-from keras_attn.explain.views import Card, Document, Matrices, Overlay, ShadedText, shades
+from keras_attn.explain.render.canvas import (
+    GREY,
+    INK,
+    LARGE,
+    NORMAL,
+    ORANGE,
+    SKY,
+    SMALL,
+    WIDTH,
+    Canvas,
+    runs_leftward,
+    stands_upright,
+)
+from keras_attn.explain.render.fitting import Axis, Fitted, fitted, shortened
+from keras_attn.explain.render.plot_series import series
+from keras_attn.explain.views import Card, Document, Matrices, Overlay, Series, ShadedText, shades
 from keras_attn.explain.words import Word, as_text
 
-_ORANGE, _SKY = (230 / 255, 159 / 255, 0.0), (86 / 255, 180 / 255, 233 / 255)  # The page's.
 _MOST_INPUTS = 50
-_LONGEST_LABEL = 24  # In characters. The rest are in points.
-_WIDTH, _LINE, _GUTTER, _CELL, _THUMBNAIL, _PICTURE = 620, 19, 60, 16, 52, 145
-_LARGE, _NORMAL, _SMALL = 12, 11, 9
+_LINE, _GUTTER, _CELL, _THUMBNAIL, _PICTURE = 19, 60, 16, 52, 145  # In points.
+_POINTS_PER_PIXEL = 2 / 3
+_LUMINOSITY = (0.3, 0.59, 0.11)  # Of red, green and blue, as in CSS.
 
 
 def draw(cards: list[Card], heads: bool) -> Figure:
@@ -38,36 +50,40 @@ def draw(cards: list[Card], heads: bool) -> Figure:
                     _matrices(canvas, view, heads)
                 case Overlay():
                     _overlay(canvas, view)
+                case Series():
+                    series(canvas, view)
     return canvas.finish()
 
 
 def _header(canvas: Canvas, card: Card) -> None:
-    _paragraph(canvas, card.title, _LARGE, INK)
-    _paragraph(canvas, card.note, _SMALL, GREY)
+    canvas.paragraph(card.title, LARGE, INK)
+    canvas.paragraph(card.note, SMALL, GREY)
     canvas.y += 3
 
 
-def _paragraph(canvas: Canvas, text: str, size: int, colour: str) -> None:
-    fitting = int(len(text) * _WIDTH / max(canvas.measure(text, size), 1)) if text else 1
-    for line in textwrap.wrap(text, max(fitting, 1)):
-        canvas.write(0, canvas.y + 0.75 * size, line, size, color=colour)
-        canvas.y += 1.5 * size
+def _title(canvas: Canvas, title: str) -> None:
+    if title:
+        canvas.y += 6
+        canvas.paragraph(title, SMALL, GREY)
+        canvas.y += 3
 
 
 def _shaded_text(canvas: Canvas, view: ShadedText) -> None:
+    _title(canvas, view.title)
     named = len(view.rows) > 1
     for name, depths in zip(view.rows, view.shades(), strict=True):
         if named:
-            canvas.write(0, canvas.y + _LINE / 2, name, _SMALL, color=GREY)
+            canvas.write(0, canvas.y + _LINE / 2, name, SMALL, color=GREY)
         _words(canvas, _GUTTER * named, view.words, depths, view.marked)
 
 
 def _document(canvas: Canvas, view: Document) -> None:
+    _title(canvas, view.title)
     for (words, weight, _), (depth, depths) in zip(view.sentences, view.shades(), strict=True):
         top = canvas.y
         _words(canvas, _GUTTER, words, depths, np.zeros(len(words), bool))
-        canvas.box(0, top + 1, _GUTTER - 14, canvas.y - top - 2, facecolor=(*_SKY, float(depth)))
-        canvas.write(_GUTTER - 18, top + _LINE / 2, f"{weight:.1%}", _SMALL, ha="right")
+        canvas.box(0, top + 1, _GUTTER - 14, canvas.y - top - 2, facecolor=(*SKY, float(depth)))
+        canvas.write(_GUTTER - 18, top + _LINE / 2, f"{weight:.1%}", SMALL, ha="right")
 
 
 def _words(
@@ -75,17 +91,15 @@ def _words(
 ) -> None:
     """Shaded words in lines, which start at the right if their script does."""
     leftward = bool(runs_leftward(as_text(words)))
-    widths = [canvas.measure(word.text, _NORMAL) + 2 for word in words]
-    for line in _wrapped(words, widths, _WIDTH - left):
+    widths = [canvas.measure(word.text, NORMAL) + 2 for word in words]
+    for line in _wrapped(words, widths, WIDTH - left):
         along, before = 0.0, None
         for index in _in_drawing_order(words, line, leftward):
             along += 0 if before is None else 3 * words[max(before, index)].spaced
             width, before = widths[index], index
-            x = _WIDTH - along - width if leftward else left + along
-            canvas.box(
-                x, canvas.y + 2, width, _LINE - 3, facecolor=(*_ORANGE, float(depths[index]))
-            )
-            canvas.write(x + 1, canvas.y + _LINE / 2, words[index].text, _NORMAL)
+            x = WIDTH - along - width if leftward else left + along
+            canvas.box(x, canvas.y + 2, width, _LINE - 3, facecolor=(*ORANGE, float(depths[index])))
+            canvas.write(x + 1, canvas.y + _LINE / 2, words[index].text, NORMAL)
             if marked[index]:
                 canvas.box(x, canvas.y + _LINE - 2.5, width, 1.5, facecolor=INK)
             along += width
@@ -113,41 +127,49 @@ def _in_drawing_order(words: list[Word], line: list[int], leftward: bool) -> lis
 
 
 def _matrices(canvas: Canvas, view: Matrices, heads: bool) -> None:
-    if view.refusal():
-        _paragraph(canvas, view.refusal(), _SMALL, GREY)
-        return
-    if heads:
-        canvas.y += 6
-        _paragraph(canvas, view.title, _NORMAL, GREY)
-    right, top = _labelled_matrix(canvas, view)
-    if heads and view.weights.shape[:2] != (1, 1):
-        canvas.y = max(canvas.y, _head_grid(canvas, right + 20, top, view))
+    fit = fitted(view)
+    _title(canvas, view.title if heads or view.layers else "")
+    canvas.paragraph(fit.note, SMALL, GREY)
+    right, top = _labelled_matrix(canvas, fit)
+    if heads and (view.weights.shape[:2] != (1, 1) or fit.rollout is not None):
+        canvas.y = max(canvas.y, _head_grid(canvas, right + 20, top, fit, view.head_name))
 
 
-def _labelled_matrix(canvas: Canvas, view: Matrices) -> tuple[float, float]:
+def _labelled_matrix(canvas: Canvas, fit: Fitted) -> tuple[float, float]:
     """Draw the mean of all layers and heads. Returns its top right corner."""
-    rows, columns = ([_shortened(text) for text in side] for side in (view.rows, view.columns))
-    left, above = (max(canvas.measure(x, _SMALL) for x in side) + 6 for side in (rows, columns))
-    top = canvas.y + above
-    for index, text in enumerate(rows):
-        canvas.write(left - 4, top + (index + 0.5) * _CELL, text, _SMALL, ha="right")
-    for index, text in enumerate(columns):
-        _column_label(canvas, left + (index + 0.5) * _CELL, top - 4, text)
-    width, height = _CELL * len(columns), _CELL * len(rows)
-    _heat(canvas, left, top, width, height, view.weights.mean(axis=(0, 1)))
+    (rows, height), (columns, width) = map(_labels, (fit.rows, fit.columns))
+    left, above = (max(canvas.measure(x, SMALL) for _, x in side) + 6 for side in (rows, columns))
+    top = canvas.y + (16 if fit.columns.ticks else max(above, 16))
+    if fit.columns.ticks:
+        left = max(left, above / 2)
+    for along, text in rows:
+        canvas.write(left - 4, top + along, text, SMALL, ha="right")
+    for along, text in columns:
+        if fit.columns.ticks:
+            canvas.write(left + along, top - 8, text, SMALL, ha="center")
+        else:
+            _column_label(canvas, left + along, top - 4, text)
+    canvas.heat(left, top, width, height, fit.clipped(fit.weights.mean(axis=(0, 1))))
     canvas.y = top + height
     return left + width, top
 
 
+def _labels(axis: Axis) -> tuple[list[tuple[float, str]], float]:
+    """Where each label stands along the axis, and the axis's length."""
+    cell = axis.cell * _POINTS_PER_PIXEL if axis.ticks else _CELL
+    marks = axis.ticks or enumerate(axis.labels)
+    return [((index + 0.5) * cell, shortened(x)) for index, x in marks], cell * len(axis.labels)
+
+
 def _column_label(canvas: Canvas, x: float, bottom: float, text: str) -> None:
     if not stands_upright(text):
-        canvas.write(x, bottom, text, _SMALL, rotation=90, rotation_mode="anchor")
+        canvas.write(x, bottom, text, SMALL, rotation=90, rotation_mode="anchor")
         return
     for place, sign in enumerate(reversed(text)):
-        canvas.write(x, bottom - (place + 0.5) * _SMALL, sign, _SMALL, ha="center")
+        canvas.write(x, bottom - (place + 0.5) * SMALL, sign, SMALL, ha="center")
 
 
-def _head_grid(canvas: Canvas, x: float, y: float, view: Matrices) -> float:
+def _head_grid(canvas: Canvas, x: float, y: float, view: Fitted, head_name: str) -> float:
     """A row of small pictures for each layer, and one for the rollout. Returns the bottom."""
     rows = {f"layer {number}": layer for number, layer in enumerate(view.weights, 1)}
     if view.rollout is not None:
@@ -155,33 +177,28 @@ def _head_grid(canvas: Canvas, x: float, y: float, view: Matrices) -> float:
     lefts = x + 40 + (_THUMBNAIL + 5) * np.arange(view.weights.shape[1])
     for number, left in enumerate(lefts, 1):
         canvas.write(
-            left + _THUMBNAIL / 2, y - 8, f"head {number}", _SMALL, color=GREY, ha="center"
+            left + _THUMBNAIL / 2, y - 8, f"{head_name} {number}", SMALL, color=GREY, ha="center"
         )
     for name, layer in rows.items():
-        canvas.write(x, y + _THUMBNAIL / 2, name, _SMALL, color=GREY)
+        canvas.write(x, y + _THUMBNAIL / 2, name, SMALL, color=GREY)
         for left, weights in zip(lefts, layer, strict=False):
-            _heat(canvas, left, y, _THUMBNAIL, _THUMBNAIL, weights)
+            canvas.heat(left, y, _THUMBNAIL, _THUMBNAIL, view.clipped(weights))
         y += _THUMBNAIL + 5
     return y
 
 
-def _heat(
-    canvas: Canvas, x: float, y: float, width: float, height: float, weights: np.ndarray
-) -> None:
-    canvas.picture(x, y, width, height, shades(weights), cmap="Blues", vmin=0, vmax=1)
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
-
-
 def _overlay(canvas: Canvas, view: Overlay) -> None:
+    _title(canvas, view.title)
     height = _PICTURE * view.image.shape[0] / view.image.shape[1]
-    across = _WIDTH // _PICTURE
-    for step, (caption, weights) in enumerate(zip(view.captions, view.weights, strict=True)):
-        x, y = (step % across) * (_PICTURE + 10), canvas.y + (step // across) * (height + _LINE)
-        veil = np.dstack([np.broadcast_to(_ORANGE, (*weights.shape, 3)), 0.7 * shades(weights)])
-        for pixels in (view.image, veil):
+    across = WIDTH // _PICTURE
+    grey = np.repeat((view.image @ _LUMINOSITY).round().astype("uint8")[..., None], 3, axis=2)
+    tiles = [("", [view.image])] * view.has_colour
+    for caption, weights in zip(view.captions, view.weights, strict=True):
+        veil = np.dstack([np.broadcast_to(ORANGE, (*weights.shape, 3)), 0.7 * shades(weights)])
+        tiles.append((caption, [grey, veil]))
+    for place, (caption, layers) in enumerate(tiles):
+        x, y = (place % across) * (_PICTURE + 10), canvas.y + (place // across) * (height + _LINE)
+        for pixels in layers:
             canvas.picture(x, y, _PICTURE, height, pixels)
-        canvas.write(x + _PICTURE / 2, y + height + 9, _shortened(caption), _SMALL, ha="center")
-    canvas.y += -(-len(view.weights) // across) * (height + _LINE)
+        canvas.write(x + _PICTURE / 2, y + height + 9, shortened(caption), SMALL, ha="center")
+    canvas.y += -(-len(tiles) // across) * (height + _LINE)

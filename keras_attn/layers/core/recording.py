@@ -5,16 +5,26 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 
 from keras_attn.ops import backend
 
-Record: TypeAlias = list[tuple[keras.Layer, Any]]
-"""Each use of a layer with its weights, in the order of the calls."""
+ASK = "return_attention_scores"
 
-_ASK = "return_attention_scores"
+
+class Use(NamedTuple):
+    """One call of a layer: the weights that it gave, and the arguments that it got, by name."""
+
+    layer: keras.Layer
+    weights: Any
+    arguments: dict[str, Any]
+
+
+Record: TypeAlias = list[Use]
+"""In the order of the calls."""
+
 # A context variable, so that a thread hears only its own calls and no layer holds any state.
 _listener: contextvars.ContextVar[tuple[Record | None, Any]] = contextvars.ContextVar(
     "listener", default=(None, None)
@@ -35,9 +45,15 @@ def recording(record: Record | None) -> Iterator[None]:
         _listener.reset(token)
 
 
+def current_record() -> Record | None:
+    """The record that a layer called here adds to, if anyone listens."""
+    record, graph = _listener.get()
+    return record if record is not None and backend.current_graph() is graph else None
+
+
 def gives_weights(method: Callable) -> bool:
     """Whether `method` can be asked for attention weights."""
-    return _ASK in inspect.signature(method).parameters
+    return ASK in inspect.signature(method).parameters
 
 
 def recordable(method: Callable) -> Callable:
@@ -45,13 +61,14 @@ def recordable(method: Callable) -> Callable:
 
     @functools.wraps(method)
     def wrapper(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-        record, graph = _listener.get()
-        if record is None or backend.current_graph() is not graph:
+        record = current_record()
+        if record is None:
             return method(layer, *args, **kwargs)
         with recording(None):  # The layers inside this one are not outermost.
-            *outputs, weights = method(layer, *args, **{**kwargs, _ASK: True})
-        record.append((layer, weights))
-        if kwargs.get(_ASK):
+            *outputs, weights = method(layer, *args, **{**kwargs, ASK: True})
+        names = list(inspect.signature(method).parameters)[1:]
+        record.append(Use(layer, weights, dict(zip(names, args, strict=False)) | kwargs))
+        if kwargs.get(ASK):
             outputs.append(weights)
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 

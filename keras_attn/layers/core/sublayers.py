@@ -28,6 +28,17 @@ def set_symbolic_mask(x: Tensor, mask: Tensor) -> None:
     x._keras_mask = mask
 
 
+def without_flash_attention(layer: keras.Layer) -> keras.Layer:
+    """A stand-in for one of Keras's multi-head layers, on the same variables, that gives weights.
+
+    Flash attention has none. `GroupQueryAttention` also notes on itself whether it was asked for
+    them, which two threads would overwrite.
+    """
+    stand_in = object.__new__(type(layer))
+    vars(stand_in).update(vars(layer), _flash_attention=False)
+    return stand_in
+
+
 def numbered(names: Iterable[str]) -> Iterator[str]:
     """The names, with ":1", ":2" after later namesakes."""
     uses: Counter[str] = Counter()

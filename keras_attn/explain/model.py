@@ -1,0 +1,239 @@
+"""`explain_model`: a view of each attention layer of any Keras model."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attn.explain.batches import row_count
+from keras_attn.explain.explanation import Explanation, Explanations
+from keras_attn.explain.images import as_pictures
+from keras_attn.explain.layout import Subject, document_view, views_of
+from keras_attn.explain.maps import DocumentMap, Map
+from keras_attn.explain.naming import Cut, cut, labels, token_rows
+from keras_attn.explain.series import checked_pair, checked_series
+from keras_attn.explain.structure import arranged
+from keras_attn.explain.views import Card, Document, Overlay, Series, View
+from keras_attn.explain.weights import passes
+from keras_attn.explain.words import as_text
+from keras_attn.text.inputs import as_labels
+
+_PER_ROW = ("tokens", "query_tokens", "series", "images", "titles")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Given:
+    """The caller's arguments, checked."""
+
+    tokens: Any
+    query_tokens: Any
+    series: Any
+    images: Any
+    titles: Any
+    channels: list[str]
+    patch: tuple[int, int] | None
+    grid: tuple[int, int] | None
+
+    def rows(self, start: int, stop: int, last: bool = False) -> "_Given":
+        """Those of one batch."""
+        given = {name: getattr(self, name) for name in _PER_ROW if getattr(self, name) is not None}
+        for name, x in given.items():
+            if len(x) < stop or (last and len(x) > stop):
+                raise ValueError(
+                    f"`{name}` must have one entry for each row of `inputs`, but it has {len(x)}, "
+                    f"and `inputs` has {stop}{'' if last else ' or more'}."
+                )
+        return dataclasses.replace(self, **{name: x[start:stop] for name, x in given.items()})
+
+    def of(self, name: str, row: int) -> Any:
+        return None if getattr(self, name) is None else getattr(self, name)[row]
+
+
+def explain_model(
+    model: keras.Layer,
+    inputs: Any,
+    *,
+    tokens: Any = None,
+    query_tokens: Any = None,
+    series: Any = None,
+    images: Any = None,
+    channels: Any = None,
+    patch: tuple[int, int] | None = None,
+    grid: tuple[int, int] | None = None,
+    titles: Any = None,
+    batch_size: int | None = None,
+) -> Explanations:
+    """Draw each attention layer of any Keras model, to show, save as a page, or plot.
+
+    Args:
+        model, inputs, batch_size: As in `attention_weights`.
+        tokens: For each row, a name for each key, or for each that is not padding. A document's
+            may be a list for each sentence. Without them, the keys are numbered from 0.
+        query_tokens: The same for the queries, such as a decoder's.
+        series: `(batch, steps)` or `(batch, steps, channels)`, drawn as lines with the weights
+            beneath. NaN is a gap. Fewer keys than steps are taken for equal patches.
+        images: `(batch, height, width)`, with or without 1 or 3 channels, to lie under the weights.
+        channels: A name for each channel of `series`.
+        patch: The (length, stride) in steps of the patches of `series`, if they overlap.
+        grid: The (rows, columns) of the patches of `images`, if they are not square.
+        titles: A heading for each row.
+
+    Returns:
+        An explanation for each row, whose `layers` has each layer's weights without padding.
+    """
+    if series is None and (channels is not None or patch is not None):
+        raise ValueError("`channels` and `patch` describe `series`. Pass that too.")
+    if images is None and grid is not None:
+        raise ValueError("`grid` describes `images`. Pass those too.")
+    series, channels = (None, []) if series is None else checked_series(series, channels)
+    given = _Given(
+        token_rows("tokens", tokens),
+        token_rows("query_tokens", query_tokens),
+        series,
+        None if images is None else as_pictures(images),
+        None if titles is None else as_labels(titles),
+        channels,
+        checked_pair("patch", patch, "length, stride"),
+        checked_pair("grid", grid, "rows, columns"),
+    )
+    explained: list[Explanation] = []
+    undrawn: dict[str, None] = {}
+    for one in passes(model, inputs, batch_size):
+        start, rows = len(explained), row_count(one.inputs)
+        maps, left_out = arranged(one.uses, rows, len(channels))
+        undrawn |= dict.fromkeys(left_out)
+        if rows and not maps:
+            raise ValueError(_no_view(left_out))
+        explained += _explain_batch(maps, one.inputs, given.rows(start, start + rows), start)
+    given.rows(0, len(explained), last=True)
+    if explained and undrawn:
+        warnings.warn(_no_view(list(undrawn)), stacklevel=2)
+    return Explanations(explained)
+
+
+def _no_view(names: list[str]) -> str:
+    return (
+        f"There is no view for {names}: their weights are not (batch, heads, queries, keys), with "
+        "or without the heads and queries, or are below 0. `attention_weights` returns them."
+    )
+
+
+def _explain_batch(found: list[Any], inputs: Any, given: _Given, start: int) -> Iterator[Any]:
+    maps = [one for one in found if isinstance(one, Map)]
+    documents = [one for one in found if isinstance(one, DocumentMap)]
+    masks = [mask for one in maps for mask in (one.keys, one.queries)] + _id_masks(inputs)
+    names = [_names(one, given, masks, maps) for one in maps]
+    steps = None
+    if given.series is not None:
+        steps = labels(given.tokens, np.ones(given.series.shape[:2], bool), masks)
+    _check_names(maps, names, given, named=bool(steps or documents))
+
+    for row in range(row_count(inputs)):
+        cuts = [
+            cut(one, row, *(side and side[row] for side in sides))
+            for one, sides in zip(maps, names, strict=True)
+        ]
+        series, image = given.of("series", row), given.of("images", row)
+        subject = Subject(
+            series, given.channels, steps and steps[row], given.patch, image, given.grid
+        )
+        levels = [_document(one, row, given.of("tokens", row)) for one in documents]
+        shown = [x for x in cuts if x.weights.size]
+        views = [*(x for x in levels if x.sentences), *views_of(shown, subject)]
+        _check_drawn(views, subject, maps)
+        title = given.of("titles", row) or f"Input {start + row + 1}"
+        yield _explanation(Card(title, _note(cuts, views), views), cuts, levels)
+
+
+def _id_masks(inputs: Any) -> list[np.ndarray]:
+    """Where ids are not 0. They place the tokens in a model that has lost its mask."""
+    arrays = (x for x in keras.tree.flatten(inputs) if len(getattr(x, "shape", ())) == 2)
+    found = (ops.convert_to_numpy(x) for x in arrays)
+    return [x != 0 for x in found if x.dtype.kind in "iub"]
+
+
+def _names(one: Map, given: _Given, masks: list[np.ndarray], maps: list[Map]) -> tuple[Any, Any]:
+    """The labels of the keys and of the queries, for each row; or None."""
+    keys = labels(given.query_tokens if one.on_queries else given.tokens, one.keys, masks)
+    if one.kind == "pooling":
+        return keys, None
+    if one.kind == "self" and (one.on_queries or any(x.kind == "cross" for x in maps)):
+        return keys, keys
+    queries = labels(given.query_tokens, one.queries, masks)
+    return (keys or queries, queries or keys) if one.kind == "self" else (keys, queries)
+
+
+def _check_names(maps: list[Map], names: list[tuple], given: _Given, named: bool) -> None:
+    for side, (argument, axis) in enumerate((("tokens", "keys"), ("query_tokens", "queries"))):
+        tokens = getattr(given, argument)
+        fitted = (x[side] for one, x in zip(maps, names, strict=True) if side or not one.on_queries)
+        if tokens and not any(fitted) and not (named and axis == "keys"):
+            sides = {one.name: getattr(one, axis) for one in maps}
+            counts = (f"'{x}' {y.shape[1]} (real: {y.sum(1).tolist()})" for x, y in sides.items())
+            raise ValueError(
+                f"`{argument}` must name all the {axis} of a layer, or its real ones, but the rows "
+                f"have {[len(row) for row in tokens]} tokens. The layers have: {', '.join(counts)}."
+            )
+
+
+def _check_drawn(views: list[View], subject: Subject, maps: list[Map]) -> None:
+    keys = {one.name: one.keys.shape[1] for one in maps}
+    if views and subject.series is not None and not any(isinstance(x, Series) for x in views):
+        raise ValueError(
+            f"No layer attends over the {len(subject.series)} steps of `series`, or over patches "
+            f"of them. Its axes must be (batch, steps, channels). The layers' keys are {keys}."
+        )
+    if views and subject.image is not None and not any(isinstance(x, Overlay) for x in views):
+        raise ValueError(
+            "No layer attends over a grid or square patches of `images`. Pass `grid=(rows, "
+            f"columns)`. The layers' keys are {keys}."
+        )
+
+
+def _document(one: DocumentMap, row: int, tokens: Any) -> Document:
+    view = document_view(one, row, tokens)
+    if view is None:
+        words = [int(count) for count in one.real[row].sum(axis=1) if count]
+        raise ValueError(
+            f"`tokens` must hold, for each document, a list of words for each sentence. In "
+            f"'{one.name}', a document has sentences of {words} words. Received: {tokens!r:.80}"
+        )
+    return view
+
+
+def _note(cuts: list[Cut], views: list[View]) -> str:
+    if not views:
+        return "Every step is padding."
+    if any(np.isnan(x.weights).any() for x in cuts):
+        return "Some weights are NaN, and are drawn as 0. Is there NaN in the inputs?"
+    for one in cuts:
+        share = one.weights[..., one.keys.padding].sum(axis=-1)
+        if share.any():
+            return (
+                f"Padding takes {share.mean():.0%} of the weight in '{one.source.name}', which has "
+                "no mask. `keras_attn.testing.check_padding` finds where it was lost."
+            )
+    return ""
+
+
+def _explanation(card: Card, cuts: list[Cut], documents: list[Document]) -> Explanation:
+    layers = {x.source.name: x.own_weights for x in cuts}
+    fields: dict[str, Any] = {}
+    if cuts:
+        last = cuts[-1]
+        tokens, weights = last.keys.labels, last.own_weights
+        fields["target_tokens"] = last.queries.labels if last.source.kind == "cross" else None
+    for document in documents:
+        lines = document.sentences
+        tokens = [word.text for line in lines for word in line.words]
+        weights = np.array(
+            [line.weight * x for line in lines for x in line.word_weights], "float32"
+        )
+        layers[document.title] = weights
+        fields["sentences"] = [as_text(line.words) for line in lines]
+        fields["sentence_weights"] = np.array([line.weight for line in lines], "float32")
+    return Explanation(card.title, tokens, weights, card, layers=layers, **fields)

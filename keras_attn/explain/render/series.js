@@ -1,0 +1,73 @@
+
+// Of a track, the key that lies at `step`; or the largest among those that share its pixel.
+function keyAt(track, weights, step, stepsPerPixel) {
+  const at = (x) => clamp((x - track.extent[0]) / track.stride, weights.length);
+  const reach = stepsPerPixel > track.stride ? stepsPerPixel : 0;
+  let best = at(step);
+  for (let key = at(step - reach); key <= at(step + reach); key++) {
+    if (weights[key] > weights[best]) best = key;
+  }
+  return best;
+}
+
+// Each column of a strip has its largest weight, so that a single step still shows.
+function paintStrip(canvas, track) {
+  const keys = track.weights.length;
+  const columns = Math.min(keys, Math.max(canvas.offsetWidth, 200));
+  const peaks = new Float32Array(track.rows.length * columns);
+  track.row_weights.forEach((weight, i) => {
+    const place = Math.floor(i / keys) * columns + Math.floor(((i % keys) * columns) / keys);
+    peaks[place] = Math.max(peaks[place], weight);
+  });
+  paint(canvas, columns, peaks);
+}
+
+function addSeries(chart) {
+  const { steps, channels, tracks, values: base64 } = JSON.parse(chart.dataset.series);
+  const values = decode(base64);
+  for (const track of tracks) {
+    for (const name of ["weights", "row_weights"]) track[name] = unpack(track[name]);
+  }
+  for (const canvas of chart.querySelectorAll("canvas")) {
+    paintStrip(canvas, tracks[canvas.closest(".lane").dataset.track]);
+  }
+  const cursor = chart.querySelector(".cursor");
+  const line = (name, text, className = "") => make("p", { className }, isolated(name), ` ${text}`);
+
+  chart.addEventListener("pointerleave", () => (cursor.hidden = true));
+  chart.addEventListener("pointermove", (event) => {
+    const box = chart.querySelector("svg").getBoundingClientRect();
+    const stepsPerPixel = steps.length / box.width;
+    const lane = event.target.closest("[data-track]");
+    const pointed = tracks[lane?.dataset.track ?? tracks.length - 1];
+    const keys = pointed.weights.length;
+    const strip = lane?.querySelector(".strip");
+    const [row] = strip ? cellAt(event, strip, pointed.rows.length, 1) : [];
+    const weights = strip ? pointed.row_weights.subarray(row * keys, (row + 1) * keys) : pointed.weights;
+
+    let place = (event.clientX - box.left) * stepsPerPixel;
+    const key = keyAt(pointed, weights, place, stepsPerPixel);
+    if (stepsPerPixel > pointed.stride) place = pointed.extent[0] + (key + 0.5) * pointed.stride;
+    const step = clamp(place, steps.length);
+
+    const lines = channels.map((name, channel) => {
+      const value = values.getFloat64(8 * (step * channels.length + channel), true);
+      return line(name, Number.isNaN(value) ? "missing" : Math.abs(value) < 1e6 ? Number(value.toPrecision(6)) : Math.round(value));
+    });
+    for (const track of tracks) {
+      if (place < track.start || place > track.extent[1] + (track.length - track.stride) / 2) continue;
+      const weight = track.weights[keyAt(track, track.weights, place, 0)];
+      lines.push(line(track.title.replace(/ · (?!rollout).*/, ""), format(weight), "weight"));
+      if (strip && track === pointed) lines.push(line(`↳ ${track.rows[row]}`, format(weights[key]), "weight"));
+    }
+    showTip(event, line(/^\d+$/.test(steps[step]) ? `step ${steps[step]}` : steps[step], ""), ...lines);
+
+    const [from, span] = lane ? [pointed.start + key * pointed.stride, pointed.length] : [step, 1];
+    const [left, right] = [from, from + span].map((x) => Math.max(0, Math.min(x / steps.length, 1)));
+    Object.assign(cursor.style, { left: `${100 * left}%`, width: `${100 * (right - left)}%` });
+    cursor.hidden = false;
+    event.stopPropagation();
+  });
+}
+
+document.querySelectorAll(".series").forEach(addSeries);

@@ -1,0 +1,127 @@
+"""What several uses of layers are together: a decoder's steps, a document, a stack."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import numpy as np
+
+from keras_attn.explain.maps import DocumentMap, Map, maps_of, same_values
+from keras_attn.layers.core.recording import Use
+
+
+def arranged(
+    uses: dict[str, Use], rows: int, channels: int
+) -> tuple[list[Map | DocumentMap], list[str]]:
+    """The maps of a batch of `rows`, and the names of the layers that give none.
+
+    `channels` are those of the series, which a model may run as separate rows.
+    """
+    found = {key: maps_of(key, use) for key, use in uses.items()}
+    maps = _with_loops_joined([one for key in found for one in found[key] or ()])
+    maps = [_by_channel(one, rows, channels) for one in _with_documents(maps, rows)]
+    fitting = [one for one in maps if _batch(one) == rows]
+    left_out = [key for key in found if found[key] is None]
+    return _with_sides(fitting), left_out + [one.name for one in maps if _batch(one) != rows]
+
+
+def chain(one: Map) -> tuple:
+    """Equal for the layers of one stack. A layer's second use starts another."""
+    use = one.name.partition(":")[2].partition(" ")[0]
+    steps = ((mask.shape, mask.tobytes()) for mask in (one.keys, one.queries))
+    return (one.kind, one.on_queries, use, *steps)
+
+
+def _batch(one: Map | DocumentMap) -> int:
+    return len(one.weights if isinstance(one, Map) else one.words)
+
+
+def _pools(one: Any) -> bool:
+    return isinstance(one, Map) and one.kind == "pooling"
+
+
+def _uses(first: Map, maps: list[Any]) -> list[Map]:
+    """The uses of a layer that pools, on inputs of one shape."""
+    alike = (x for x in maps if _pools(x) and x.weights.shape == first.weights.shape)
+    return [x for x in alike if x.layer is first.layer]
+
+
+def _replaced(maps: list[Any], parts: list[Map], whole: Any) -> list[Any]:
+    rest = {id(part) for part in parts[1:]}
+    return [whole if x is parts[0] else x for x in maps if id(x) not in rest]
+
+
+def _with_loops_joined(maps: list[Any]) -> list[Any]:
+    """A decoder's loop asks one query at a time of the same values. Those are one alignment."""
+    for first in filter(_pools, maps):
+        steps = _uses(first, maps)
+        if len(steps) > 1 and all(same_values(x.values, first.values) for x in steps):
+            weights = np.concatenate([x.weights for x in steps], axis=2)
+            queries = np.ones((len(weights), len(steps)), bool)
+            whole = dataclasses.replace(first, kind="cross", weights=weights, queries=queries)
+            maps = _replaced(maps, steps, whole)
+    return maps
+
+
+def _with_documents(maps: list[Any], rows: int) -> list[Any]:
+    """Words pooled for each of n sentences, and then a pooling of n keys, are a document.
+
+    The sentences come one use at a time, as in `TimeDistributed`, or as rows of one batch.
+    """
+    poolings = [x for x in maps if _pools(x)]
+    for first, last in itertools.combinations(poolings, 2):
+        uses = _uses(first, maps)
+        count = last.weights.shape[-1]
+        if last.layer is first.layer or _batch(last) != rows or count < 2:
+            continue
+        if any(x is last for x in maps) and len(uses) * _batch(first) == rows * count:
+            shape = (rows, count, -1)
+            words = np.stack([x.weights.mean(axis=(1, 2)) for x in uses], axis=1).reshape(shape)
+            real = np.stack([x.keys for x in uses], axis=1).reshape(shape)
+            name = f"{first.name} and {last.name}"
+            whole = DocumentMap(name, words, real, last.weights.mean(axis=(1, 2)))
+            maps = _replaced(maps, [*uses, last], whole)
+    return maps
+
+
+def _by_channel(one: Any, rows: int, channels: int) -> Any:
+    """The mean over the channels, where each was a row of the batch, as in PatchTST."""
+    if not isinstance(one, Map) or channels < 2 or _batch(one) != rows * channels:
+        return one
+    weights, keys, queries = (
+        x.reshape(rows, channels, *x.shape[1:]) for x in (one.weights, one.keys, one.queries)
+    )
+    asking = queries[..., None]
+    received = (weights.mean(axis=2) * asking).sum(axis=2) / np.maximum(asking.sum(axis=2), 1)
+    return dataclasses.replace(
+        one,
+        weights=weights.mean(axis=1),
+        keys=keys.any(axis=1),
+        queries=queries.any(axis=1),
+        channels=received.astype("float32"),
+    )
+
+
+def _with_sides(maps: list[Any]) -> list[Any]:
+    """Mark a decoder's self-attention: it is over the steps that ask a cross-attention.
+
+    Where the keys of that look just the same, only a causal layer is taken for a decoder.
+    """
+    crosses = [x for x in maps if isinstance(x, Map) and x.kind == "cross"]
+
+    def on_queries(one: Map) -> bool:
+        def likeness(steps: np.ndarray) -> int:
+            return (steps.shape == one.keys.shape) + np.array_equal(steps, one.keys)
+
+        as_queries = max((likeness(x.queries) for x in crosses), default=0)
+        as_keys = max((likeness(x.keys) for x in crosses), default=0)
+        if as_queries != as_keys or not as_queries:
+            return as_queries > as_keys
+        return any(x.layer is one.layer for x in crosses) or not np.triu(one.weights, 1).any()
+
+    return [
+        dataclasses.replace(x, on_queries=on_queries(x))
+        if isinstance(x, Map) and x.kind == "self"
+        else x
+        for x in maps
+    ]
