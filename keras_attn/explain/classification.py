@@ -8,7 +8,7 @@ import numpy as np
 from keras_attn.explain.explanation import Explanation
 from keras_attn.explain.protocol import ClassifierMaps, Classifies
 from keras_attn.explain.rollout import rollout, self_attention_view, unpadded
-from keras_attn.explain.views import EMPTY, Card, Document, Sentence, ShadedText, View
+from keras_attn.explain.views import EMPTY, Card, Document, Sentence, ShadedText, View, named_rows
 from keras_attn.explain.weights import outputs_and_weights
 from keras_attn.explain.words import Word, as_text, first_pieces, join_pieces, sum_by_word
 from keras_attn.text.tokenizer import PAD
@@ -83,9 +83,7 @@ def _explanation(model: Classifies, text: Attended, maps: ClassifierMaps, row: i
 
 
 def _text_views(text: Attended, maps: ClassifierMaps, row: int) -> list[View]:
-    rows = {f"{maps.row_name} {number}": line for number, line in enumerate(text.weights, 1)}
-    if len(rows) == 1:
-        rows = {"attention": text.weights[0]}
+    rows = named_rows(maps.row_name, text.weights)
     if not (maps.encoder and text.words):
         return [ShadedText(text.words, rows, text.in_aspect)]
     pieces = int(text.real.sum())

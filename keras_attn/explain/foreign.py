@@ -88,17 +88,20 @@ class _Tap:
             return self._run(*args, **kwargs)
 
     def _weights(self, *args: Any, **kwargs: Any) -> Any:
-        """What follows the output when the layer is asked, in NumPy; or None if nothing does."""
+        """The weights that follow the output when the layer is asked, in NumPy; or None."""
         try:
             with recording(None):
                 result = self._run(*args, **kwargs | {ASK: True})
-            weights = result[-1] if isinstance(result, tuple | list) and len(result) > 1 else None
-            found = keras.tree.flatten(weights)
-            if found and all(map(ops.is_tensor, found)):
-                return keras.tree.map_structure(ops.convert_to_numpy, weights)
+            rest = result[1:] if isinstance(result, tuple | list) else ()
+            # keras-hub's subclasses return a cache last. Other layers return their states first.
+            rest = rest[:1] if isinstance(self._layer, KERAS_ATTENTION) else rest[-1:]
+            if not rest or not all(map(ops.is_tensor, keras.tree.flatten(rest[0]) or [None])):
+                return None
+            weights = keras.tree.map_structure(ops.convert_to_numpy, rest[0])
         except Exception:  # A fault of the model itself is raised by the call that follows.
-            pass
-        return None
+            return None
+        are_scores = any((x < 0).any() for x in keras.tree.flatten(weights))
+        return None if are_scores else weights
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get(ASK) and isinstance(self._layer, _MULTI_HEAD) and not self._had_its_own:

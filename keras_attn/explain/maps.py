@@ -13,7 +13,7 @@ from keras_attn.layers.core.query import Prepared
 from keras_attn.layers.core.recording import Use
 from keras_attn.layers.hierarchical import HierarchicalAttention
 
-_NOT_VALUES = ("mask", "bias", "state", "position", "ids", "cache")
+_NOT_VALUES = ("mask", "bias", "cache")
 _ROW_NAMES = {"hops": "hop", "episodes": "episode", "groups": "group"}
 
 Kind: TypeAlias = Literal["pooling", "self", "cross"]
@@ -71,32 +71,37 @@ def maps_of(name: str, use: Use) -> list[Map | DocumentMap] | None:
     """The maps in one use's weights, or None if their axes are not understood."""
     queries, values, key = _sides(use.arguments)
     parts = [np.asarray(x, "float32") for x in keras.tree.flatten(use.weights)]
+    if any(x.ndim < 2 for x in parts):
+        return None
     if isinstance(use.layer, HierarchicalAttention):
         return [DocumentMap(name, parts[0], _real(queries.mask, parts[0].shape), parts[1])]
     if isinstance(use.layer, keras.layers.Attention) and len(queries.steps) != 1:
         return None  # It has taken one of the axes for a second batch.
 
+    names = [f"{name} {n}" for n in range(1, len(parts) + 1)] if parts[1:] else [name]
     own = queries._replace(mask=first_given(queries.mask, values.mask))
-    if any(same_values(queries.tensor, x) for x in (values.tensor, key)) or values.tensor is None:
-        found = [(f"{name} {n}" if parts[1:] else name, own, own) for n in range(1, len(parts) + 1)]
+    fitting = [math.prod(x.steps) == parts[-1].shape[-1] for x in (queries, values)]
+    is_own = any(same_values(queries.tensor, x) for x in (values.tensor, key))
+    if is_own or values.tensor is None or fitting == [True, False]:
+        found = [(x, own, own) for x in names]
     elif len(parts) == 2:
         found = [(f"{name} (self)", queries, queries), (f"{name} (cross)", queries, values)]
     else:
-        found = [(name, queries, values)] * len(parts)
+        found = [(x, queries, values) for x in names]
     maps: list[Any] = [_map(use, part, *x) for part, x in zip(parts, found, strict=True)]
     return None if None in maps else maps
 
 
 def _sides(arguments: dict[str, Any]) -> tuple[_Side, _Side, Any]:
     """The queries, the values and the key among a call's arguments."""
+    name = "query" if "query" in arguments else next(iter(arguments), "")
+    query = arguments.get(name)
     given = {
-        name: x
-        for name, x in arguments.items()
-        if not any(word in name for word in _NOT_VALUES)
-        and (isinstance(x, list | tuple) or len(getattr(x, "shape", ())) > 1)
+        other: x
+        for other, x in arguments.items()
+        if other != name and not any(word in other for word in _NOT_VALUES)
+        if isinstance(x, Prepared) or len(getattr(x, "shape", ())) > 2
     }
-    name = "query" if "query" in given else next(iter(given), "")
-    query = given.pop(name, None)
     if isinstance(query, list | tuple):  # Keras's `Attention`.
         tensors, masks = ([*(x or ()), None, None, None] for x in (query, arguments.get("mask")))
         return _Side(tensors[0], masks[0]), _Side(tensors[1], masks[1]), tensors[2]
@@ -123,7 +128,7 @@ def same_values(one: Any, other: Any) -> bool:
 def _map(use: Use, weights: np.ndarray, name: str, queries: _Side, values: _Side) -> Map | None:
     if weights.ndim > 4 and weights.shape[2:] == (*queries.steps, *values.steps):
         weights = weights.reshape(*weights.shape[:2], math.prod(queries.steps), -1)
-    if not 2 <= weights.ndim <= 4 or not weights.size or (weights < 0).any():
+    if weights.ndim > 4 or not weights.size:
         return None
     if weights.ndim == 3 and weights.shape[2] == 1 and values.steps == weights.shape[1:2]:
         weights = weights[..., 0]  # Hand-written layers often take the softmax of (B, T, 1).

@@ -118,7 +118,7 @@ def explain_model(
 def _no_view(names: list[str]) -> str:
     return (
         f"There is no view for {names}: their weights are not (batch, heads, queries, keys), with "
-        "or without the heads and queries, or are below 0. `attention_weights` returns them."
+        "or without the heads and queries. `attention_weights` returns them."
     )
 
 

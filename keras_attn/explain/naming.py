@@ -6,6 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_attn.explain.maps import Map
+from keras_attn.explain.views import named_rows
 
 _NEGLIGIBLE = 1e-6
 
@@ -57,9 +58,7 @@ class Cut(NamedTuple):
 
     def rows(self) -> dict[str, np.ndarray]:
         """A pooling's weights for each head, hop, group or episode."""
-        if len(self.weights) == 1:
-            return {"attention": self.weights[0, 0]}
-        return {f"{self.source.head_name} {n}": x[0] for n, x in enumerate(self.weights, 1)}
+        return named_rows(self.source.head_name, self.weights[:, 0])
 
 
 def token_rows(argument: str, tokens: Any) -> list[list[Any]] | None:

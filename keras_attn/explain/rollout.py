@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -42,10 +43,13 @@ def square_layers(weights: Any, ranks: tuple[int, ...]) -> dict[Any, np.ndarray]
     found, shapes = {}, {}
     for key, entry in weights.items():
         is_pair = isinstance(entry, tuple) and len(entry) == 2
-        layer = entry[0] if is_pair else entry
-        shape = shapes[key] = tuple(getattr(layer, "shape", ()))
-        if len(shape) in ((4,) if is_pair else ranks) and shape[-1] == shape[-2]:
-            found[key] = ops.convert_to_numpy(layer)
+        parts = keras.tree.flatten(entry[0] if is_pair else entry)
+        for number, layer in enumerate(parts):
+            name = (key, number) if parts[1:] else key
+            shape = tuple(getattr(layer, "shape", ()))
+            shapes[name if shape else key] = shape
+            if len(shape) in ((4,) if is_pair else ranks) and shape[-1] == shape[-2]:
+                found[name] = ops.convert_to_numpy(layer)
     if not found:
         raise ValueError(
             "`weights` must hold self-attention, (batch, heads, steps, steps) for each layer. "

@@ -92,6 +92,11 @@ def _placed(track: Track, steps: int, kept: slice, patch: tuple[int, int] | None
     if keys == steps:
         return track._replace(weights=track.weights[kept], row_weights=track.row_weights[:, kept])
     length, stride = patch or (steps / keys, steps / keys)
+    if (keys - 1) * stride >= steps:
+        raise ValueError(
+            f"With `patch={patch}`, the {keys} keys of a layer run past the "
+            f"{steps} steps of `series`."
+        )
     size = f"patches of {length:g} steps" if length % 1 == 0 else f"{keys} keys, spread evenly"
     title = f"{track.title} · {size}"
     return track._replace(title=title, start=-int(kept.start), stride=stride, length=length)

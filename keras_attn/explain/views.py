@@ -128,6 +128,13 @@ class Card(NamedTuple):
     views: Sequence[View]
 
 
+def named_rows(noun: str, weights: np.ndarray) -> dict[str, np.ndarray]:
+    """`(rows, keys)` as `ShadedText` takes them, such as "hop 1" and "hop 2"."""
+    if len(weights) == 1:
+        return {"attention": weights[0]}
+    return {f"{noun} {number}": row for number, row in enumerate(weights, 1)}
+
+
 def checked_weights(weights: np.ndarray) -> np.ndarray:
     """A caller's own weights in float32, unless they cannot be drawn."""
     weights = weights.astype("float32")

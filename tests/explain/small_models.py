@@ -185,6 +185,16 @@ def case(view, maker):
 
 
 @functools.cache
-def explained(view, maker):
+def explanations(view, maker):
     model, inputs, arguments = case(view, maker)
     return ka.explain_model(model, inputs, **arguments)
+
+
+@functools.cache
+def spiked():
+    """10,000 steps of 0, but for a 10 at step 7,001 and a gap. The weights are their softmax."""
+    series = np.zeros((1, 10_000, 1), "float32")
+    series[0, 7001] = 10
+    model = Script(lambda x, attend: attend([keras.ops.ones((1, 1, 1)), x]), layers.Attention())
+    shown = np.where((np.arange(10_000) // 1000 == 2)[:, None], np.nan, series)
+    return ka.explain_model(model, series, series=shown)

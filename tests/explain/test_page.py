@@ -1,76 +1,15 @@
 """The page, in headless Chromium."""
 
-import os
-import shutil
 import time
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
+from pointing import cell_tip, number, opacities, pixels, tip
 from tiny_models import HOSTILE, by_word, by_word_pair, encoder_weights, model
 
 from keras_attn import explain_images
 
 TEXT = "the menu was good"
-QUIET = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
-    if path is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("There is no `chromium` on PATH. On Debian: apt-get install chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens explanations, or a page's source. Afterwards: nothing was fetched, nothing failed."""
-    file, contexts, requests, errors = tmp_path / "page.html", [], [], []
-
-    def show(shown, **options):
-        if isinstance(shown, str):
-            file.write_text(shown, "utf-8")
-        else:
-            shown.save_html(file)
-        contexts.append(browser.new_context(offline=True, **options))
-        page = contexts[-1].new_page()
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("console", lambda note: note.type == "error" and errors.append(note.text))
-        page.goto(file.as_uri())
-        return page
-
-    yield show
-    for context in contexts:
-        context.close()
-    assert {url for url in requests if not url.startswith("data:")} == {file.as_uri()}
-    assert not errors
-
-
-def tip(page, target, **options):
-    target.hover(**options)
-    assert page.locator("#tip").is_visible()
-    return page.locator("#tip").inner_text()
-
-
-def cell_tip(page, row, column):
-    position = {"x": 24 * column + 12, "y": 24 * row + 12}
-    return tip(page, page.locator(".matrix canvas").first, position=position)
-
-
-def number(text):
-    return pytest.approx(float(text.split()[-1]), abs=6e-4)
-
-
-def opacities(elements):
-    colours = elements.evaluate_all("all => all.map(x => getComputedStyle(x).backgroundColor)")
-    return [float(x[:-1].split(",")[3]) if x.startswith("rgba") else 1.0 for x in colours]
 
 
 def test_words_are_shaded_by_weight_and_hover_shows_it(show):
@@ -97,10 +36,7 @@ def test_controls_choose_layer_head_and_rollout(show):
 
     def assert_shown(expected):
         assert expected[1, 3] == number(cell_tip(page, 1, 3))
-        pixels = page.locator(".matrix canvas").evaluate(
-            "canvas => [...canvas.getContext('2d').getImageData(0, 0, 4, 4).data]"
-        )
-        lightness = np.reshape(pixels, (16, 4)).sum(axis=1)
+        lightness = pixels(page.locator(".matrix canvas")).sum(axis=2).ravel()
         assert np.corrcoef(lightness, expected.ravel())[0, 1] < -0.99
 
     assert_shown(layers.mean(axis=(0, 1)))
@@ -131,7 +67,8 @@ def test_an_overlay_has_each_weight_in_its_place(show):
     assert box["width"] / box["height"] == pytest.approx(1.5, abs=0.01)
     top_right = {"x": box["width"] - 5, "y": 5}
     assert tip(page, page.locator(".picture"), position=top_right).strip() == "0.500"
-    np.testing.assert_allclose(opacities(page.locator("i")), np.ravel(weights) * 1.4, atol=0.01)
+    veil = pixels(page.locator(".picture canvas"))[..., 3] / 255
+    np.testing.assert_allclose(veil, np.reshape(weights, (2, 3)) * 1.4, atol=0.01)
 
 
 @pytest.mark.parametrize("name", ["document", "aspect", "translator", "image"])
@@ -172,10 +109,12 @@ def test_a_document_of_2000_words_is_small_and_quick(show, tmp_path):
     assert (tmp_path / "page.html").stat().st_size < 400_000
 
 
-def test_a_long_text_keeps_its_shading_but_not_its_square_of_weights(show):
+def test_a_long_text_keeps_its_shading_and_has_its_square_of_weights_reduced(show):
     page = show(model("transformer").explain("food " * 301))
-    assert (page.locator(".word").count(), page.locator("details").count()) == (2 * 301, 0)
-    assert "more than 300 words" in page.locator(".note").inner_text()
+    assert page.locator(".word").count() == 2 * 301
+    page.locator("summary").click()
+    assert pixels(page.locator(".matrix canvas")).shape[:2] == (151, 151)
+    assert "summed over 2 keys" in page.locator(".note").inner_text()
 
 
 def test_in_a_notebook_it_is_a_working_frame_that_fits(show):

@@ -4,9 +4,12 @@ import sys
 import matplotlib
 import numpy as np
 import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.patches import StepPatch
+from small_models import MAKERS, VIEWS, explanations, spiked
 from tiny_models import by_word_pair, encoder_weights, model
 
-from keras_attn import explain_images
+from keras_attn import explain_heads, explain_images
 
 TEXT = "the menu was good"
 
@@ -83,3 +86,31 @@ def test_without_matplotlib_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         model("lstm").explain("food").plot()
+
+
+@pytest.mark.parametrize("maker", MAKERS)
+@pytest.mark.parametrize("view", VIEWS)
+def test_each_view_of_any_model_names_its_layer_and_stays_inside_the_figure(view, maker):
+    item = explanations(view, maker)[0]
+    figure = item.plot()
+    assert any(list(item.layers)[-1] in text for text in texts(figure))
+    renderer = FigureCanvasAgg(figure).get_renderer()
+    for text in figure.axes[0].texts:
+        corners = text.get_window_extent(renderer).corners()
+        assert all(figure.bbox.contains(*corner) for corner in corners)
+
+
+def test_a_spike_in_a_long_series_stands_over_its_weight_and_a_gap_stays_open():
+    axes = spiked().plot().axes[0]
+    x, y = axes.lines[0].get_data()
+    (bars,) = (patch.get_data() for patch in axes.patches if isinstance(patch, StepPatch))
+    assert x[np.nanargmin(y)] == pytest.approx(bars.edges[bars.values.argmin()], abs=1)
+    gap = (x[np.isnan(y)][[0, -1]] - x[0]) / (x[-1] - x[0])
+    np.testing.assert_allclose(gap, [0.2, 0.3], atol=0.003)
+
+
+def test_a_long_causal_matrix_is_not_left_pale_by_its_first_row():
+    causal = np.tri(600, dtype="float32") / np.arange(1, 601)[:, None]
+    (image,) = explain_heads([range(600)], causal[None, None]).plot().axes[0].images
+    assert image.get_array().shape == (300, 300)
+    assert image.get_array()[-1, 0] == pytest.approx(0.5, abs=0.01)  # 1/600 beside 1/300.
