@@ -59,8 +59,9 @@ def _explanation(title: str, tokens: list[str], stack: np.ndarray) -> Explanatio
 
 def _real(stack: np.ndarray, tokens: int) -> np.ndarray:
     """A masked query's weights are all 0, except in a layer that has lost the mask."""
-    asking = stack.any(axis=(1, 3))
-    return asking.all(axis=0) if asking.all(axis=0).sum() == tokens else asking.any(axis=0)
+    asking = np.asarray(stack.any(axis=(1, 3)))
+    in_every_layer = asking.min(axis=0)
+    return in_every_layer if in_every_layer.sum() == tokens else asking.max(axis=0)
 
 
 def _stacked(weights: Any, tokens: list[Any]) -> np.ndarray:

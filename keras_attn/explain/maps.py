@@ -120,9 +120,10 @@ def same_values(one: Any, other: Any) -> bool:
     """By value, since Keras converts each argument by itself."""
     if one is other or one is None or other is None:
         return one is other
-    return one.shape == other.shape and np.array_equal(
-        *(ops.convert_to_numpy(x).astype("float32") for x in (one, other)), equal_nan=True
-    )
+    if one.shape != other.shape:
+        return False
+    one, other = (ops.convert_to_numpy(x).astype("float32") for x in (one, other))
+    return np.array_equal(one, other, equal_nan=True)
 
 
 def _map(use: Use, weights: np.ndarray, name: str, queries: _Side, values: _Side) -> Map | None:

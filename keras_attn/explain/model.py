@@ -138,9 +138,8 @@ def _explain_batch(found: list[Any], inputs: Any, given: _Given, start: int) -> 
             for one, sides in zip(maps, names, strict=True)
         ]
         series, image = given.of("series", row), given.of("images", row)
-        subject = Subject(
-            series, given.channels, steps and steps[row], given.patch, image, given.grid
-        )
+        ticks = steps[row] if steps else None
+        subject = Subject(series, given.channels, ticks, given.patch, image, given.grid)
         levels = [_document(one, row, given.of("tokens", row)) for one in documents]
         shown = [x for x in cuts if x.weights.size]
         views = [*(x for x in levels if x.sentences), *views_of(shown, subject)]

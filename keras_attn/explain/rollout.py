@@ -33,7 +33,7 @@ def attention_rollout(weights: Any) -> np.ndarray:
             f"list of one stack's weights. Received: shapes {shapes}"
         )
     stack = [checked_weights(x if x.ndim == 4 else x[:, None]) for x in layers.values()]
-    return rollout(stack) * stack[-1].any(axis=(1, 3))[..., None]
+    return rollout(stack) * np.expand_dims(stack[-1].any(axis=(1, 3)), -1)
 
 
 def square_layers(weights: Any, ranks: tuple[int, ...]) -> dict[Any, np.ndarray]:

@@ -96,8 +96,8 @@ def _by_channel(one: Any, rows: int, channels: int) -> Any:
     return dataclasses.replace(
         one,
         weights=weights.mean(axis=1),
-        keys=keys.any(axis=1),
-        queries=queries.any(axis=1),
+        keys=keys.max(axis=1),
+        queries=queries.max(axis=1),
         channels=received.astype("float32"),
     )
 

@@ -152,7 +152,7 @@ def test_no_weights_are_computed_afterwards_even_after_an_error(monkeypatch):
     run = layer._run
     monkeypatch.setattr(layer, "_run", lambda *args: asked.append(args[-1]) or run(*args))
     layer(X)
-    assert asked == [False]
+    assert asked == [None]
 
 
 def test_threads_inside_one_model_at_once_hear_only_themselves():

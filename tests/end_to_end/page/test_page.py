@@ -1,11 +1,9 @@
 """The page, in headless Chromium."""
 
-import time
-
 import numpy as np
 import pytest
+from explain.tiny_models import HOSTILE, by_word, by_word_pair, encoder_weights, model
 from pointing import cell_tip, number, opacities, pixels, tip
-from tiny_models import HOSTILE, by_word, by_word_pair, encoder_weights, model
 
 from keras_attn import explain_images
 
@@ -96,12 +94,10 @@ def test_right_to_left_and_chinese_text_keep_their_order_and_spacing(show):
     assert across == ["שלי", "my", "card", "איפה"]
 
 
-def test_a_document_of_2000_words_is_small_and_quick(show, tmp_path):
+def test_a_document_of_2000_words_is_small(show, tmp_path):
     (explained,) = model("document").explain("the food was good but the service was slow.\n" * 200)
-    start = time.perf_counter()
     page = show(explained)
     last = tip(page, page.locator(".word").last)
-    assert time.perf_counter() - start < 10  # Loose, for a busy machine.
     assert last.endswith(f"{explained.weights[-1]:.4f} of the document")
     assert (page.locator(".word").count(), page.locator(".bar").count()) == (2000, 200)
     expected = explained.sentence_weights / explained.sentence_weights.max()

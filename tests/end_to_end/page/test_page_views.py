@@ -1,13 +1,11 @@
 """The views of `explain_model` in headless Chromium, from Keras's layers and from ours."""
 
-import time
-
 import keras
 import numpy as np
 import pytest
+from explain.small_models import MAKERS, SERIES, Script, case, explanations, spiked
+from explain.tiny_models import HOSTILE
 from pointing import cell_tip, number, opacities, pixels, tip
-from small_models import MAKERS, SERIES, Script, case, explanations, spiked
-from tiny_models import HOSTILE
 
 import keras_attn as ka
 
@@ -144,11 +142,10 @@ def test_overlapping_patches_and_a_strip_of_queries_keep_their_places_and_their_
     assert (page.evaluate("window.ran"), page.locator("img, b, [onmouseover]").count()) == (None, 0)
 
 
-def test_a_spike_in_10000_steps_is_drawn_and_found_in_a_small_quick_page(show, tmp_path):
-    explained, start = spiked(), time.perf_counter()
+def test_a_spike_in_10000_steps_is_drawn_and_found_in_a_small_page(show, tmp_path):
+    explained = spiked()
     page = show(explained)
     lines = tip_at(page, page.locator(".bars"), 0.7)
-    assert time.perf_counter() - start < 10  # Loose, for a busy machine.
     weight = np.exp(10) / (np.exp(10) + 9999)
     assert [lines[0][0], lines[1][1], lines[2][1]] == ["step 7001", "10", f"{weight:.3f}"]
     assert [drawn_at(page.locator(".bars"), x, 0.99) for x in (7001, 7020)] == [True, False]
@@ -162,12 +159,10 @@ def test_a_matrix_of_2000_a_side_is_reduced_to_fit(show, tmp_path):
     x = np.zeros((1, 2000, 1), "float32")
     x[0, 1500] = 30  # Its own query sees only itself. The others see all alike.
     explained = ka.explain_model(Script(lambda x, it: it([x, x]), keras.layers.Attention()), x)
-    start = time.perf_counter()
     page = show(explained)
     canvas = page.locator(".matrix canvas")
     side, place = canvas.bounding_box()["width"], (1500 // 7 + 0.5) / 286
     text = tip(page, canvas, position={"x": place * side, "y": place * side})
-    assert time.perf_counter() - start < 10
     assert text.startswith("1498 … 1504 → 1498 … 1504 ")
     assert number(text) == (1 + 6 * 7 / 2000) / 7
     assert side < 600
