@@ -9,6 +9,7 @@ from keras_attn.explain.model import explain_model
 from keras_attn.explain.rollout import attention_rollout
 from keras_attn.explain.weights import attention_weights
 from keras_attn.layers.bahdanau import BahdanauAttention
+from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.layers.core.score import CustomScore
 from keras_attn.layers.cross_attention import MultiHeadCrossAttention
 from keras_attn.layers.decoder import AttentionDecoder
@@ -18,11 +19,13 @@ from keras_attn.layers.local import LocalAttention
 from keras_attn.layers.luong import LuongAttention
 from keras_attn.layers.multi_dimensional import MultiDimensionalAttention
 from keras_attn.layers.pooling import AttentionPooling
+from keras_attn.layers.position_bias import PositionBias, RelativePositionBias
 from keras_attn.layers.positional_encoding import PositionalEncoding
 from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
 from keras_attn.layers.self_attention import MultiHeadSelfAttention
 from keras_attn.layers.structured import StructuredSelfAttention
 from keras_attn.layers.transformer_block import TransformerBlock
+from keras_attn.layers.transformer_stack import TransformerStack
 from keras_attn.layers.weights.names import assign_weights, named_weights
 from keras_attn.models.aspect_classifier import AspectClassifier
 from keras_attn.models.document_classifier import DocumentClassifier
@@ -43,6 +46,7 @@ __all__ = [
     "AttentionDecoder",
     "AttentionPooling",
     "BahdanauAttention",
+    "BidirectionalEncoder",
     "CustomScore",
     "DocumentClassifier",
     "HardAttention",
@@ -53,16 +57,19 @@ __all__ = [
     "MultiDimensionalAttention",
     "MultiHeadCrossAttention",
     "MultiHeadSelfAttention",
+    "PositionBias",
     "PositionalEncoding",
     "RecurrentMemoryAttention",
     "RecurrentTranslator",
     "Reinforce",
+    "RelativePositionBias",
     "StructuredSelfAttention",
     "TextClassifier",
     "TokenAccuracy",
     "TokenCrossentropy",
     "Tokenizer",
     "TransformerBlock",
+    "TransformerStack",
     "TransformerTranslator",
     "WarmupDecay",
     "assign_weights",

@@ -15,6 +15,7 @@ RELEASED = {
         explain_heads explain_images export faithfulness load_corpus named_weights read_labelled
         read_pairs __version__
         attention_rollout explain_model
+        BidirectionalEncoder PositionBias RelativePositionBias TransformerStack
     """,
     "keras_attn.testing": "OPTIONAL_RULES RULES check_layer",
     "keras_attn.cli.flags": """

@@ -146,7 +146,8 @@ def _lineages(model: keras.Layer) -> _Lineages:
 
 
 def _is_ours(layer: keras.Layer) -> bool:
-    return isinstance(layer, MaskedLayer) and gives_weights(layer.call)
+    ours = isinstance(layer, MaskedLayer) and not layer.lists_sublayers
+    return ours and gives_weights(layer.call)
 
 
 def _foreign(lineages: _Lineages) -> list[keras.Layer]:

@@ -17,7 +17,7 @@ class BahdanauAttention(ScoredAttention):
 
     Args:
         units: The width of the hidden layer. None means the key's width.
-        **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+        **kwargs: `gate`, and the options of every attention layer.
     """
 
     def __init__(self, units: int | None, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""The bidirectional RNN inside other layers and models."""
+"""A bidirectional RNN that is right under any padding."""
 
 import contextlib
 import functools
@@ -10,8 +10,11 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import MaskedLayer
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.masking import with_mask
+from keras_attn.layers.core.steps import SEQUENCE
 from keras_attn.layers.core.sublayers import all_layers
+from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops import backend
 from keras_attn.ops.masks import clear_masked, real_lengths, real_positions, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor, at_least_one
@@ -21,7 +24,7 @@ RNNS = {"gru": keras.layers.GRU, "lstm": keras.layers.LSTM}
 _cudnn_switch = threading.RLock()
 
 
-class _BothWays(MaskedLayer):
+class _BothWays(WeightedLayer):
     """Keras's `Bidirectional`, under its names for the weights.
 
     That one copies its RNN by serialising it. While a file loads, Keras shares such copies by `id`,
@@ -30,6 +33,7 @@ class _BothWays(MaskedLayer):
 
     def __init__(self, units: int, cell: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.units, self.cell = units, cell
         options = {"return_sequences": True, "zero_output_for_mask": True}
         make = functools.partial(RNNS[cell], units, dtype=self.dtype_policy, **options)
         make(name=cell)  # Uses up the seeds that Keras's would, so a seed gives the same weights.
@@ -48,8 +52,19 @@ class _BothWays(MaskedLayer):
         return ops.concatenate([forward, ops.flip(backward, axis=1)], axis=-1)
 
 
-class BidirectionalEncoder(MaskedLayer):
-    """`(batch, steps, width)` to `(batch, steps, 2 * units)`, with padding anywhere."""
+@register
+class BidirectionalEncoder(WeightedLayer):
+    """`(batch, steps, width)` to `(batch, steps, 2 * units)`: forwards, then backwards.
+
+    Padding may lie anywhere and a row may be empty, also where cuDNN runs the RNN.
+
+    Args:
+        units: The width of each direction.
+        cell: "lstm" or "gru".
+
+    Call arguments:
+        mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
+    """
 
     def __init__(self, units: int, *, cell: str = "lstm", **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -58,19 +73,27 @@ class BidirectionalEncoder(MaskedLayer):
         self.rnn = _BothWays(self.units, cell, dtype=self.dtype_policy, name="rnn")
 
     def build(self, inputs_shape: Shape) -> None:
-        self.rnn.build(inputs_shape)
+        self.width = checks.layout("inputs", inputs_shape, SEQUENCE)
+        self.rnn.build((None, None, self.width))
 
     def call(
-        self, inputs: Tensor, mask: Tensor | None = None, training: bool | None = None
+        self,
+        inputs: Tensor,
+        *,
+        mask: Tensor | None = None,
+        inputs_mask: Tensor | None = None,
+        training: bool | None = None,
     ) -> Tensor:
+        inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
+        real = mask = self._inputs_mask(inputs, mask, inputs_mask)
         batch, steps, _ = ops.shape(inputs)
         if backend.is_shape_only(inputs):
             return ops.zeros(self.compute_output_shape(inputs.shape), self.compute_dtype)
         inputs = clear_masked(inputs, mask)
         for axis in (0, 1):  # Keras's RNNs fail on no rows and on no steps.
             inputs = at_least_one(inputs, axis)
-            mask = None if mask is None else at_least_one(mask, axis)
-        return self._encode(inputs, mask, training)[:batch, :steps]
+            real = None if real is None else at_least_one(real, axis)
+        return with_mask(self._encode(inputs, real, training)[:batch, :steps], mask)
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return (*inputs_shape[:2], 2 * self.units)

@@ -7,7 +7,7 @@ from keras_attn.layers.core.multi_head import MultiHeadLayer
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.query import QueryAttention
 from keras_attn.layers.weights.from_keras import to_cross_attention
-from keras_attn.ops.attention import Attended, Operands, Recipe
+from keras_attn.ops.attention import Attended, Operands
 from keras_attn.ops.tensors import Shape, Tensor, split_heads
 
 
@@ -39,25 +39,25 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None
     ) -> Shape:
-        return tuple(query_shape)
+        return (*query_shape[:-1], self.output_dim or query_shape[-1])
 
     def _build(self) -> None:
-        self._size_heads(self.query_width)
-        queries, memory = self.num_heads * self.head_width, self.memory_heads * self.head_width
+        queries, keys, values = self._size_heads(self.query_width)
         self._query = Projection(self, "query_kernel", (self.query_width, queries))
-        self._key = Projection(self, "key_kernel", (self.key_width, memory))
-        self._value = Projection(self, "value_kernel", (self.value_width, memory))
+        self._key = Projection(self, "key_kernel", (self.key_width, keys))
+        self._value = Projection(self, "value_kernel", (self.value_width, values))
         self._build_output(self.query_width)
 
     def _project_memory(
         self, key: Tensor, value: Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        key, value = self._key(key), self._value(value)
-        return split_heads(key, self.memory_heads), split_heads(value, self.memory_heads)
+        key = self._normed("key", split_heads(self._key(key), self.memory_heads))
+        return key, split_heads(self._value(value), self.memory_heads)
 
     def _read(
         self, operands: Operands, position: int | Tensor | None, weights_shape: Shape | None
     ) -> tuple[Tensor, Attended]:
-        query = split_heads(self._query(operands.query) * self.query_scale, self.num_heads)
-        attended = self._run(Recipe(), operands._replace(query=query), weights_shape)
-        return self._project_output(attended), attended
+        query = self._normed("query", split_heads(self._query(operands.query), self.num_heads))
+        scaled = operands._replace(query=query * self.query_scale)
+        attended = self._run(self._recipe(), scaled, weights_shape)
+        return self._project_output(attended, operands.query), attended

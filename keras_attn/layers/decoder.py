@@ -6,10 +6,12 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import SEQUENCE, STEP, MaskedLayer, register
+from keras_attn.layers.core.base import register
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.projection import Projection
-from keras_attn.layers.core.query import GRID, Prepared, QueryAttention, Reading
+from keras_attn.layers.core.query import Prepared, QueryAttention, Reading
+from keras_attn.layers.core.steps import GRID, SEQUENCE, STEP
+from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.parts import cells
 from keras_attn.ops import loops
 from keras_attn.ops.masks import (
@@ -27,7 +29,7 @@ State = list[Tensor]
 
 
 @register
-class AttentionDecoder(MaskedLayer):
+class AttentionDecoder(WeightedLayer):
     """Runs any RNN cell over its inputs y, with any query layer reading a memory.
 
     "bahdanau" (Bahdanau, Cho and Bengio 2015) attends first, from the previous state:

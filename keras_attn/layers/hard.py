@@ -47,7 +47,7 @@ class HardAttention(LuongAttention):
         estimator: How a gradient gets past the sample.
             "straight_through" uses the softmax's gradient, and works under a plain `fit`.
             "reinforce" is unbiased, and needs the model wrapped in `keras_attn.Reinforce`.
-        **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+        **kwargs: `gate`, and the options of every attention layer.
     """
 
     samples = True
@@ -61,9 +61,14 @@ class HardAttention(LuongAttention):
     ) -> None:
         super().__init__(score, **kwargs)
         self.estimator = checks.option("estimator", estimator, _ESTIMATORS)
+        if self.alignment != "softmax":
+            raise ValueError(
+                "`HardAttention` samples from a softmax, so it takes no other `alignment`. For "
+                f"sparse weights use `LuongAttention`. Received: alignment={self.alignment!r}"
+            )
 
-    def _recipe(self) -> Recipe:
-        return Recipe(self.scorer.pairwise, _ESTIMATORS[self.estimator])
+    def _recipe(self, **choices: Any) -> Recipe:
+        return super()._recipe(align=_ESTIMATORS[self.estimator])
 
     def _report(self, statistics: Tensor) -> None:
         samples = _samples.get()

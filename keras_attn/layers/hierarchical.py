@@ -6,7 +6,9 @@ from keras import ops
 
 from keras_attn.layers.bidirectional_encoder import RNNS, BidirectionalEncoder
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import MaskedLayer, child_seed, register
+from keras_attn.layers.core.attention_layer import child_seed
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.ops import backend
 from keras_attn.ops.masks import non_empty, real_positions, zero_masked
@@ -15,13 +17,14 @@ from keras_attn.ops.tensors import Shape, Tensor
 DOCUMENT = "batch, sentences, words, width"
 
 
-class _Level(MaskedLayer):
+class _Level(WeightedLayer):
     """Encode a sequence, then pool it. Returns the vector, and any weights."""
 
     keeps_mask = False
 
     def __init__(self, encoder: str | None, units: int, pooling: dict, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.units = units
         dtype = self.dtype_policy
         self.encoder = encoder and BidirectionalEncoder(
             units, cell=encoder, dtype=dtype, name="encoder"
@@ -49,7 +52,7 @@ class _Level(MaskedLayer):
 
 
 @register
-class HierarchicalAttention(MaskedLayer):
+class HierarchicalAttention(WeightedLayer):
     """Encode and pool the words of each sentence, then the sentences (Yang et al. 2016).
 
     `(batch, sentences, words, width)` to `(batch, 2 * units)`, or to `(batch, width)` with no
@@ -60,7 +63,7 @@ class HierarchicalAttention(MaskedLayer):
         units: The width of each direction of the encoders. With no encoder, the hidden width
             of the pooling.
         encoder: "gru", "lstm" or None.
-        dropout, seed, jit_compile: As in every attention layer, for both levels.
+        alignment, dropout, seed, jit_compile: As in every attention layer, for both levels.
 
     Call arguments:
         mask, inputs_mask: Two names for the `(batch, sentences, words)` padding mask.
@@ -74,6 +77,7 @@ class HierarchicalAttention(MaskedLayer):
         units: int,
         *,
         encoder: str | None = "gru",
+        alignment: str = "softmax",
         dropout: float = 0.0,
         seed: int | None = None,
         jit_compile: bool | str = "auto",
@@ -82,12 +86,14 @@ class HierarchicalAttention(MaskedLayer):
         super().__init__(**kwargs)
         self.units = checks.size("units", units)
         self.encoder = checks.option("encoder", encoder, (*RNNS, None))
+        self.alignment = alignment
         self.dropout = checks.rate("dropout", dropout)
         self.seed = checks.seed(seed)
         self.jit_compile = jit_compile
 
         def level(name: str, index: int) -> _Level:
             pooling = {
+                "alignment": alignment,
                 "dropout": dropout,
                 "seed": child_seed(self.seed, index),
                 "jit_compile": jit_compile,

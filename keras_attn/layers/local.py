@@ -7,9 +7,9 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.core.projection import Projection
-from keras_attn.layers.core.query import refuse_grid
 from keras_attn.layers.core.score import CustomScore
 from keras_attn.layers.core.scored import ScoredAttention
+from keras_attn.layers.core.steps import refuse_grid
 from keras_attn.layers.parts.scores import luong_score, refuse_unused_units
 from keras_attn.ops.attention import Attended, Operands, Recipe
 from keras_attn.ops.masks import as_column, mask_or_ones, real_lengths, real_positions
@@ -33,7 +33,7 @@ class LocalAttention(ScoredAttention):
         units: The hidden width of the predictor, and of a score that has a hidden layer.
             None means the key's width.
         max_length: As in `LuongAttention`.
-        **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+        **kwargs: `gate`, and the options of every attention layer.
     """
 
     def __init__(
@@ -61,7 +61,9 @@ class LocalAttention(ScoredAttention):
             units = self.units or self.key_width
             shape = (self.query_width, units)
             self._predictor_hidden = Projection(self, "predictor_kernel", shape, bias=None)
-            self._predictor_share = Projection(self, "predictor_output", (units, 1), bias=None)
+            self._predictor_share = Projection(
+                self, "predictor_output", (units, 1), bias=None, small=True
+            )
         super()._build()
 
     def _read(
@@ -79,11 +81,9 @@ class LocalAttention(ScoredAttention):
             centres = ops.minimum(steps, lengths - 1)
         return super()._read(operands._replace(centres=centres), position, weights_shape)
 
-    def _recipe(self) -> Recipe:
+    def _recipe(self, **choices: Any) -> Recipe:
         predicts = self.mode == "predictive"
-        return Recipe(
-            self.scorer.pairwise, window=self.window, ordered=not predicts, gaussian=predicts
-        )
+        return super()._recipe(window=self.window, ordered=not predicts, gaussian=predicts)
 
     def _check_grid(self) -> None:
         refuse_grid("A `window`")

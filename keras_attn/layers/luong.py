@@ -27,7 +27,7 @@ class LuongAttention(ScoredAttention):
             or a `CustomScore` of your own.
         units: The hidden width of "concat" and "mlp". None means the key's width.
         max_length: The number of positions that "location" scores; later keys get weight 0.
-        **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+        **kwargs: `gate`, and the options of every attention layer.
     """
 
     def __init__(

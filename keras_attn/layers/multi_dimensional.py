@@ -27,7 +27,7 @@ class MultiDimensionalAttention(ScoredAttention):
         score: "bilinear" is `qᵀ W_g k`; "additive" is `W₂ tanh(W q + U k + b)`. A `CustomScore`
             of your own gives `(batch, groups, queries, keys)`.
         units: The hidden width of "additive". None means the key's width.
-        **kwargs: `gate`, `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+        **kwargs: `gate`, and the options of every attention layer.
     """
 
     def __init__(

@@ -5,9 +5,11 @@ from typing import Any
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import SEQUENCE, AttentionLayer, register
+from keras_attn.layers.core.attention_layer import AttentionLayer
+from keras_attn.layers.core.base import register
 from keras_attn.layers.core.projection import Projection
-from keras_attn.ops.attention import Attended, Operands, Recipe
+from keras_attn.layers.core.steps import GRID, SEQUENCE
+from keras_attn.ops.attention import Attended, Operands
 from keras_attn.ops.masks import clear_masked
 from keras_attn.ops.tensors import Shape, Tensor, merge_heads, split_heads
 
@@ -20,7 +22,7 @@ class LearnedQueryAttention(AttentionLayer):
     def _build_score(self, width: int, units: int, queries: int, bias: str | None) -> None:
         self.width = width
         self._hidden = Projection(self, "kernel", (width, units), bias=bias)
-        self._queries = Projection(self, "queries", (queries, units), bias=None)
+        self._queries = Projection(self, "queries", (queries, units), bias=None, small=True)
 
     def _pool(
         self, inputs: Tensor, mask: Any, slices: int, training: Any, weights_shape: Shape | None
@@ -36,7 +38,7 @@ class LearnedQueryAttention(AttentionLayer):
             key_mask=mask,
             seed=self._draw_seed(training),
         )
-        return self._run(Recipe(), operands, weights_shape)
+        return self._run(self._recipe(), operands, weights_shape)
 
 
 @register
@@ -44,16 +46,16 @@ class AttentionPooling(LearnedQueryAttention):
     """A weighted mean over time, scored by `uᵀ tanh(W h + b)` (Yang et al. 2016).
 
     `(batch, steps, width)` to `(batch, width)`. The weights are `(batch, steps)`, or
-    `(batch, groups, steps)` with several groups.
+    `(batch, groups, steps)` with several groups. A grid is read row by row.
 
     Args:
         units: The width of the hidden layer. None means the input's width.
         groups: Weigh this many slices of the features apart. One for each feature is the
             source2token attention of Shen et al. 2018.
-        **kwargs: `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+        **kwargs: The options of every attention layer.
 
     Call arguments:
-        mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
+        mask, inputs_mask: Two names for the padding mask.
         return_attention_scores: Return `(output, weights)`.
     """
 
@@ -63,7 +65,7 @@ class AttentionPooling(LearnedQueryAttention):
         self.groups = checks.size("groups", groups)
 
     def build(self, inputs_shape: Shape) -> None:
-        width = checks.layout("inputs", inputs_shape, SEQUENCE)
+        width = checks.layout("inputs", inputs_shape, SEQUENCE, GRID)
         checks.divides("groups", self.groups, "the input's width", width)
         self._build_score(width, self.units or width, self.groups, bias="bias")
 
@@ -76,8 +78,7 @@ class AttentionPooling(LearnedQueryAttention):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
-        mask = self._inputs_mask(inputs, mask, inputs_mask)
+        inputs, mask, _, _ = self._as_steps(inputs, self.width, mask, inputs_mask)
         batch, steps, _ = ops.shape(inputs)
         shape = (batch, steps) if self.groups == 1 else (batch, self.groups, steps)
         wanted = shape if return_attention_scores else None

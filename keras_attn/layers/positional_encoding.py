@@ -1,27 +1,55 @@
-"""Sinusoidal positions."""
+"""Positions added to the inputs: sinusoids, or a learnt table."""
+
+from typing import Any
+
+import keras
+from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import SEQUENCE, MaskedLayer, register
-from keras_attn.layers.core.masking import with_mask
-from keras_attn.ops.masks import as_column, clear_masked, mask_or_ones, real_positions
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.projection import Projection
+from keras_attn.layers.core.steps import GRID, SEQUENCE
+from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.ops import backend
+from keras_attn.ops.masks import as_column, clear_masked
 from keras_attn.ops.positions import sinusoids
 from keras_attn.ops.tensors import Shape, Tensor
 
 
 @register
-class PositionalEncoding(MaskedLayer):
+class PositionalEncoding(WeightedLayer):
     """Adds `sin(p / 10000^(2i / width))` to feature 2i, and the cosine to feature 2i + 1.
 
-    From Vaswani et al. 2017, section 3.5. `(batch, steps, width)` in and out, for any length and
+    From Vaswani et al. 2017, section 3.5. A sequence or a grid in and out, of any length and
     width. The position p counts real tokens, so padding may lie on either side.
 
+    Args:
+        learned: Add row p of a learnt `table` instead.
+        max_length: The rows of that table. A later position is refused, or in a graph gives NaN.
+
     Call arguments:
-        mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
+        mask, inputs_mask: Two names for the padding mask.
         start: The position of the first real token: one for all rows, or `(batch,)`.
+        segment_ids: Integers shaped like the mask. Each text in a row counts from `start`.
     """
 
+    def __init__(
+        self, *, learned: bool = False, max_length: int | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.learned = checks.flag("learned", learned)
+        self.max_length = checks.optional_size("max_length", max_length)
+        if self.learned != (max_length is not None):
+            raise ValueError(
+                "`max_length` is the size of the table of `learned=True`, so give both or neither. "
+                f"Received: {learned=} and {max_length=}"
+            )
+
     def build(self, inputs_shape: Shape) -> None:
-        checks.layout("inputs", inputs_shape, SEQUENCE)
+        width = checks.layout("inputs", inputs_shape, SEQUENCE, GRID)
+        if self.learned:
+            start, shape = keras.initializers.RandomNormal(stddev=0.02), (self.max_length, width)
+            self._table = Projection(self, "table", shape, bias=None, initializer=start, small=True)
 
     def call(
         self,
@@ -30,15 +58,32 @@ class PositionalEncoding(MaskedLayer):
         mask: Tensor | None = None,
         inputs_mask: Tensor | None = None,
         start: int | Tensor = 0,
+        segment_ids: Tensor | None = None,
         training: bool | None = None,
     ) -> Tensor:
-        width = checks.layout("inputs", inputs.shape, SEQUENCE)
-        inputs = self._as_input("inputs", inputs, width, SEQUENCE)
-        mask = self._inputs_mask(inputs, mask, inputs_mask)
-        first = as_column(checks.position("start", start, inputs))
-        positions = first + real_positions(mask_or_ones(mask, inputs))
-        encoded = inputs + sinusoids(positions, width, self.compute_dtype)
-        return with_mask(clear_masked(encoded, mask), mask)
+        width = checks.layout("inputs", inputs.shape, SEQUENCE, GRID)
+        width = self._table.shape[1] if self.learned else width
+        steps = self._as_steps(inputs, width, mask, inputs_mask, segment_ids)
+        positions = as_column(checks.position("start", start, inputs)) + steps.positions()
+        if self.learned:
+            codes = self._look_up(
+                positions if steps.mask is None else positions * ops.cast(steps.mask, "int32")
+            )
+        else:
+            codes = sinusoids(positions, width, self.compute_dtype)
+        return steps.give_back(clear_masked(steps.x + codes, steps.mask))
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return tuple(inputs_shape)
+
+    def _look_up(self, positions: Tensor) -> Tensor:
+        rows, width = self._table.shape
+        if backend.has_values(positions) and ops.any(positions >= rows):
+            raise ValueError(
+                f"Layer '{self.name}' has `max_length={rows}` positions, but a text needs "
+                f"{int(ops.max(positions)) + 1}. Cut the inputs, or make the table longer."
+            )
+        # Past the end, a GPU and XLA would read zeros or the last row, and say nothing.
+        beyond = ops.full((1, width), float("nan"), self.compute_dtype)
+        table = ops.concatenate([ops.cast(self._table.kernel, self.compute_dtype), beyond])
+        return ops.take(ops.reshape(table, (rows + 1, width)), ops.minimum(positions, rows), axis=0)

@@ -6,10 +6,12 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import SEQUENCE, STEP, AttentionLayer, register
+from keras_attn.layers.core.attention_layer import AttentionLayer
+from keras_attn.layers.core.base import register
 from keras_attn.layers.core.projection import Projection
+from keras_attn.layers.core.steps import SEQUENCE, STEP
 from keras_attn.layers.parts.scores import AdditiveScore, KeyScore
-from keras_attn.ops.attention import Operands, Recipe, combine
+from keras_attn.ops.attention import Operands, combine
 from keras_attn.ops.masks import clear_masked, non_empty, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor, split_heads
 
@@ -29,7 +31,7 @@ class RecurrentMemoryAttention(AttentionLayer):
         score: "tanh" has a hidden layer. "linear" is the paper's, in which e and the query
             cancel in the softmax, so that the weights depend on the memory alone.
         start: The first e: "zeros", or "query" for a projection of the query.
-        **kwargs: `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+        **kwargs: The options of every attention layer.
 
     Call arguments:
         value_mask: The `(batch, keys)` padding mask.
@@ -98,7 +100,7 @@ class RecurrentMemoryAttention(AttentionLayer):
                 key_mask=mask,
                 seed=self._draw_seed(training),
             )
-            attended = self._run(Recipe(scorer.pairwise), operands, shape)
+            attended = self._run(self._recipe(score=scorer.pairwise), operands, shape)
             episode = self._update(episode, attended.context)
             rounds.append((attended.weights, operands))
         if not return_attention_scores:

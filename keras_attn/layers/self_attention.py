@@ -5,35 +5,40 @@ from typing import Any, Self
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import SEQUENCE, STEP, register
-from keras_attn.layers.core.masking import mask_of, with_mask
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.caches import Cache, check_room, run_step, write
+from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.multi_head import MultiHeadLayer
 from keras_attn.layers.core.projection import Projection
+from keras_attn.layers.core.steps import GRID, SEQUENCE, Steps, refuse_grid
+from keras_attn.layers.position_bias import PositionBias
 from keras_attn.layers.weights.from_keras import to_self_attention
 from keras_attn.ops import loops
 from keras_attn.ops.attention import Attended, Operands, Recipe, weigh
 from keras_attn.ops.masks import clear_masked, mask_or_ones, real_lengths, real_positions
-from keras_attn.ops.positions import rotate
-from keras_attn.ops.tensors import Shape, Tensor, grouped_matmul, linear, split_heads
-
-Cache = dict[str, Any]
-"""Decoding state: a nest of batch-first tensors whose shapes stay the same from step to step."""
+from keras_attn.ops.positions import BASE, alibi, rotate
+from keras_attn.ops.tensors import Shape, Tensor, grouped_matmul, linear, split_heads, widen
 
 
 @register
 class MultiHeadSelfAttention(MultiHeadLayer):
     """Heads `softmax(Q Kᵀ / √key_dim) V`, joined and projected (Vaswani et al. 2017, 3.2).
 
-    `(batch, steps, width)` in and out; the weights are `(batch, heads, steps, steps)`.
+    `(batch, steps, width)` in and out; the weights are `(batch, heads, steps, steps)`. A grid,
+    `(batch, height, columns, width)`, is read row by row and comes back as a grid.
 
     Args:
         window: Step i sees step j only when `|i - j| <= window`, counted in real tokens.
         rotary: Rotate queries and keys by their position (Su et al. 2021).
+        rotary_base: Pair i of a head turns by `position / rotary_base^(2i / key_dim)`.
+        position_bias: "alibi" (Press et al. 2022), or a `PositionBias`.
         num_heads, key_dim, **kwargs: Those of `MultiHeadLayer`, and of every attention layer.
 
     Call arguments:
-        mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
+        mask, inputs_mask: Two names for the padding mask.
         attention_mask: `(batch, steps, steps)` or `(batch, heads, steps, steps)`.
+        attention_bias: Floats in those shapes, added to the scores. `-inf` hides a key.
+        segment_ids: Integers shaped like the mask. Steps with one id are a text of their own.
         use_causal_mask: Hide later steps.
         return_attention_scores: Return `(output, weights)`.
     """
@@ -45,11 +50,22 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         *,
         window: int | None = None,
         rotary: bool = False,
+        rotary_base: float = BASE,
+        position_bias: str | PositionBias | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(num_heads, key_dim, **kwargs)
         self.window = checks.optional_size("window", window)
         self.rotary = checks.flag("rotary", rotary)
+        self.rotary_base = checks.positive("rotary_base", rotary_base)
+        if rotary_base != BASE and not rotary:
+            raise ValueError(f"`rotary_base` needs `rotary=True`. Received: {rotary_base=}")
+        if not (isinstance(position_bias, PositionBias) or position_bias in (None, "alibi")):
+            raise ValueError(
+                '`position_bias` must be None, "alibi", or an instance of `RelativePositionBias` '
+                f"or of your own subclass of `PositionBias`. Received: {position_bias=}"
+            )
+        self.position_bias = position_bias
 
     @classmethod
     def from_keras(cls, layer: Any, **options: Any) -> Self:
@@ -61,16 +77,17 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         return to_self_attention(cls, layer, options)
 
     def build(self, inputs_shape: Shape) -> None:
-        self.width = checks.layout("inputs", inputs_shape, SEQUENCE)
-        self._size_heads(self.width)
+        self.width = checks.layout("inputs", inputs_shape, SEQUENCE, GRID)
+        self._widths = self._size_heads(self.width)
         if self.rotary and self.head_width % 2:
             raise ValueError(
                 f"`rotary` turns pairs of features, but a head is {self.head_width} wide. "
                 "Pass an even `key_dim`."
             )
-        fused = (self.num_heads + 2 * self.memory_heads) * self.head_width
-        self._qkv = Projection(self, "qkv_kernel", (self.width, fused))
+        self._qkv = Projection(self, "qkv_kernel", (self.width, sum(self._widths)))
         self._build_output(self.width)
+        if isinstance(self.position_bias, PositionBias):
+            self.position_bias.build_for(self.num_heads)
 
     def call(
         self,
@@ -79,33 +96,35 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         mask: Tensor | None = None,
         inputs_mask: Tensor | None = None,
         attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
+        segment_ids: Tensor | None = None,
         use_causal_mask: bool = False,
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
-        mask = self._inputs_mask(inputs, mask, inputs_mask)
-        batch, steps, _ = inputs.shape
-        positions = real_positions(mask_or_ones(mask, inputs))
+        steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
+        self._check_order(steps, use_causal_mask)
+        x, positions = clear_masked(steps.x, steps.mask), steps.positions()
+        batch, length, _ = ops.shape(x)
+        pairs = (x.shape[0], self.num_heads, x.shape[1], x.shape[1])
         operands = Operands(
-            *self._project(clear_masked(inputs, mask), positions),
-            query_mask=mask,
-            key_mask=mask,
-            attention_mask=checks.attention_mask(
-                attention_mask, (batch, self.num_heads, steps, steps)
-            ),
+            *self._project(x, positions),
+            query_mask=steps.mask,
+            key_mask=steps.mask,
+            query_segments=steps.segments,
+            key_segments=steps.segments,
             causal_offset=0 if use_causal_mask else None,
-            centres=positions if self.window else None,
             seed=self._draw_seed(training),
+            **self._placement(positions, length, None if steps.segments is None else positions),
+            **checks.pairwise(attention_mask, attention_bias, pairs),
         )
-        rows, length, _ = ops.shape(inputs)
-        shape = (rows, self.num_heads, length, length) if return_attention_scores else None
-        attended = self._run(Recipe(window=self.window), operands, shape)
-        output = with_mask(self._project_output(attended), mask)
+        shape = (batch, self.num_heads, length, length) if return_attention_scores else None
+        attended = self._run(self._recipe(), operands, shape)
+        output = steps.give_back(self._project_output(attended, x))
         return (output, attended.weights) if return_attention_scores else output
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
-        return tuple(inputs_shape)
+        return (*inputs_shape[:-1], self.output_dim or inputs_shape[-1])
 
     def init_cache(self, batch: int | Tensor, max_length: int | Tensor) -> Cache:
         """An empty cache with room for `max_length` steps. The layer must be built."""
@@ -113,10 +132,10 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         for name, size in (("batch", batch), ("max_length", max_length)):
             if not ops.is_tensor(size):
                 checks.size(name, size)
-        shape = (batch, self.memory_heads, max_length, self.head_width)
+        shape = (batch, self.memory_heads, max_length)
         return {
-            "key": ops.zeros(shape, self.compute_dtype),
-            "value": ops.zeros(shape, self.compute_dtype),
+            "key": ops.zeros((*shape, self.head_width), self.compute_dtype),
+            "value": ops.zeros((*shape, self.head_value_width), self.compute_dtype),
             "mask": ops.zeros((batch, max_length), "bool"),
         }
 
@@ -137,6 +156,30 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         """
         return run_step(self, x, cache, index, mask)
 
+    def branch(self, x: Tensor, cache: Cache, index: Tensor, seen: Tensor) -> tuple[Tensor, Cache]:
+        """A step of beam search, whose hypotheses share one cache so that it is never reordered.
+
+        Args:
+            x: `(batch, hypotheses, width)`, which take the cache's next slots.
+            cache: As for `step`. Outside XLA, its "key" and "value" start with no slots, and grow.
+            index: The number of steps so far.
+            seen: `(batch, hypotheses, slots)`: each one's own slot and those of its ancestors.
+        """
+        batch, beams, _ = ops.shape(x)
+        positions = ops.zeros((batch, beams), "int32") + index
+        query, key, value = self._project(x, positions, few_steps=True)
+        key, value = (
+            loops.append(cache[name], new, index * beams, axis=2)
+            for name, new in (("key", key), ("value", value))
+        )
+        slots = ops.shape(key)[2]
+        taken_at = ops.expand_dims(ops.arange(slots, dtype="int32") // beams, 0)
+        placement = self._placement(positions, slots, taken_at)
+        operands = Operands(query, key, value, attention_mask=ops.expand_dims(seen, 1), **placement)
+        _, weights, _, _ = weigh(self._recipe(), operands)
+        context = grouped_matmul(ops.cast(weights, self.compute_dtype), value)
+        return self._project_output(Attended(context), x), {**cache, "key": key, "value": value}
+
     def _check_arguments(self, args: tuple, kwargs: dict[str, Any]) -> None:
         super()._check_arguments(args, kwargs)
         if len(args) > 1 or kwargs.keys() & {"query", "value", "key"}:
@@ -148,19 +191,20 @@ class MultiHeadSelfAttention(MultiHeadLayer):
     def _step(
         self, x: Tensor, cache: Cache, index: int | Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Cache]:
-        _check_room(x, cache, index)
+        check_room(x, cache, index)
 
         index = ops.cast(ops.convert_to_tensor(index), "int32")
         slots = ops.arange(ops.shape(cache["mask"])[1], dtype="int32") - index
         earlier = ops.logical_and(cache["mask"], slots[None] < 0)
         new_mask = mask_or_ones(mask, x)
         positions = real_lengths(earlier)[:, None] + real_positions(new_mask)
-        query, key, value = self._project(clear_masked(x, mask), positions, x.shape[1] == 1)
+        x = clear_masked(x, mask)
+        query, key, value = self._project(x, positions, x.shape[1] == 1)
         cache = {
             **cache,
-            "key": _write(cache["key"], key, slots, axis=2),
-            "value": _write(cache["value"], value, slots, axis=2),
-            "mask": _write(earlier, new_mask, slots, axis=1),
+            "key": write(cache["key"], key, slots, axis=2),
+            "value": write(cache["value"], value, slots, axis=2),
+            "mask": write(earlier, new_mask, slots, axis=1),
         }
         operands = Operands(
             query,
@@ -169,84 +213,55 @@ class MultiHeadSelfAttention(MultiHeadLayer):
             query_mask=mask,
             key_mask=cache["mask"],
             causal_offset=index,
-            centres=positions if self.window else None,
+            **self._placement(positions, ops.shape(cache["mask"])[1]),
         )
-        attended = self._run(Recipe(window=self.window), operands, None)
-        return with_mask(self._project_output(attended), mask), cache
+        attended = self._run(self._recipe(), operands, None)
+        return with_mask(self._project_output(attended, x), mask), cache
 
-    def _branch(self, x: Tensor, cache: Cache, index: Tensor, seen: Tensor) -> tuple[Tensor, Cache]:
-        """A step of several hypotheses that share one cache, so that it is never reordered.
+    def _check_order(self, steps: Steps, causal: bool) -> None:
+        if steps.grid and (causal or self.window):
+            refuse_grid("A causal mask" if causal else "A `window`", "inputs")
 
-        Only for a layer with no window and no rotation.
+    def _recipe(self, **choices: Any) -> Recipe:
+        return super()._recipe(window=self.window)
 
-        Args:
-            x: `(batch, hypotheses, width)`, which go into the cache's slots from `index`.
-            seen: `(batch, hypotheses, slots)`: each one's own slot and those of its ancestors.
-        """
-        query, key, value = self._project(x, None, few_steps=True)
-        key, value = (
-            loops.append(cache[name], new, index, axis=2)
-            for name, new in (("key", key), ("value", value))
-        )
-        operands = Operands(query, key, value, attention_mask=ops.expand_dims(seen, 1))
-        _, weights, _, _ = weigh(Recipe(), operands)
-        context = grouped_matmul(ops.cast(weights, self.compute_dtype), value)
-        return self._project_output(Attended(context)), {"key": key, "value": value}
+    def _placement(self, positions: Tensor, keys: Any, key_positions: Any = None) -> dict[str, Any]:
+        """The `Operands` for whatever depends on how far apart two steps are."""
+        if self.position_bias is None and not self.window:
+            return {}
+        found = {"centres": positions, "key_positions": key_positions}
+        if self.position_bias is None:
+            return found
+        far = ops.arange(keys, dtype="int32")
+        distances = ops.reshape(ops.stack([-far, far], axis=1), (-1,))
+        if isinstance(self.position_bias, PositionBias):
+            biases = widen(self.position_bias(distances))
+        else:
+            biases = alibi(distances, self.num_heads, self.compute_dtype)
+        return {**found, "distance_bias": ops.reshape(biases, (keys, 2, self.num_heads))}
 
     def _project(
-        self, inputs: Tensor, positions: Tensor | None, few_steps: bool = False
+        self, inputs: Tensor, positions: Tensor, few_steps: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
-        queries, memory = self.num_heads * self.head_width, self.memory_heads * self.head_width
-
-        def split(x: Tensor) -> list[Tensor]:
-            return ops.split(x, [queries, queries + memory], axis=-1)
+        def split(x: Tensor | None) -> list[Any]:
+            ends = [self._widths[0], self._widths[0] + self._widths[1]]
+            return [None] * 3 if x is None else ops.split(x, ends, axis=-1)
 
         # Split and scale whichever is smaller: the product, or the weights.
+        scale = self.query_scale
         if few_steps:
             query, key, value = split(self._qkv(inputs))
-            query = query * self.query_scale
         else:
             kernels, biases = split(self._qkv.kernel), split(self._qkv.bias)
-            query = linear(inputs, kernels[0] * self.query_scale, biases[0] * self.query_scale)
-            key, value = (linear(inputs, kernels[i], biases[i]) for i in (1, 2))
-        query = split_heads(query, self.num_heads)
-        key, value = split_heads(key, self.memory_heads), split_heads(value, self.memory_heads)
+            if not self.qk_norm:
+                kernels = [kernels[0] * scale, *kernels[1:]]
+                biases = [None if biases[0] is None else biases[0] * scale, *biases[1:]]
+                scale = 1
+            query, key, value = (
+                linear(inputs, *pair) for pair in zip(kernels, biases, strict=True)
+            )
+        query = self._normed("query", split_heads(query, self.num_heads))
+        key = self._normed("key", split_heads(key, self.memory_heads))
         if self.rotary:
-            query, key = rotate(query, positions), rotate(key, positions)
-        return query, key, value
-
-
-def run_step(
-    layer: Any, x: Tensor, cache: Cache, index: int | Tensor, mask: Tensor | None
-) -> tuple[Tensor, Cache]:
-    """Check the arguments of a layer's `step`, and hand its `_step` a sequence."""
-    layer._require_built("step")
-    mask = mask_of(x, mask)
-    x = layer._as_input("x", x, layer.width, SEQUENCE, STEP)
-    mask = checks.padding_mask("mask", mask, x)
-    if len(x.shape) == 3:
-        return layer._step(x, cache, index, mask)
-    y, cache = layer._step(x[:, None], cache, index, mask if mask is None else mask[:, None])
-    return y[:, 0], cache
-
-
-def _check_room(x: Tensor, cache: Cache, index: int | Tensor) -> None:
-    rows, room = cache["mask"].shape
-    checks.same_axes("x", x.shape[:1], "cache", (rows,), "batch size")
-    if ops.is_tensor(checks.position("index", index)) or room is None:
-        return
-    if index > room - (x.shape[1] or 1):
-        raise ValueError(
-            f"The cache has room for {room} steps, so {x.shape[1]} more do not fit at "
-            f"index={index}. Pass a larger `max_length` to `init_cache`."
-        )
-
-
-def _write(stored: Tensor, new: Tensor, slots: Tensor, axis: int) -> Tensor:
-    """Put `new[i]` where `slots == i`. `slice_update` would need XLA, which TF Serving lacks."""
-    steps = ops.shape(new)[axis]
-    if new.shape[axis] != 1:
-        new = ops.take(new, ops.clip(slots, 0, steps - 1), axis=axis)
-    written = ops.logical_and(slots >= 0, slots < steps)
-    trailing = (1,) * (len(stored.shape) - axis - 1)
-    return ops.where(ops.reshape(written, (-1, *trailing)), new, stored)
+            query, key = (rotate(x, positions, self.rotary_base) for x in (query, key))
+        return query if scale == 1 else query * scale, key, split_heads(value, self.memory_heads)

@@ -5,7 +5,8 @@ from typing import Any
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import SEQUENCE, register
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.steps import GRID, SEQUENCE
 from keras_attn.layers.pooling import LearnedQueryAttention
 from keras_attn.ops.masks import mask_or_ones, mean_of_rows
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
@@ -21,10 +22,10 @@ class StructuredSelfAttention(LearnedQueryAttention):
         units: The width of the hidden layer. None means the input's width.
         hops: The number of weighted means.
         penalty: The model's loss gains `penalty * ‖A Aᵀ - I‖²`, averaged over non-empty rows.
-        **kwargs: `dropout`, `seed`, `jit_compile`, and those of any Keras layer.
+        **kwargs: The options of every attention layer.
 
     Call arguments:
-        mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
+        mask, inputs_mask: Two names for the padding mask.
         return_attention_scores: Return `(output, weights)`.
     """
 
@@ -37,7 +38,7 @@ class StructuredSelfAttention(LearnedQueryAttention):
         self.penalty = checks.non_negative("penalty", penalty)
 
     def build(self, inputs_shape: Shape) -> None:
-        width = checks.layout("inputs", inputs_shape, SEQUENCE)
+        width = checks.layout("inputs", inputs_shape, SEQUENCE, GRID)
         self._build_score(width, self.units or width, self.hops, bias=None)
 
     def call(
@@ -49,8 +50,7 @@ class StructuredSelfAttention(LearnedQueryAttention):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
-        mask = self._inputs_mask(inputs, mask, inputs_mask)
+        inputs, mask, _, _ = self._as_steps(inputs, self.width, mask, inputs_mask)
         batch, steps, _ = ops.shape(inputs)
         attended = self._pool(inputs, mask, 1, training, (batch, self.hops, steps))
         output, weights = ops.squeeze(attended.context, 2), attended.weights

@@ -9,27 +9,33 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import SEQUENCE, MaskedLayer, child_seed, register
+from keras_attn.layers.core.attention_layer import child_seed
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.caches import Cache, run_step
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.layers.core.query import GRID
+from keras_attn.layers.core.steps import GRID, SEQUENCE
+from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.cross_attention import MultiHeadCrossAttention
 from keras_attn.layers.parts.dropout import QuickDropout
-from keras_attn.layers.parts.feed_forward import FeedForward, gelu_tanh
-from keras_attn.layers.parts.normalization import QuickNormalization
-from keras_attn.layers.self_attention import Cache, MultiHeadSelfAttention, run_step
+from keras_attn.layers.parts.feed_forward import FeedForward, checked_activation, gelu_tanh
+from keras_attn.layers.parts.normalization import NORMS
+from keras_attn.layers.self_attention import MultiHeadSelfAttention
 from keras_attn.ops.masks import clear_masked, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor
 
 # Options that the block only hands on: to both of its attentions, and to the self-attention.
-_FOR_HEADS = ("key_dim", "num_key_value_heads", "jit_compile")
-_FOR_SELF = ("window", "rotary")
+_FOR_HEADS = (
+    *("key_dim", "value_dim", "num_key_value_heads", "use_gate"),
+    *("scale", "softcap", "qk_norm", "alignment", "jit_compile"),
+)
+_FOR_SELF = ("window", "rotary", "rotary_base", "position_bias")
 
 
 @register
-class TransformerBlock(MaskedLayer):
+class TransformerBlock(WeightedLayer):
     """Self-attention, cross-attention if asked for, and a feed-forward network.
 
-    From Vaswani et al. 2017, section 3.1. `(batch, steps, width)` in and out. Call it as
+    From Vaswani et al. 2017, section 3.1. A sequence or a grid in and out. Call it as
     `block(x)`, or as `block(x, memory)` with `cross_attention`. The weights are
     `(batch, heads, steps, steps)`, or with a memory the pair (self, cross).
 
@@ -39,19 +45,21 @@ class TransformerBlock(MaskedLayer):
         dropout: The rate on each residual branch.
         attention_dropout: The rate on the attention weights.
         activation: That of the feed-forward network: any of Keras's, or "gelu_tanh".
-        norm_first: `x + f(norm(x))` in place of `norm(x + f(x))`. End a stack of such blocks
-            with a `LayerNormalization`.
+        gated: That network is `W₂ (activation(W₁ x) ⊙ W₃ x)`.
+        normalization: "layer" or "rms".
+        norm_first: `x + f(norm(x))` in place of `norm(x + f(x))`. The last such block needs a
+            norm after it, which `TransformerStack` adds.
         causal: Hide later steps from the self-attention.
         cross_attention: Also attend over a memory, such as an encoder's output.
-        epsilon: That of the layer normalisations.
+        epsilon: That of the norms.
         seed: As in every attention layer.
-        **kwargs: Those of `MultiHeadSelfAttention`. `window` and `rotary` are for the
-            self-attention alone.
+        **kwargs: Those of `MultiHeadSelfAttention` but `output_dim`. Those about positions are
+            for the self-attention alone.
 
     Call arguments:
-        mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
+        mask, inputs_mask: Two names for the padding mask.
         memory_mask: `(batch, memory steps)`.
-        attention_mask: For the self-attention.
+        attention_mask, attention_bias, segment_ids: For the self-attention.
         return_attention_scores: Return `(output, weights)`.
     """
 
@@ -65,6 +73,8 @@ class TransformerBlock(MaskedLayer):
         dropout: float = 0.1,
         attention_dropout: float = 0.0,
         activation: str | Callable = "relu",
+        gated: bool = False,
+        normalization: str = "layer",
         norm_first: bool = False,
         causal: bool = False,
         cross_attention: bool = False,
@@ -80,9 +90,9 @@ class TransformerBlock(MaskedLayer):
         self.ff_dim = checks.size("ff_dim", ff_dim)
         self.dropout = checks.rate("dropout", dropout)
         self.attention_dropout = checks.rate("attention_dropout", attention_dropout)
-        self.activation = keras.activations.get(
-            gelu_tanh if activation == "gelu_tanh" else activation
-        )
+        self.activation = checked_activation(activation)
+        self.gated = checks.flag("gated", gated)
+        self.normalization = checks.option("normalization", normalization, NORMS)
         self.norm_first = checks.flag("norm_first", norm_first)
         self.causal = checks.flag("causal", causal)
         self.cross_attention = checks.flag("cross_attention", cross_attention)
@@ -95,29 +105,30 @@ class TransformerBlock(MaskedLayer):
     def _make_sublayers(self, heads: dict[str, Any], own: dict[str, Any]) -> None:
         dtype = self.dtype_policy
         heads = {**heads, "num_heads": self.num_heads, "dropout": self.attention_dropout}
-
-        def norm(name: str) -> keras.Layer:
-            return QuickNormalization(epsilon=self.epsilon, dtype=dtype, name=name)
-
         self.self_attention = MultiHeadSelfAttention(
             **heads, **own, seed=child_seed(self.seed, 1), dtype=dtype, name="self_attention"
         )
-        self.self_norm = norm("self_norm")
+        self.self_norm = self.new_norm("self_norm")
         if self.cross_attention:
             self.memory_attention = MultiHeadCrossAttention(
                 **heads, seed=child_seed(self.seed, 2), dtype=dtype, name="memory_attention"
             )
-            self.memory_norm = norm("memory_norm")
+            self.memory_norm = self.new_norm("memory_norm")
         self.feed_forward = FeedForward(
-            self.ff_dim, self.activation, dtype=dtype, name="feed_forward"
+            self.ff_dim, self.activation, self.gated, dtype=dtype, name="feed_forward"
         )
-        self.feed_forward_norm = norm("feed_forward_norm")
+        self.feed_forward_norm = self.new_norm("feed_forward_norm")
         self.branch_dropout = QuickDropout(
             self.dropout, seed=child_seed(self.seed, 3), dtype=dtype, name="branch_dropout"
         )
 
+    def new_norm(self, name: str) -> keras.Layer:
+        """A norm of this block's kind."""
+        return NORMS[self.normalization](epsilon=self.epsilon, dtype=self.dtype_policy, name=name)
+
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
-        self.width = checks.layout("inputs", inputs_shape, SEQUENCE)
+        self.width = checks.layout("inputs", inputs_shape, SEQUENCE, GRID)
+        inputs_shape = (None, None, self.width)
         self._check_memory(memory_shape)
         if self.width == 1:
             warnings.warn(
@@ -146,16 +157,26 @@ class TransformerBlock(MaskedLayer):
         inputs_mask: Tensor | None = None,
         memory_mask: Tensor | None = None,
         attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
+        segment_ids: Tensor | None = None,
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
-        mask = self._inputs_mask(inputs, mask, inputs_mask)
+        steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
+        self.self_attention._check_order(steps, self.causal)
         prepared = self._prepare_memory(memory, memory_mask, inputs.shape[0])
         options = {"return_attention_scores": return_attention_scores, "training": training}
-        masks = {"mask": mask, "attention_mask": attention_mask, "use_causal_mask": self.causal}
-        attend_to_self = functools.partial(self.self_attention, **masks, **options)
-        output, *weights = self._forward(inputs, mask, attend_to_self, prepared, **options)
+        attend_to_self = functools.partial(
+            self.self_attention,
+            mask=steps.mask,
+            attention_mask=attention_mask,
+            attention_bias=attention_bias,
+            segment_ids=steps.segments,
+            use_causal_mask=self.causal,
+            **options,
+        )
+        output, *weights = self._forward(steps.x, steps.mask, attend_to_self, prepared, **options)
+        output = steps.give_back(output)
         if not return_attention_scores:
             return output
         return output, tuple(weights) if self.cross_attention else weights[0]
@@ -187,22 +208,15 @@ class TransformerBlock(MaskedLayer):
         """Go on with a causal pass. The arguments are those of `MultiHeadSelfAttention.step`."""
         return run_step(self, x, cache, index, mask)
 
-    def _step(
-        self,
-        x: Tensor,
-        cache: Cache,
-        index: int | Tensor,
-        mask: Tensor | None,
-        seen: Tensor | None = None,
-    ) -> tuple[Tensor, Cache]:
-        """With `seen`, the steps are the hypotheses of `MultiHeadSelfAttention._branch`."""
+    def branch(self, x: Tensor, cache: Cache, index: Tensor, seen: Tensor) -> tuple[Tensor, Cache]:
+        """A step of beam search. The arguments are those of `MultiHeadSelfAttention.branch`."""
+        step = functools.partial(self.self_attention.branch, cache=cache, index=index, seen=seen)
+        return self._forward(x, None, step, cache.get("memory"), training=False)
+
+    def _step(self, x: Tensor, cache: Cache, index: Any, mask: Any) -> tuple[Tensor, Cache]:
         step = functools.partial(self.self_attention.step, cache=cache, index=index, mask=mask)
-        if seen is not None:
-            step = functools.partial(
-                self.self_attention._branch, cache=cache, index=index, seen=seen
-            )
-        y, stepped = self._forward(x, mask, step, cache.get("memory"), training=False)
-        return y, {**cache, **stepped}
+        y, cache = self._forward(x, mask, step, cache.get("memory"), training=False)
+        return with_mask(y, mask), cache
 
     def compute_output_shape(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> Shape:
         return tuple(inputs_shape)
@@ -230,7 +244,7 @@ class TransformerBlock(MaskedLayer):
         y = self.feed_forward(before(self.feed_forward_norm, x))
         x = add(self.feed_forward_norm, x, y)
 
-        return with_mask(zero_masked(x, mask), mask), *of_self, *of_memory
+        return zero_masked(x, mask), *of_self, *of_memory
 
     def _before(self, norm: keras.Layer, x: Tensor, training: bool | None) -> Tensor:
         return norm(x, training=training) if self.norm_first else x

@@ -1,65 +1,68 @@
-"""A stack of Transformer blocks over embeddings."""
+"""Several Transformer blocks, one after another."""
 
-import math
 from typing import Any
 
 from keras import ops
 
-from keras_attn.layers.core.base import MaskedLayer
-from keras_attn.layers.core.query import Prepared
-from keras_attn.layers.parts.dropout import QuickDropout
-from keras_attn.layers.parts.normalization import QuickNormalization
-from keras_attn.layers.positional_encoding import PositionalEncoding
-from keras_attn.layers.self_attention import Cache
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.attention_layer import child_seed
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.caches import Cache
+from keras_attn.layers.core.masking import mask_of, with_mask
+from keras_attn.layers.core.steps import GRID, SEQUENCE
+from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.transformer_block import TransformerBlock
-from keras_attn.ops.fast.paths import lengths_up_to
-from keras_attn.ops.positions import sinusoids
-from keras_attn.ops.tensors import Shape, Tensor, dtype_of
+from keras_attn.ops.masks import zero_masked
+from keras_attn.ops.tensors import Shape, Tensor
+
+_BLOCK_OPTIONS = [
+    key
+    for key in TransformerBlock.config_keys
+    if key not in (*WeightedLayer.config_keys, "num_heads", "ff_dim", "seed")
+]
 
 
-class TransformerStack(MaskedLayer):
-    """Scales embeddings by `√width`, adds positions, and runs pre-norm blocks and a last norm.
+@register
+class TransformerStack(WeightedLayer):
+    """`TransformerBlock`s and, if they have `norm_first`, the last norm.
 
-    A `decoder` is causal and attends over a memory. `longest` is the length to plan for.
+    It is called as a block is. Its weights, and its cache, are a list of the blocks' own.
+
+    Args:
+        num_layers: The number of blocks.
+        num_heads, ff_dim, seed, **kwargs: For every block. A `PositionBias` is shared by all.
     """
+
+    lists_sublayers = True
 
     def __init__(
         self,
         num_layers: int,
         num_heads: int,
         ff_dim: int,
-        dropout: float,
-        longest: int,
         *,
-        decoder: bool = False,
+        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
+        options = {key: kwargs.pop(key) for key in _BLOCK_OPTIONS if key in kwargs}
         super().__init__(**kwargs)
-        self.longest = longest
-        dtype = self.dtype_policy
-        self.positions = PositionalEncoding(dtype=dtype, name="positions")
-        self.noise = QuickDropout(dropout, dtype=dtype, name="noise")
+        self.num_layers = checks.size("num_layers", num_layers)
+        self.seed = checks.seed(seed)
+        options |= {"num_heads": num_heads, "ff_dim": ff_dim, "dtype": self.dtype_policy}
         self.blocks = [
-            TransformerBlock(
-                num_heads,
-                ff_dim,
-                dropout=dropout,
-                norm_first=True,
-                causal=decoder,
-                cross_attention=decoder,
-                dtype=dtype,
-                name=f"block_{index}",
-            )
-            for index in range(num_layers)
+            TransformerBlock(**options, seed=child_seed(self.seed, index), name=f"block_{index}")
+            for index in range(self.num_layers)
         ]
-        self.norm = QuickNormalization(epsilon=1e-5, dtype=dtype, name="norm")
+        first = self.blocks[0]
+        self.num_heads, self.ff_dim = first.num_heads, first.ff_dim
+        self.norm = first.new_norm("norm") if first.norm_first else None
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
-        self.scale = math.sqrt(inputs_shape[-1])
-        self.positions.build(inputs_shape)
+        self.width = checks.layout("inputs", inputs_shape, SEQUENCE, GRID)
         for block in self.blocks:
             block.build(inputs_shape, memory_shape)
-        self.norm.build(inputs_shape)
+        if self.norm:
+            self.norm.build((None, None, self.width))
 
     def call(
         self,
@@ -67,53 +70,78 @@ class TransformerStack(MaskedLayer):
         memory: Tensor | None = None,
         *,
         mask: Tensor | None = None,
+        inputs_mask: Tensor | None = None,
         memory_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
+        segment_ids: Tensor | None = None,
+        return_attention_scores: bool = False,
         training: bool | None = None,
-    ) -> Tensor:
-        x = self.noise(self.positions(inputs * self.scale, mask=mask), training=training)
-        with lengths_up_to(self.longest):
-            for block in self.blocks:
-                x = block(x, memory, mask=mask, memory_mask=memory_mask, training=training)
-        return self.norm(x, training=training)
+    ) -> Any:
+        x = self._as_input("inputs", inputs, self.width, SEQUENCE, GRID)
+        mask, weights = self._inputs_mask(x, mask, inputs_mask), []
+        for block in self.blocks:
+            x = block(
+                x,
+                memory,
+                mask=mask,
+                memory_mask=memory_mask,
+                attention_mask=attention_mask,
+                attention_bias=attention_bias,
+                segment_ids=segment_ids,
+                return_attention_scores=return_attention_scores,
+                training=training,
+            )
+            if return_attention_scores:
+                x, found = x
+                weights.append(found)
+        output = self._finish(x, mask, training)
+        return (output, weights) if return_attention_scores else output
 
-    def start(
-        self, memory: Tensor, memory_mask: Tensor, max_length: int | Tensor
-    ) -> tuple[list[Prepared], list[Cache]]:
-        """For each block, its projection of the memory, which no step changes, and its cache."""
-        batch = ops.shape(memory)[0]
-        caches = [block.init_cache(batch, max_length, memory, memory_mask) for block in self.blocks]
-        return [cache.pop("memory") for cache in caches], caches
+    def init_cache(
+        self,
+        batch: int | Tensor,
+        max_length: int | Tensor,
+        memory: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> list[Cache]:
+        """Each block's `init_cache`."""
+        self._require_built("init_cache")
+        return [block.init_cache(batch, max_length, memory, memory_mask) for block in self.blocks]
 
     def step(
-        self, x: Tensor, memories: list[Prepared], caches: list[Cache], index: Tensor
+        self, x: Tensor, cache: list[Cache], index: int | Tensor, *, mask: Tensor | None = None
     ) -> tuple[Tensor, list[Cache]]:
-        """Decode one `(batch, width)` step, from what `start` or the last step gave."""
-        x = self.positions(x[:, None] * self.scale, start=index)
-        x, caches = self._step_blocks(x, memories, caches, index)
-        return x[:, 0], caches
+        """Go on with a causal pass. The arguments are those of `MultiHeadSelfAttention.step`."""
+        mask, updated = checks.padding_mask("mask", mask_of(x, mask), x), []
+        for block, own in zip(self.blocks, cache, strict=True):
+            x, own = block.step(x, own, index, mask=mask)
+            updated.append(own)
+        return self._finish(x, mask, False), updated
 
     def branch(
-        self, x: Tensor, memories: list[Prepared], caches: list[Cache], index: Tensor, seen: Tensor
+        self, x: Tensor, cache: list[Cache], index: Tensor, seen: Tensor
     ) -> tuple[Tensor, list[Cache]]:
-        """`step` for `(batch, beams, width)`. A row's beams share its caches, as `seen` says."""
-        beams, width = x.shape[1:]
-        x = x * self.scale + sinusoids(ops.reshape(index, (1, 1)), width, dtype_of(x))
-        with lengths_up_to(self.longest):
-            return self._step_blocks(x, memories, caches, index * beams, seen)
-
-    def _step_blocks(
-        self,
-        x: Tensor,
-        memories: list[Prepared],
-        caches: list[Cache],
-        index: Tensor,
-        seen: Tensor | None = None,
-    ) -> tuple[Tensor, list[Cache]]:
+        """A step of beam search. The arguments are those of `MultiHeadSelfAttention.branch`."""
         updated = []
-        for block, memory, cache in zip(self.blocks, memories, caches, strict=True):
-            x, stepped = block._step(x, {**cache, "memory": memory}, index, None, seen)
-            updated.append({name: stepped[name] for name in cache})
-        return self.norm(x), updated
+        for block, own in zip(self.blocks, cache, strict=True):
+            x, own = block.branch(x, own, index, seen)
+            updated.append(own)
+        return self._finish(x, None, False), updated
 
     def compute_output_shape(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> Shape:
         return tuple(inputs_shape)
+
+    def get_config(self) -> dict[str, Any]:
+        of_block = self.blocks[0].get_config()
+        return {**super().get_config(), **{key: of_block[key] for key in _BLOCK_OPTIONS}}
+
+    @classmethod
+    def _object_keys(cls) -> tuple[str, ...]:
+        return (*cls.config_keys, *_BLOCK_OPTIONS)
+
+    def _finish(self, x: Tensor, mask: Tensor | None, training: bool | None) -> Tensor:
+        if not self.norm:
+            return x
+        normed = ops.cast(self.norm(x, training=training), self.compute_dtype)
+        return with_mask(zero_masked(normed, mask), mask)

@@ -10,21 +10,24 @@ from keras_attn.layers.multi_dimensional import MultiDimensionalAttention
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.layers.structured import StructuredSelfAttention
 from keras_attn.layers.transformer_stack import TransformerStack
+from keras_attn.models.positions import AddPositions
 
 
 class Encoder(NamedTuple):
     """One architecture.
 
     Attributes:
-        layers: From `(model, its _sublayer)` to a sequence encoder, any layers whose outputs are
-            added to its states, and a pooling. Their names are paths in saved files.
+        layers: From `(model, its _sublayer)` to layers that run in turn, of which the last pools.
+            Their names are paths in saved files.
         head_name: What one of `heads` is called, or None if it has none.
         recurrent: Whether it is trained as an RNN is.
+        residual: The names of the layers whose output is added to their input.
     """
 
     layers: Callable[[Any, Callable], list[keras.Layer]]
     head_name: str | None
     recurrent: bool = True
+    residual: tuple[str, ...] = ()
 
 
 def _lstm(model: Any, make: Callable) -> list[keras.Layer]:
@@ -51,7 +54,8 @@ def _multidim(model: Any, make: Callable) -> list[keras.Layer]:
 
 def _transformer(model: Any, make: Callable) -> list[keras.Layer]:
     return [
-        make(TransformerStack, "encoder", 2, model.heads, 2 * model.units, 0.1, model.max_length),
+        make(AddPositions, "positions", dropout=0.1),
+        make(TransformerStack, "encoder", 2, model.heads, 2 * model.units, norm_first=True),
         make(AttentionPooling, "pooling", model.units),
     ]
 
@@ -59,6 +63,6 @@ def _transformer(model: Any, make: Callable) -> list[keras.Layer]:
 ENCODERS = {
     "lstm": Encoder(_lstm, None),
     "structured": Encoder(_structured, "hop"),
-    "multidim": Encoder(_multidim, "group"),
+    "multidim": Encoder(_multidim, "group", residual=("mixing",)),
     "transformer": Encoder(_transformer, "head", recurrent=False),
 }

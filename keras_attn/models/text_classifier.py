@@ -13,6 +13,7 @@ from keras_attn.models.base import real_tokens
 from keras_attn.models.checks import size_if_used
 from keras_attn.models.classifier import WholeTextClassifier
 from keras_attn.models.encoders import ENCODERS
+from keras_attn.ops.fast.paths import lengths_up_to
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.sentences import squeeze_spaces
@@ -92,13 +93,12 @@ class TextClassifier(WholeTextClassifier):
         return {"width": 128} if len(texts) < _SMALL_CORPUS else {}
 
     def features(self, ids: Tensor, embedded: Tensor, training: bool | None) -> Tensor:
-        encoder, *mixers, pooling = (getattr(self, name) for name in self._stage_names)
-        options = {"mask": real_tokens(ids), "training": training}
-        states = encoder(embedded, **options)
-        for mixer in mixers:
-            states = states + mixer(states, **options)
-        pooled = pooling(states, **options)
-        return ops.reshape(pooled, (-1, math.prod(pooled.shape[1:])))
+        x, mask, residual = embedded, real_tokens(ids), ENCODERS[self.architecture].residual
+        with lengths_up_to(self.max_length):
+            for name in self._stage_names:
+                y = getattr(self, name)(x, mask=mask, training=training)
+                x = x + y if name in residual else y
+        return ops.reshape(x, (-1, math.prod(x.shape[1:])))
 
     def _build_encoder(self) -> int:
         shape: Any = (None, None, self.width)

@@ -1,5 +1,6 @@
 """The Transformer encoder-decoder."""
 
+import functools
 from typing import Any, ClassVar
 
 from keras import ops
@@ -7,11 +8,14 @@ from keras import ops
 from keras_attn.explain.protocol import TranslatorMaps
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
+from keras_attn.layers.core.caches import Cache
 from keras_attn.layers.transformer_stack import TransformerStack
 from keras_attn.models.base import real_tokens
+from keras_attn.models.positions import AddPositions
 from keras_attn.models.search import Advance
 from keras_attn.models.translator import Translator
 from keras_attn.ops import backend, loops
+from keras_attn.ops.fast.paths import lengths_up_to
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.tokenizer import Tokenizer
 
@@ -57,9 +61,13 @@ class TransformerTranslator(Translator):
         if type(self).peak_rate == TransformerTranslator.peak_rate:  # A subclass's own rate stands.
             self.peak_rate *= min(1, 128 / width) ** 0.5  # As in Vaswani et al. 2017, section 5.3.
         self.useful_steps = 1400 if width <= 64 else 11_500
-        sizes = (num_layers, num_heads, ff_dim, dropout, max_length + 1)
-        self.encoder = self._sublayer(TransformerStack, "encoder", *sizes)
-        self.decoder = self._sublayer(TransformerStack, "decoder", *sizes, decoder=True)
+        stack = functools.partial(
+            TransformerStack, num_layers, num_heads, ff_dim, dropout=dropout, norm_first=True
+        )
+        self.source_positions = self._sublayer(AddPositions, "source_positions", dropout)
+        self.encoder = self._sublayer(stack, "encoder")
+        self.target_positions = self._sublayer(AddPositions, "target_positions", dropout)
+        self.decoder = self._sublayer(stack, "decoder", causal=True, cross_attention=True)
         self.build()
 
     def build(self, input_shape: Any = None) -> None:
@@ -67,27 +75,27 @@ class TransformerTranslator(Translator):
             return
         shape = (None, None, self.width)
         self.embedding.build(shape[:2])
-        self.encoder.build(shape)
+        for layer in (self.source_positions, self.encoder, self.target_positions):
+            layer.build(shape)
         self.decoder.build(shape, shape)
 
     def call(self, inputs: tuple[Tensor, Tensor], training: bool | None = None) -> Tensor:
         source, target = inputs
         memory, memory_mask = self._read_source(source, training)
-        features = self.decoder(
-            self.embedding(target),
-            memory,
-            mask=real_tokens(target),
-            memory_mask=memory_mask,
-            training=training,
-        )
-        return self._logits(features)
+        options = {"mask": real_tokens(target), "training": training}
+        x = self.target_positions(self.embedding(target), **options)
+        with lengths_up_to(self.max_length + 1):
+            return self._logits(self.decoder(x, memory, memory_mask=memory_mask, **options))
 
     def start(self, source: Tensor, max_length: int | Tensor) -> tuple[Any, Any]:
-        return self.decoder.start(*self._read_source(source, training=False), max_length)
+        memory = self._read_source(source, training=False)
+        caches = self.decoder.init_cache(ops.shape(source)[0], max_length, *memory)
+        return [cache["memory"] for cache in caches], _without_memory(caches)
 
     def step(self, ids: Tensor, memory: Any, state: Any, index: int | Tensor) -> tuple[Tensor, Any]:
-        features, state = self.decoder.step(self.embedding(ids), memory, state, index)
-        return self._logits(features), state
+        x = self._embed_at(ids, index)
+        features, caches = self.decoder.step(x, _with_memory(state, memory), index)
+        return self._logits(features), _without_memory(caches)
 
     def _start_search(self, source: Tensor, steps: Any, beam_size: int) -> tuple[Advance, Any]:
         """A sentence's beams share its memory and one cache, in which each sees its ancestors."""
@@ -108,10 +116,11 @@ class TransformerTranslator(Translator):
             itself = tf.eye(beam_size, batch_shape=tf.shape(last)[:1], dtype=tf.bool)
             seen = tf.gather(state[0], parents, batch_dims=1)
             seen = loops.append(seen, itself, index * beam_size, axis=2)
-            features, caches = self.decoder.branch(
-                self.embedding(last), memory, state[1], index, seen
-            )
-            return self._logits(ops.reshape(features, (-1, self.width))), (seen, caches)
+            x, caches = self._embed_at(last, index), _with_memory(state[1], memory)
+            with lengths_up_to(self.max_length + 1):
+                features, caches = self.decoder.branch(x, caches, index, seen)
+            logits = self._logits(ops.reshape(features, (-1, self.width)))
+            return logits, (seen, _without_memory(caches))
 
         return advance, state
 
@@ -121,8 +130,25 @@ class TransformerTranslator(Translator):
         return TranslatorMaps(alignment, blocks[: self.num_layers], decoder)
 
     def _read_source(self, source: Tensor, training: bool | None) -> tuple[Tensor, Tensor]:
-        mask = real_tokens(source)
-        return self.encoder(self.embedding(source), mask=mask, training=training), mask
+        options = {"mask": real_tokens(source), "training": training}
+        x = self.source_positions(self.embedding(source), **options)
+        with lengths_up_to(self.max_length + 1):
+            return self.encoder(x, **options), options["mask"]
+
+    def _embed_at(self, ids: Tensor, index: int | Tensor) -> Tensor:
+        """Target ids of any shape, which all stand at one position."""
+        rows = self.embedding(ops.reshape(ids, (-1, 1)))
+        placed = self.target_positions(rows, start=index, training=False)
+        return ops.reshape(placed, (*ops.shape(ids), self.width))
+
+
+def _with_memory(caches: list[Cache], memories: list[Any]) -> list[Cache]:
+    return [{**cache, "memory": own} for cache, own in zip(caches, memories, strict=True)]
+
+
+def _without_memory(caches: list[Cache]) -> list[Cache]:
+    """A search copies its state at every step, so what never changes stays out of it."""
+    return [{name: x for name, x in cache.items() if name != "memory"} for cache in caches]
 
 
 def _emptied(x: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 Each returns the weights and, where an estimator needs them, statistics of its sample.
 """
 
+from collections.abc import Callable
+
 from keras import ops
 
 from keras_attn.ops import backend
@@ -39,6 +41,46 @@ def soft(scores: Tensor, seed: Tensor | None) -> tuple[Tensor, None]:
         # There may be no keys, on which TensorFlow's gradient fails in this dtype.
         return ops.softmax(_with_a_spare_key(scores))[..., :-1], None
     return ops.softmax(scores), None
+
+
+def sparsemax(scores: Tensor, seed: Tensor | None) -> tuple[Tensor, None]:
+    """`max(e - τ, 0)`, with the τ that makes the sum 1 (Martins and Astudillo 2016)."""
+    return _above_threshold(scores, lambda count, total, _: (total - 1) / count), None
+
+
+def entmax15(scores: Tensor, seed: Tensor | None) -> tuple[Tensor, None]:
+    """`max(e / 2 - τ, 0)²`, with the τ that makes the sum 1 (Peters et al. 2019)."""
+
+    def threshold(count: Tensor, total: Tensor, squares: Tensor) -> Tensor:
+        spread = squares - total * total / count
+        return total / count - ops.sqrt(ops.maximum(1 - spread, 1e-12) / count)
+
+    return ops.square(_above_threshold(scores / 2, threshold)), None
+
+
+def _above_threshold(scores: Tensor, threshold: Callable) -> Tensor:
+    """`max(scores - τ, 0)`, where τ follows from the count, sum and sum of squares of those above.
+
+    Sorting finds which those are. τ is then computed from them alone, which gives it its gradient.
+    """
+    if scores.shape[-1] == 0:
+        return scores
+    dtype = dtype_of(scores)
+    top = ops.max(ops.stop_gradient(scores), axis=-1, keepdims=True, initial=-float("inf"))
+    near = ops.maximum(scores - top, -2.0)  # τ is at least -1, and a hidden score would overflow.
+
+    fixed = ops.stop_gradient(near)
+    falling = -ops.sort(-fixed, axis=-1)
+    counts = ops.cast(ops.arange(ops.shape(scores)[-1], dtype="int32") + 1, dtype)
+    tried = threshold(counts, ops.cumsum(falling, axis=-1), ops.cumsum(falling * falling, axis=-1))
+    found = ops.max(ops.where(tried < falling, tried, -2.0), axis=-1, keepdims=True, initial=-2.0)
+
+    above = ops.cast(fixed > found, dtype)
+    count, *sums = (ops.sum(above * x, axis=-1, keepdims=True) for x in (1.0, near, near * near))
+    return above * ops.relu(near - threshold(ops.maximum(count, 1.0), *sums))
+
+
+ALIGNMENTS = {"softmax": soft, "sparsemax": sparsemax, "entmax15": entmax15}
 
 
 def straight_through(scores: Tensor, seed: Tensor | None) -> tuple[Tensor, None]:

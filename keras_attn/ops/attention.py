@@ -1,8 +1,8 @@
 """The core of every mechanism: score, align under a mask, combine."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 from keras import ops
 
@@ -30,6 +30,7 @@ class Recipe:
         window: Keys further than this from a query's centre are hidden.
         ordered: Each query's centre is the one before it, or one more.
         gaussian: Multiply the weights by a bell around the centre, with σ = `window` / 2.
+        softcap: c in `c · tanh(score / c)`, taken before any bias.
         dropout: The share of weights to drop when there is a seed.
         return_weights: Give the weights in place of the context, which `combine` makes of them.
     """
@@ -39,6 +40,7 @@ class Recipe:
     window: int | None = None
     ordered: bool = True
     gaussian: bool = False
+    softcap: float | None = None
     dropout: float = 0.0
     return_weights: bool = False
 
@@ -55,8 +57,13 @@ class Operands(NamedTuple):
         key_mask: `(batch, keys)`.
         attention_mask: `(batch, heads, queries, keys)`; all axes but the last may be 1.
         causal_offset: Query i sees key j when `j <= i + causal_offset`.
-        centres: `(batch, queries)`, the middle of each window, counted in real keys.
+        centres: `(batch, queries)`, where each query lies, counted in real keys.
         seed: Given in training, to turn on dropout and sampling.
+        attention_bias: Added to the scores, and shaped like `attention_mask`.
+        distance_bias: `(keys, 2, heads)`: added to the score of a key that lies so far before
+            (0) or after (1) its query's centre.
+        query_segments, key_segments: Shaped like the masks. A query sees only keys of its own.
+        key_positions: `(batch, keys)`, in place of the count of real keys before each.
     """
 
     query: Tensor
@@ -69,6 +76,11 @@ class Operands(NamedTuple):
     causal_offset: int | Tensor | None = None
     centres: Tensor | None = None
     seed: Tensor | None = None
+    attention_bias: Tensor | None = None
+    distance_bias: Tensor | None = None
+    query_segments: Tensor | None = None
+    key_segments: Tensor | None = None
+    key_positions: Tensor | None = None
 
 
 class Attended(NamedTuple):
@@ -119,10 +131,14 @@ def weigh(
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """The weights before and after dropout, the active queries, and the statistics."""
     scores = widen(recipe.score(operands.query, operands.key, *operands.parameters))
+    if recipe.softcap:
+        scores = recipe.softcap * ops.tanh(scores / recipe.softcap)
 
-    distances = None if recipe.window is None else _distances(operands)
-    in_window = None if distances is None else ops.abs(distances) <= recipe.window
+    distances = None if operands.centres is None else _distances(operands)
+    in_window = None if recipe.window is None else ops.abs(distances) <= recipe.window
     visible = all_of(visible_keys(operands), in_window)
+    for bias in _biases(operands, distances, visible):
+        scores = scores + ops.cast(bias, dtype_of(scores))
     if visible is not None:
         scores = scores + ops.cast(ops.logical_not(visible), dtype_of(scores)) * alignment.HIDDEN
     weights, statistics = recipe.align(scores, operands.seed)
@@ -140,7 +156,11 @@ def visible_keys(operands: Operands) -> Tensor | None:
         keys = ops.arange(ops.shape(operands.key)[2], dtype="int32")
         causal = keys[None, None, None, :] <= queries[None, None, :, None] + operands.causal_offset
     real = None if operands.key_mask is None else ops.expand_dims(operands.key_mask, (1, 2))
-    return all_of(real, causal, operands.attention_mask)
+    same = None
+    if operands.key_segments is not None:
+        of_keys = ops.expand_dims(operands.key_segments, (1, 2))
+        same = ops.equal(ops.expand_dims(operands.query_segments, (1, 3)), of_keys)
+    return all_of(real, causal, same, operands.attention_mask)
 
 
 def active_queries(operands: Operands, visible: Tensor | None, heads: int) -> Tensor | None:
@@ -156,10 +176,24 @@ def active_queries(operands: Operands, visible: Tensor | None, heads: int) -> Te
     return None if active is None else ops.broadcast_to(active, (batch, heads, queries))
 
 
+def _biases(operands: Operands, distances: Tensor | None, visible: Tensor | None) -> Iterator[Any]:
+    if (table := operands.distance_bias) is not None:
+        apart = ops.cast(ops.squeeze(distances, 1), "int32")
+        rows = 2 * ops.abs(apart) + ops.cast(apart > 0, "int32")
+        rows = ops.minimum(rows, 2 * ops.shape(table)[0] - 1)  # Only hidden pairs lie further.
+        found = ops.take(ops.reshape(table, (-1, table.shape[2])), rows, axis=0)
+        yield ops.transpose(found, (0, 3, 1, 2))
+    if (bias := operands.attention_bias) is not None:
+        real = operands.query_mask
+        used = all_of(visible, None if real is None else ops.expand_dims(real, (1, 3)))
+        yield bias if used is None else ops.where(used, bias, 0.0)  # Padding may hold NaN.
+
+
 def _distances(operands: Operands) -> Tensor:
     """`(batch, 1, queries, keys)`: each key's position less each query's centre."""
     centres = widen(operands.centres)
-    positions = real_positions(mask_or_ones(operands.key_mask, operands.key, axis=2))
+    if (positions := operands.key_positions) is None:
+        positions = real_positions(mask_or_ones(operands.key_mask, operands.key, axis=2))
     # Not `[:, None]`, for which TFLite has no built-in op once two sizes are unknown.
     positions = ops.expand_dims(ops.cast(positions, dtype_of(centres)), (1, 2))
     return positions - ops.expand_dims(centres, (1, 3))

@@ -118,6 +118,15 @@ def is_shape_only(x: Tensor) -> bool:
     return on("torch") and x.is_meta
 
 
+def has_values(x: Tensor) -> bool:
+    """Whether Python can read the numbers in `x`, which while tracing it cannot."""
+    if on("jax"):
+        import jax
+
+        return not isinstance(x, jax.core.Tracer)
+    return not (is_tracing() or is_shape_only(x))
+
+
 def has_fixed_shapes() -> bool:
     """Whether this is inside code that XLA compiles, where a loop's tensors cannot grow."""
     return is_tracing() and not can_compile()

@@ -48,6 +48,26 @@ def real_positions(mask: Tensor) -> Tensor:
     return ops.cumsum(counts, axis=-1) - counts
 
 
+def segment_positions(segments: Tensor, mask: Tensor) -> Tensor:
+    """For each step, the number of real steps before it that have its id in `segments`."""
+    if segments.shape[1] == 0:
+        return segments
+    batch, steps = ops.shape(segments)
+    row_starts = ops.expand_dims(ops.arange(batch, dtype="int32") * steps, 1)
+
+    def take(x: Tensor, places: Tensor) -> Tensor:
+        return ops.take(ops.reshape(x, (-1,)), row_starts + ops.cast(places, "int32"), axis=0)
+
+    # A stable sort brings each text together, wherever its steps lie.
+    order = ops.argsort(segments, axis=1)
+    ids, counted = take(segments, order), real_positions(take(mask, order))
+    begins = ops.not_equal(ids, ops.concatenate([ids[:, :1], ids[:, :-1]], axis=1))
+    texts = ops.cumsum(ops.cast(begins, "int32"), axis=1)
+    flat = (ops.reshape(x, (-1,)) for x in (ops.where(begins, counted, 0), row_starts + texts))
+    before_text = ops.cast(ops.segment_sum(*flat, batch * steps), "int32")
+    return take(counted - take(before_text, texts), ops.argsort(order, axis=1))
+
+
 def real_lengths(mask: Tensor) -> Tensor:
     """The number of real steps in each row."""
     return ops.sum(ops.cast(mask, "int32"), axis=-1)

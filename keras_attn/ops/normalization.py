@@ -1,4 +1,4 @@
-"""Layer normalisation with its own gradient, which takes half the passes of a derived one."""
+"""Normalisation over the last axis, computed in at least float32."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,10 @@ from keras_attn.ops.tensors import Tensor, dtype_of, widen
 
 
 def normalize(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
-    """`gamma (x - mean) / √(variance + epsilon) + beta`, over the last axis."""
+    """`gamma (x - mean) / √(variance + epsilon) + beta`.
+
+    Its own gradient takes half the passes of a derived one.
+    """
     width = x.shape[-1]
 
     def standardize(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,3 +34,10 @@ def normalize(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
     rows = widen(ops.reshape(x, (-1, width)))
     gamma, beta = (ops.cast(weight, dtype_of(rows)) * 1 for weight in (gamma, beta))
     return ops.cast(ops.reshape(of_rows(rows, gamma, beta), ops.shape(x)), dtype_of(x))
+
+
+def rms_normalize(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+    """`gamma x / √(mean(x²) + epsilon)` (Zhang and Sennrich 2019)."""
+    wide = widen(x)
+    inverse = ops.rsqrt(ops.mean(ops.square(wide), axis=-1, keepdims=True) + epsilon)
+    return ops.cast(wide * inverse * ops.cast(gamma, dtype_of(wide)), dtype_of(x))

@@ -31,6 +31,8 @@ HARD_SKIPS = {"straight_through": ("gradients",), "reinforce": ("gradients", "fi
 
 GROUPED = {"key_dim": 4, "num_key_value_heads": 2}
 MODERN = {"window": 2, "rotary": True}
+OF_HEADS = {"use_gate": True, "scale": 0.7, "softcap": 1.5, "qk_norm": True}
+OF_BLOCKS = {"normalization": "rms", "gated": True, "norm_first": True, "causal": True}
 
 
 def scored(make, score, inputs=QUERY, **equation):
@@ -70,6 +72,26 @@ def block(inputs, heads=3, sizes=None, **options):
     return Case(make, inputs, outputs, bind(ref.block, heads=heads, **options))
 
 
+def stack():
+    """Every option of a block at once, with one table of distances for both blocks."""
+    options = {**OF_HEADS, **OF_BLOCKS, "key_dim": 4, "alignment": "entmax15"}
+
+    def make(dropout=0.0, **settings):
+        own = {"value_dim": 5, "use_bias": False, "position_bias": ka.RelativePositionBias(2)}
+        rates = {"dropout": dropout, "attention_dropout": dropout}
+        return ka.TransformerStack(2, 3, 19, **own, **rates, **options, **settings)
+
+    equations = bind(ref.stack, heads=3, position_bias=ref.clipped_table, **options)
+    return Case(make, SEQUENCE, [*SELF_READING, SELF_READING[1]], equations)
+
+
+def encoder(name, cell):
+    def make(**settings):
+        return ka.BidirectionalEncoder(2, cell=name, trainable=settings.get("trainable", True))
+
+    return Case(make, SEQUENCE, [("steps", 4)], lambda w, x: [ref.bidirectional(w.rnn, x, cell)])
+
+
 def hierarchical(encoder, cell):
     return Case(
         bind(ka.HierarchicalAttention, 2, encoder=encoder),
@@ -85,10 +107,8 @@ def decoder(style, make_cell, cells, attention):
         return ka.AttentionDecoder(make_cell(), attention.make(**settings), **own)
 
     equations = bind(ref.decoder, cells=cells, attention=attention.equations, style=style)
-    skip = (
-        *attention.skip,
-        "attribution",
-    )  # Its weights are stacked after the loop that uses them.
+    # Its weights are stacked after the loop that uses them, so they have no gradient.
+    skip = (*attention.skip, "attribution")
     return Case(make, TWO_SEQUENCES, attention.outputs, equations, skip=skip)
 
 
@@ -99,6 +119,9 @@ def stacked_cells():
 QUERY_CASES = {
     "bahdanau": scored(bind(ka.BahdanauAttention, 19), ref.additive),
     "gate": scored(bind(ka.BahdanauAttention, None, gate=True), ref.additive, gate=True),
+    "sparse": scored(
+        bind(ka.BahdanauAttention, 19, alignment="sparsemax"), ref.additive, align=ref.sparse
+    ),
     "dot": luong("dot", ref.dot, inputs=EQUAL_WIDTHS),
     "scaled_dot": luong("scaled_dot", ref.scaled_dot, inputs=EQUAL_WIDTHS),
     "general": luong("general", ref.bilinear),
@@ -129,6 +152,12 @@ QUERY_CASES = {
         QUERY,
         READING_HEADS,
         bind(ref.cross_attention, heads=6),
+    ),
+    "cross_options": Case(
+        bind(ka.MultiHeadCrossAttention, 6, **GROUPED, **OF_HEADS, value_dim=5, output_dim=7),
+        QUERY,
+        READING_HEADS,
+        bind(ref.cross_attention, heads=6, **OF_HEADS),
     ),
 }
 
@@ -162,6 +191,14 @@ CASES = {
         SELF_READING,
         bind(ref.self_attention, heads=6, **MODERN),
     ),
+    "self_alibi": Case(
+        bind(ka.MultiHeadSelfAttention, 3, position_bias="alibi", output_dim=7),
+        GROUPED_SEQUENCE,
+        SELF_READING,
+        bind(ref.self_attention, heads=3, position_bias=ref.alibi),
+    ),
+    "stack": stack(),
+    "encoder": encoder("lstm", ref.lstm),
     "block": block(SEQUENCE),
     "block_norm_first": block(SEQUENCE, norm_first=True),
     "block_causal": block(SEQUENCE, causal=True),
@@ -170,6 +207,20 @@ CASES = {
     "block_decoder_norm_first": block(TWO_SEQUENCES, causal=True, norm_first=True),
     "positions": Case(
         lambda **_: ka.PositionalEncoding(), SEQUENCE, [("steps", 13)], ref.positional_encoding
+    ),
+    "positions_learned": Case(
+        lambda trainable=True, **_: ka.PositionalEncoding(
+            learned=True, max_length=29, trainable=trainable
+        ),
+        SEQUENCE,
+        [("steps", 13)],
+        ref.learned_positions,
+    ),
+    "pooling_sparse": Case(
+        bind(ka.AttentionPooling, alignment="entmax15"),
+        SEQUENCE,
+        [(13,), ("steps",)],
+        bind(ref.pooling, align=ref.entmax15),
     ),
     "pooling": Case(ka.AttentionPooling, SEQUENCE, [(13,), ("steps",)], ref.pooling),
     "pooling_groups": Case(
@@ -202,6 +253,7 @@ VARIANTS = {
     *("gate", "dot", "scaled_dot", "general", "concat", "mlp", "location", "monotonic"),
     *("straight_through", "multi_additive", "cross", "self", "pooling", "memory_linear"),
     *("block", "block_norm_first", "block_causal", "block_decoder_norm_first"),
+    *("sparse", "cross_options", "self_alibi", "positions_learned", "pooling_sparse"),
     *("hierarchical_lstm", "hierarchical_plain", "bahdanau_stack_heads", "luong_gru_hard"),
 }
 

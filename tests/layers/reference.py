@@ -23,6 +23,59 @@ def softmax(scores, visible=True):
     return weights
 
 
+def _sparse(scores, visible, power):
+    """`max(scores / power - τ, 0) ** power`, with τ found by bisection."""
+    visible, weights = np.broadcast_to(visible, len(scores)), np.zeros(len(scores))
+    if visible.any():
+        z = scores[visible] / power
+        low, high = z.max() - 1, z.max()
+        for _ in range(60):
+            middle = (low + high) / 2
+            too_much = (relu(z - middle) ** power).sum() > 1
+            low, high = (middle, high) if too_much else (low, middle)
+        weights[visible] = relu(z - low) ** power
+    return weights
+
+
+def sparsemax(scores, visible=True):
+    return _sparse(scores, visible, 1)
+
+
+def entmax15(scores, visible=True):
+    return _sparse(scores, visible, 2)
+
+
+def relu(x):
+    return np.maximum(x, 0)
+
+
+def dense(w, name, x):
+    return x @ getattr(w, f"{name}_kernel") + getattr(w, f"{name}_bias", 0)
+
+
+def rms(x, gamma, epsilon):
+    return gamma * x / np.sqrt((x**2).mean(axis=-1, keepdims=True) + epsilon)
+
+
+ALIGNMENTS = {"softmax": softmax, "sparsemax": sparsemax, "entmax15": entmax15}
+
+
+# Position biases: what head h of H adds for a key at distance d.
+
+
+def alibi(w, d, h, heads):
+    def slopes(n):
+        return [2 ** (-8 * i / n) for i in range(1, n + 1)]
+
+    below = 2 ** int(np.log2(heads))
+    return -(slopes(below) + slopes(2 * below)[::2])[h] * abs(d)
+
+
+def clipped_table(w, d, h, heads):
+    furthest = len(w.position_bias.table) // 2
+    return w.position_bias.table[np.clip(d, -furthest, furthest) + furthest, h]
+
+
 # Scores: one query against the key at position j.
 
 
@@ -65,6 +118,10 @@ def distance(w, q, k, j, group=0):
 
 def soft(w, e, q, t):
     return softmax(e)
+
+
+def sparse(w, e, q, t):
+    return sparsemax(e)
 
 
 def causal(w, e, q, t):
@@ -111,73 +168,123 @@ def multi_dimensional(w, query, value, *, score, groups, first=0):
     return np.concatenate([a @ v for a, v in zip(weights, slices, strict=True)], axis=1), weights
 
 
-def _rotate(x):
-    """Feature i and feature i + d/2 are one complex number, turned by p / 10000^(2i/d)."""
+def _rotate(x, base):
+    """Feature i and feature i + d/2 are one complex number, turned by p / base^(2i/d)."""
     half = x.shape[1] // 2
-    angles = np.outer(np.arange(len(x)), 10000.0 ** (-np.arange(half) / half))
+    angles = np.outer(np.arange(len(x)), base ** (-np.arange(half) / half))
     turned = (x[:, :half] + 1j * x[:, half:]) * np.exp(1j * angles)
     return np.concatenate([turned.real, turned.imag], axis=1)
 
 
-def _heads(w, q, k, v, heads, visible, rotary=False):
-    width = q.shape[1] // heads
-    shared = k.shape[1] // width
-    q, k, v = np.split(q, heads, axis=1), np.split(k, shared, axis=1), np.split(v, shared, axis=1)
+def _heads(
+    w,
+    x,
+    qkv,
+    visible,
+    *,
+    heads,
+    rotary=False,
+    rotary_base=10000.0,
+    scale=None,
+    softcap=None,
+    qk_norm=False,
+    use_gate=False,
+    alignment="softmax",
+    position_bias=None,
+    bias=0,
+):
+    width = qkv[0].shape[1] // heads
+    shared = qkv[1].shape[1] // width
+    q, k, v = (np.split(y, n, axis=1) for y, n in zip(qkv, (heads, shared, shared), strict=True))
     weights, contexts = np.zeros((heads, *visible.shape)), []
+    i, j = np.indices(visible.shape)
     for h in range(heads):
         g = h // (heads // shared)
-        queries, keys = (_rotate(q[h]), _rotate(k[g])) if rotary else (q[h], k[g])
-        for t, query in enumerate(queries):
-            weights[h, t] = softmax(keys @ query / np.sqrt(width), visible[t])
+        queries, keys = q[h], k[g]
+        if qk_norm:
+            queries, keys = rms(queries, w.query_gamma, 1e-6), rms(keys, w.key_gamma, 1e-6)
+        if rotary:
+            queries, keys = _rotate(queries, rotary_base), _rotate(keys, rotary_base)
+        scores = queries @ keys.T * (scale or 1 / np.sqrt(width))
+        scores = softcap * np.tanh(scores / softcap) if softcap else scores
+        scores += np.broadcast_to(bias, weights.shape)[h]
+        scores += position_bias(w, j - i, h, heads) if position_bias else 0
+        for t in range(len(queries)):
+            weights[h, t] = ALIGNMENTS[alignment](scores[t], visible[t])
         contexts.append(weights[h] @ v[g])
-    output = np.concatenate(contexts, axis=1) @ w.output_kernel + w.output_bias
+    gate = sigmoid(dense(w, "gate", x)) if use_gate else 1
+    output = dense(w, "output", gate * np.concatenate(contexts, axis=1))
     return output * visible.any(axis=1, keepdims=True), weights
 
 
-def cross_attention(w, query, value, key=None, *, heads, first=0):
+def cross_attention(w, query, value, key=None, *, first=0, **options):
     key = value if key is None else key
-    q = query @ w.query_kernel + w.query_bias
-    k, v = key @ w.key_kernel + w.key_bias, value @ w.value_kernel + w.value_bias
-    return _heads(w, q, k, v, heads, np.ones((len(q), len(k)), bool))
+    qkv = dense(w, "query", query), dense(w, "key", key), dense(w, "value", value)
+    return _heads(w, query, qkv, np.ones((len(query), len(key)), bool), **options)
 
 
 # Sequence layers.
 
 
-def self_attention(w, x, *, heads, window=np.inf, rotary=False, causal=False, allowed=True):
-    projected = x @ w.qkv_kernel + w.qkv_bias
-    q, rest = np.split(projected, [len(w.output_kernel)], axis=1)
+def self_attention(
+    w, x, *, heads, key_dim=None, window=None, causal=False, allowed=True, **options
+):
+    value_dim = len(w.output_kernel) // heads
+    key_dim = key_dim or value_dim
+    shared = (w.qkv_kernel.shape[1] - heads * key_dim) // (key_dim + value_dim)
+    qkv = np.split(dense(w, "qkv", x), [heads * key_dim, (heads + shared) * key_dim], axis=1)
     i, j = np.indices((len(x), len(x)))
-    visible = (abs(i - j) <= window) & ((j <= i) | (not causal)) & allowed
-    return _heads(w, q, *np.split(rest, 2, axis=1), heads, visible, rotary)
+    visible = (abs(i - j) <= (window or np.inf)) & ((j <= i) | (not causal)) & allowed
+    return _heads(w, x, qkv, visible, heads=heads, **options)
 
 
-def relu(x):
-    return np.maximum(x, 0)
+def norm(w, x, normalization="layer", epsilon=1e-5):
+    if normalization == "rms":
+        return rms(x, w.gamma, epsilon)
+    beta = 0 if w.beta is None else w.beta
+    return rms(x - x.mean(axis=1, keepdims=True), w.gamma, epsilon) + beta
 
 
-def block(w, x, memory=None, *, heads, norm_first=False, epsilon=1e-5, activation=relu, **options):
-    def norm(n, x):
-        centred = x - x.mean(axis=1, keepdims=True)
-        return centred / np.sqrt((centred**2).mean(1, keepdims=True) + epsilon) * n.gamma + n.beta
-
+def block(
+    w,
+    x,
+    memory=None,
+    *,
+    norm_first=False,
+    normalization="layer",
+    epsilon=1e-5,
+    activation=relu,
+    gated=False,
+    **options,
+):
     def sublayer(x, n, f):
-        y, *weights = f(norm(n, x) if norm_first else x)
-        return (x + y if norm_first else norm(n, x + y)), weights
+        y, *weights = f(norm(n, x, normalization, epsilon) if norm_first else x)
+        return (x + y if norm_first else norm(n, x + y, normalization, epsilon)), weights
 
     def feed_forward(x):
         f = w.feed_forward
-        return [activation(x @ f.hidden_kernel + f.hidden_bias) @ f.output_kernel + f.output_bias]
+        hidden = activation(dense(f, "hidden", x)) * (dense(f, "linear", x) if gated else 1)
+        return [dense(f, "output", hidden)]
 
-    x, weights = sublayer(
-        x, w.self_norm, lambda x: self_attention(w.self_attention, x, heads=heads, **options)
-    )
+    x, weights = sublayer(x, w.self_norm, lambda x: self_attention(w.self_attention, x, **options))
     if memory is not None:
+        names = options.keys() & {"heads", "scale", "softcap", "qk_norm", "use_gate", "alignment"}
+        both = {name: options[name] for name in names}
         x, more = sublayer(
-            x, w.memory_norm, lambda x: cross_attention(w.memory_attention, x, memory, heads=heads)
+            x, w.memory_norm, lambda x: cross_attention(w.memory_attention, x, memory, **both)
         )
         weights += more
     return sublayer(x, w.feed_forward_norm, feed_forward)[0], *weights
+
+
+def stack(w, x, memory=None, **options):
+    weights = []
+    for own in w.blocks:
+        x, *more = block(own, x, memory, **options)
+        weights += more
+    if options.get("norm_first"):
+        x = norm(w.norm, x, options.get("normalization", "layer"))
+    return x, *weights
 
 
 def positional_encoding(w, x, *, start=0):
@@ -188,8 +295,12 @@ def positional_encoding(w, x, *, start=0):
     return (output,)
 
 
-def pooling(w, x):
-    weights = softmax(np.tanh(x @ w.kernel + w.bias) @ w.queries[0])
+def learned_positions(w, x):
+    return (x + w.table[: len(x)],)
+
+
+def pooling(w, x, align=softmax):
+    weights = align(np.tanh(x @ w.kernel + w.bias) @ w.queries[0])
     return weights @ x, weights
 
 

@@ -24,10 +24,10 @@ ONLY_TENSORFLOW = (
 )
 # For the rules that save or trace, the rows that differ in how they hold sublayers and masks.
 COSTLY = {
-    "freezing": ("block_decoder", "bahdanau", "bahdanau_gru", "hierarchical_gru", "memory"),
+    "freezing": ("stack", "bahdanau", "bahdanau_gru", "hierarchical_gru", "memory"),
     "changed_policy": ("block_decoder", "own_score", "hierarchical_gru"),
-    "quantizing": ("block_decoder", "own_score", "luong_lstm_local"),
-    "legacy_h5": ("block_decoder", "luong_lstm_local"),
+    "quantizing": ("block_decoder", "stack", "own_score", "luong_lstm_local", "hierarchical_gru"),
+    "legacy_h5": ("stack", "luong_lstm_local"),
     "masks_in_a_graph": ("general", "pooling", "positions"),
     "gradient_penalty": ("bahdanau", "block"),
     "scaled_inputs": ("bahdanau", "block", "pooling", "positions", "memory_linear"),
@@ -38,11 +38,8 @@ COSTLY = {
 def applies(name, rule):
     case = CASES[name]
     elsewhere = rule in GRAPHS or (rule in ONLY_TENSORFLOW and BACKEND != "tensorflow")
-    no_weights = rule in ("fit", "freezing", "quantizing") and name in (
-        "positions",
-        "dot",
-        "scaled_dot",
-    )
+    weightless = name in ("positions", "dot", "scaled_dot")
+    no_weights = weightless and rule in ("fit", "freezing", "quantizing")
     no_attention = rule in ("dropout", "attribution") and not case.attends
     one_input = rule == "list_of_inputs" and len(case.inputs) == 1
     return not (elsewhere or no_weights or no_attention or one_input or rule in case.skip)
@@ -71,7 +68,8 @@ def pytest_generate_tests(metafunc):
 
 
 def test_the_table_holds_every_public_layer():
-    exported = [getattr(keras_attn, name) for name in keras_attn.__all__ if name != "CustomScore"]
+    parts = {"CustomScore", "PositionBias", "RelativePositionBias"}  # Rows hold them as options.
+    exported = [getattr(keras_attn, name) for name in keras_attn.__all__ if name not in parts]
     layers = {x for x in exported if isinstance(x, type) and ".layers." in x.__module__}
     assert layers == {type(case.make()) for name, case in CASES.items() if name not in VARIANTS}
 

@@ -22,6 +22,8 @@ SOURCES = {
     "wide values": lambda: MultiHeadAttention(2, 3, value_dim=4),
     "narrow values": lambda: MultiHeadAttention(2, 4, value_dim=3),
     "defaults spelled out": lambda: MultiHeadAttention(2, 3, output_shape=7, attention_axes=1),
+    "gate and output width": lambda: MultiHeadAttention(2, 3, 4, use_gate=True, output_shape=5),
+    "grouped with a gate": lambda: GroupQueryAttention(3, 6, 2, use_gate=True),
     "grouped": lambda: GroupQueryAttention(3, 6, 2),
     "one key head, no bias": lambda: GroupQueryAttention(3, 4, 1, use_bias=False),
 }
@@ -55,8 +57,10 @@ def assert_same_where_real(found, expected, mask):
 def test_self_attention_gives_the_same_outputs_and_weights(name, causal):
     source = trained(SOURCES.get(name, lambda: MultiHeadAttention(2, 3, sliding_window=2))())
     x, options = normal(3, 5, 7), {"use_causal_mask": causal, "return_attention_scores": True}
-    found = MultiHeadSelfAttention.from_keras(source)(x, mask=MASK, **options)
+    layer = MultiHeadSelfAttention.from_keras(source)
+    found = layer(x, mask=MASK, **options)
     assert_same_where_real(found, source(x, x, value_mask=MASK, **options), MASK)
+    assert layer.count_params() == source.count_params()
 
 
 @pytest.mark.parametrize("name", SOURCES)
@@ -69,11 +73,47 @@ def test_cross_attention_gives_the_same_outputs_and_weights(name):
     assert_same_where_real(found, source(*inputs, **options), np.ones((3, 4), bool))
 
 
-def test_a_lora_update_is_merged():
-    source, x = trained(MultiHeadAttention(2, 3)), normal(3, 5, 7)
-    source.query_dense.enable_lora(2)
-    randomised(source)
-    assert_allclose(MultiHeadSelfAttention.from_keras(source)(x), source(x, x), atol=1e-5)
+def test_a_grid_gives_the_same_outputs_and_weights():
+    x = normal(3, 2, 5, 7)
+    source = trained(MultiHeadAttention(2, 3), x.shape, x.shape)
+    output, weights = MultiHeadSelfAttention.from_keras(source)(x, return_attention_scores=True)
+    expected, expected_weights = source(x, x, return_attention_scores=True)
+    assert_allclose(output, expected, atol=1e-5)
+    assert_allclose(weights, np.reshape(expected_weights, (3, 2, 10, 10)), atol=1e-5)
+
+
+@both
+def test_a_lora_update_is_merged_and_lora_stays_on(kind):
+    source, x = trained(MultiHeadAttention(2, 3, trainable=False)), normal(3, 5, 7)
+    source.query_dense.trainable = True
+    source.query_dense.enable_lora(2, lora_alpha=6)
+    layer = kind.from_keras(randomised(source))
+    assert_allclose(layer(x), source(x, x), atol=1e-4)
+    assert (layer.lora_rank, layer.lora_alpha) == (2, 6)
+    assert {w.name.rpartition("_")[2] for w in layer.trainable_weights} == {"a", "b", "bias"}
+    assert not kind.from_keras(source, lora_rank=None).lora_enabled
+
+
+@both
+@pytest.mark.parametrize("use_bias", [True, False])
+def test_int8_keeps_its_integers(kind, use_bias):
+    source, x = trained(MultiHeadAttention(2, 3, use_bias=use_bias)), normal(3, 5, 7)
+    expected = source(x, x)
+    keras.Model(inputs := keras.Input((5, 7)), source(inputs, inputs)).quantize("int8")
+    layer = kind.from_keras(source)
+    assert np.array_equal(layer.output_kernel, np.reshape(source.output_dense.kernel, (6, 7)))
+    assert (layer.output_kernel.dtype, layer.count_params()) == ("int8", source.count_params())
+    assert_allclose(layer(x), expected, atol=0.03)
+
+
+@both
+def test_regularizers_and_constraints_go_on_working(kind):
+    rules = {"kernel_regularizer": "l2", "bias_regularizer": "l1", "kernel_constraint": "non_neg"}
+    source = trained(MultiHeadAttention(2, 3, kernel_initializer="he_normal", **rules))
+    layer = kind.from_keras(source)
+    assert_allclose(sum(layer.losses), sum(source.losses), rtol=1e-5)
+    assert isinstance(layer.output_kernel.constraint, keras.constraints.NonNeg)
+    assert isinstance(layer.kernel_initializer, keras.initializers.HeNormal)
 
 
 @both
@@ -111,24 +151,19 @@ def test_a_whole_model_converts_saves_and_trains_on(tmp_path):
     new.compile("sgd", "mse", run_eagerly=True)
     new.train_on_batch(batch, normal(3, 7))
     moved = named_weights(new)["attention/key_kernel"].numpy() != before
-    assert moved.any(axis=0).tolist() == [True, True, True, False] * 2  # Not the added zeros.
+    assert moved.any(axis=0).tolist() == [True] * 6
 
 
 @both
 @pytest.mark.parametrize(
     "option",
     [
-        {"use_gate": True},
-        {"output_shape": 5},
         {"output_shape": (7, 1)},
         {"sliding_window": 1},
-        {"kernel_regularizer": "l2"},
-        {"bias_regularizer": "l2"},
         {"activity_regularizer": "l2"},
-        {"kernel_constraint": "non_neg"},
-        {"bias_constraint": "non_neg"},
+        {"kernel_constraint": keras.constraints.MaxNorm(axis=2)},
     ],
-    ids=str,
+    ids=lambda option: next(iter(option)),
 )
 def test_what_cannot_be_carried_over_is_refused_by_name(kind, option):
     with pytest.raises(ValueError, match=f"cannot carry over {next(iter(option))}"):
@@ -141,13 +176,12 @@ def test_other_layers_and_shapes_are_refused(kind):
         pass
 
     quantized, grid = trained(MultiHeadAttention(2, 3)), [(None, 4, 4, 7)] * 2
-    quantized.query_dense.quantize("int8")
+    quantized.query_dense.quantize("float8")
     for source, message in [
         (MultiHeadAttention(2, 3), "not built"),
         (keras.layers.Attention(), "Received: a Attention"),
         (trained(Mine(2, 3)), "no subclass"),
-        (quantized, "quantization_mode='int8'"),
-        (trained(MultiHeadAttention(2, 3), *grid), r"attention_axes=\(1, 2\)"),
+        (quantized, "quantization_mode='float8'"),
         (trained(MultiHeadAttention(2, 3, attention_axes=1), *grid), "rank 4"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -160,6 +194,8 @@ def test_each_layer_points_to_the_other_where_that_one_fits():
         MultiHeadSelfAttention.from_keras(cross)
     with pytest.raises(ValueError, match=r"sliding_window=3.*MultiHeadSelfAttention\.from_keras"):
         MultiHeadCrossAttention.from_keras(trained(MultiHeadAttention(2, 3, sliding_window=3)))
+    with pytest.raises(ValueError, match=r"attention_axes.*MultiHeadSelfAttention\.from_keras"):
+        MultiHeadCrossAttention.from_keras(trained(MultiHeadAttention(2, 3), *[(1, 4, 4, 7)] * 2))
 
 
 def test_the_differences_that_the_manual_lists():

@@ -16,6 +16,8 @@ WIDTH = 4
 PAIR = (("q", "query_mask"), ("k", "value_mask"))
 MEMORY = (("q", "inputs_mask"), ("k", "memory_mask"))
 ALONE = (("k", "mask"),)
+TODAY = {"normalization": "rms", "norm_first": True, "gated": True, "qk_norm": True, "softcap": 2}
+table = bind(ka.RelativePositionBias, 8, buckets=8)
 
 
 def decoder(cell, attention, style):
@@ -31,13 +33,17 @@ ANY_SIZE = {
     "cross": (bind(ka.MultiHeadCrossAttention, 2, num_key_value_heads=1), PAIR),
     "self": (bind(ka.MultiHeadSelfAttention, 2, window=2, rotary=True), ALONE),
     "block": (bind(ka.TransformerBlock, 2, 3, causal=True), ALONE),
+    "stack": (lambda: ka.TransformerStack(1, 2, 3, **TODAY, position_bias=table()), ALONE),
     "positions": (ka.PositionalEncoding, ALONE),
+    "learned_positions": (bind(ka.PositionalEncoding, learned=True, max_length=40), ALONE),
+    "sparse_pooling": (bind(ka.AttentionPooling, alignment="entmax15"), ALONE),
     "pooling": (ka.AttentionPooling, ALONE),
     "structured": (bind(ka.StructuredSelfAttention, 3, 2), ALONE),
     "memory": (bind(ka.RecurrentMemoryAttention, 3, episodes=2), (("", None), PAIR[1])),
 }
 FIXED_SIZE = {
     "decoder": (decoder(keras.layers.GRUCell, bind(ka.BahdanauAttention, 3), "bahdanau"), MEMORY),
+    "encoder": (bind(ka.BidirectionalEncoder, 2), ALONE),
     "hierarchical": (bind(ka.HierarchicalAttention, 2), (("qk", "mask"),)),
 }
 SIZES = [{"b": 3, "q": 5, "k": 7}, {"b": 2, "q": 1, "k": 40}]
@@ -64,7 +70,7 @@ def convert(make, arguments, folder, *, fixed):
         inputs[name] = keras.Input(batch_shape=shape, dtype=x.dtype.name, name=name)
         specs[name] = keras.InputSpec(x.dtype.name, shape, name=name)
     options = {name: x for name, x in inputs.items() if name.endswith("mask")}
-    if not isinstance(layer, ka.PositionalEncoding):
+    if not isinstance(layer, ka.PositionalEncoding | ka.BidirectionalEncoder):
         options["return_attention_scores"] = True
     outputs = layer(*(x for name, x in inputs.items() if name not in options), **options)
     model = keras.Model(inputs, {f"y{i}": y for i, y in enumerate(keras.tree.flatten(outputs))})
@@ -100,4 +106,5 @@ def test_every_public_layer_is_converted_here():
     classes = [x for x in map(vars(ka).get, ka.__all__) if isinstance(x, type)]
     layers = {x for x in classes if issubclass(x, keras.Layer) and not issubclass(x, keras.Model)}
     converted = {type(make()) for make, _ in [*ANY_SIZE.values(), *FIXED_SIZE.values()]}
-    assert layers - {ka.CustomScore} == converted  # That one is a part of a layer, and the user's.
+    parts = {ka.CustomScore, ka.PositionBias, ka.RelativePositionBias}
+    assert layers - parts == converted

@@ -1,6 +1,5 @@
-"""What every layer shares: config, symbolic calls, seeds, and the way into the core."""
+"""What every layer shares: its config, symbolic calls, and checked inputs."""
 
-import dataclasses
 import inspect
 from typing import Any, ClassVar, Self
 
@@ -11,15 +10,17 @@ from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import first_given
 from keras_attn.layers.core.owner import SublayerOwner, serialize, sublayers_config
 from keras_attn.layers.core.recording import gives_weights, recordable
+from keras_attn.layers.core.steps import GRID, SEQUENCE, Steps
 from keras_attn.layers.core.sublayers import set_symbolic_mask
-from keras_attn.ops.attention import Attended, Operands, Recipe, clear_unused, combine
-from keras_attn.ops.fast.paths import lengths_up_to, route_for
-from keras_attn.ops.tensors import Shape, Tensor
+from keras_attn.ops.fast.paths import lengths_up_to
+from keras_attn.ops.tensors import Tensor
 
 register = keras.saving.register_keras_serializable(package="keras_attn")
 
-SEQUENCE = "batch, steps, width"
-STEP = "batch, width"
+
+def is_ours(layer: Any) -> bool:
+    """Whether a layer is of this library, and not of a user's subclass."""
+    return type(layer).__module__.startswith("keras_attn.")
 
 
 class MaskedLayer(SublayerOwner):
@@ -29,10 +30,13 @@ class MaskedLayer(SublayerOwner):
         config_keys: The arguments that this constructor and those above it name. Each is kept in
             an attribute of its name.
         keeps_mask: Whether the first input's mask goes on with the first output.
+        lists_sublayers: Whether its attention weights are just a list of its sublayers', which
+            `attention_weights` then reads one by one.
     """
 
     config_keys: ClassVar[tuple[str, ...]] = ()
     keeps_mask: ClassVar[bool] = True
+    lists_sublayers: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -45,7 +49,7 @@ class MaskedLayer(SublayerOwner):
         # Let `attention_weights` hear every method that can return weights. Not `__call__`, which
         # `TimeDistributed` and users' decoding loops go around.
         for name in ("call", "attend"):
-            if name in vars(cls) and gives_weights(vars(cls)[name]):
+            if name in vars(cls) and not cls.lists_sublayers and gives_weights(vars(cls)[name]):
                 setattr(cls, name, recordable(vars(cls)[name]))
 
     def __init__(self, **kwargs: Any) -> None:
@@ -78,10 +82,15 @@ class MaskedLayer(SublayerOwner):
     def from_config(cls, config: dict[str, Any]) -> Self:
         objects = {
             key: keras.saving.deserialize_keras_object(config[key])
-            for key in cls.config_keys
+            for key in cls._object_keys()
             if isinstance(config.get(key), dict) and "class_name" in config[key]
         }
         return super().from_config({**config, **objects})
+
+    @classmethod
+    def _object_keys(cls) -> tuple[str, ...]:
+        """The keys of a config that may hold a serialised object."""
+        return cls.config_keys
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Keras would refuse these first, with no word of the cure.
@@ -104,6 +113,13 @@ class MaskedLayer(SublayerOwner):
         checks.tensor(name, x, width, *layouts)
         return ops.cast(x, self.compute_dtype)
 
+    def _as_steps(
+        self, inputs: Tensor, width: int, mask: Any, inputs_mask: Any, segment_ids: Any = None
+    ) -> Steps:
+        """The lone input of a layer that takes a sequence or a grid."""
+        inputs = self._as_input("inputs", inputs, width, SEQUENCE, GRID)
+        return Steps.of(inputs, self._inputs_mask(inputs, mask, inputs_mask), segment_ids)
+
     def _require_built(self, method: str) -> None:
         if not self.built:
             raise ValueError(
@@ -112,56 +128,6 @@ class MaskedLayer(SublayerOwner):
             )
 
 
-class AttentionLayer(MaskedLayer):
-    """A layer that runs the attention core.
-
-    Args:
-        dropout: The share of attention weights dropped in training.
-        seed: Seeds dropout and sampling. None follows `keras.utils.set_random_seed`.
-        jit_compile: Whether XLA compiles score, align and combine. "auto" does on a GPU, and on
-            a CPU where it is faster; it never does in an export.
-    """
-
-    samples: ClassVar[bool] = False
-    """Whether the layer draws random numbers even without dropout."""
-
-    def __init__(
-        self,
-        *,
-        dropout: float = 0.0,
-        seed: int | None = None,
-        jit_compile: bool | str = "auto",
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        self.dropout = checks.rate("dropout", dropout)
-        self.seed = checks.seed(seed)
-        self.jit_compile = checks.option("jit_compile", jit_compile, ("auto", True, False))
-        random = self.dropout or self.samples
-        self.seed_generator = keras.random.SeedGenerator(self.seed) if random else None
-
-    def _draw_seed(self, training: bool | None) -> Tensor | None:
-        return self.seed_generator.next() if training and self.seed_generator else None
-
-    def _run(self, recipe: Recipe, operands: Operands, weights_shape: Shape | None) -> Attended:
-        """Run the core. With `weights_shape`, the result has its weights too, in that shape."""
-        operands = clear_unused(operands)
-        route = route_for(operands, self.jit_compile)
-        rate = 0.0 if operands.seed is None else self.dropout
-        if weights_shape is None:
-            return route(dataclasses.replace(recipe, dropout=rate), operands)
-        attended = route(dataclasses.replace(recipe, return_weights=True), operands)
-        # The context comes from the very tensor that the caller gets, so that has a gradient.
-        weights = ops.reshape(attended.weights, weights_shape)
-        context = combine(ops.reshape(weights, ops.shape(attended.weights)), rate, operands)
-        return attended._replace(context=context, weights=weights)
-
-
 def _as_dense(x: Any) -> Any:
     """Keras marks a symbolic `x * number` as sparse, though its values will be dense."""
     return keras.KerasTensor(x.shape, x.dtype) if getattr(x, "sparse", False) else x
-
-
-def child_seed(seed: int | None, index: int) -> int | None:
-    """A seed for a sublayer, unlike its siblings' and those under neighbouring seeds."""
-    return None if seed is None else (seed * 7919 + index) % 2**31

@@ -9,7 +9,9 @@ import keras
 from keras import ops
 
 from keras_attn.ops import backend
-from keras_attn.ops.tensors import Shape, Tensor, dtype_of
+from keras_attn.ops.alignment import HIDDEN
+from keras_attn.ops.masks import all_of
+from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
 
 _WORDS_MASK = (
     ". `TimeDistributed` hands on the mask of the words that it has pooled. For sentences of words "
@@ -45,6 +47,11 @@ def positive(name: str, value: Any) -> float:
     if not (_is_number(value) and value > 0):
         raise ValueError(f"`{name}` must be a number above 0. Received: {name}={value!r}")
     return float(value)
+
+
+def optional_positive(name: str, value: Any) -> float | None:
+    """None, or a number above 0."""
+    return None if value is None else positive(name, value)
 
 
 def rate(name: str, value: Any) -> float:
@@ -161,16 +168,17 @@ def _boolean(name: str, mask: Any) -> Tensor:
         raise ValueError(
             f"`{name}` must be boolean or integer, True where to attend, but is floating-point "
             f"({dtype_of(mask)}). For ones and zeros pass `{name} > 0`; for an additive "
-            f"0 / -1e9 mask pass `{name} == 0`."
+            f"0 / -1e9 mask pass `{name} == 0`. Numbers to add to the scores are `attention_bias`."
         )
     return ops.cast(ops.convert_to_tensor(mask), "bool")
 
 
 def padding_mask(name: str, mask: Any, x: Tensor) -> Tensor | None:
     """None, or a boolean mask with one entry for each vector of `x`."""
-    if mask is None:
-        return None
-    mask = _boolean(name, mask)
+    return None if mask is None else _one_for_each_vector(name, _boolean(name, mask), x)
+
+
+def _one_for_each_vector(name: str, mask: Tensor, x: Tensor) -> Tensor:
     wanted, received = tuple(x.shape)[:-1], tuple(mask.shape)
     if not fits(received, wanted):
         of_words = len(received) == 3 and fits(received[:2], wanted)
@@ -185,26 +193,56 @@ def padding_mask(name: str, mask: Any, x: Tensor) -> Tensor | None:
     return mask
 
 
-def attention_mask(mask: Any, wanted: Shape, one_step: bool = False) -> Tensor | None:
-    """None, or the mask as 4-D, to broadcast to `wanted`: `(batch, heads, queries, keys)`."""
-    if mask is None:
+def segment_ids(ids: Any, x: Tensor) -> Tensor | None:
+    """None, or an integer for each vector of `x`."""
+    if ids is None:
         return None
-    mask = _boolean("attention_mask", mask)
-    received = tuple(mask.shape)
+    not_ragged("segment_ids", ids)
+    if "int" not in _dtype(ids):
+        raise ValueError(
+            "`segment_ids` must be an integer tensor or NumPy array, with one id for all the steps "
+            f"of a text. Received: {_dtype(ids)}"
+        )
+    return _one_for_each_vector("segment_ids", ops.cast(ops.convert_to_tensor(ids), "int32"), x)
+
+
+def pairwise(mask: Any, bias: Any, wanted: Shape, one_step: bool = False) -> dict[str, Any]:
+    """`attention_mask` and `attention_bias`, to broadcast to `(batch, heads, queries, keys)`."""
+    if mask is not None:
+        mask = _over_pairs("attention_mask", _boolean("attention_mask", mask), wanted, one_step)
+    if bias is not None:
+        if "float" not in _dtype(bias):
+            raise ValueError(
+                "`attention_bias` must be a floating-point tensor or NumPy array, to add to the "
+                f"scores. Pass booleans as `attention_mask`. Received: {_dtype(bias)}"
+            )
+        bias = _over_pairs("attention_bias", widen(ops.convert_to_tensor(bias)), wanted, one_step)
+        # The lowest float, which some write for -inf, would leave a key below even the padding.
+        mask = all_of(mask, ops.logical_not(bias <= HIDDEN / 2))
+    return {"attention_mask": mask, "attention_bias": bias}
+
+
+def _dtype(x: Any) -> str:
+    return dtype_of(x) if hasattr(x, "dtype") else f"a {type(x).__name__.title()}"
+
+
+def _over_pairs(name: str, x: Tensor, wanted: Shape, one_step: bool) -> Tensor:
+    received = tuple(x.shape)
     if one_step and len(received) == 2:
-        mask = ops.expand_dims(mask, 1)
-    if len(mask.shape) == 3:
-        mask = ops.expand_dims(mask, 1)
-    shape = tuple(mask.shape)
+        x = ops.expand_dims(x, 1)
+    if len(x.shape) == 3:
+        x = ops.expand_dims(x, 1)
+    shape = tuple(x.shape)
     if not fits((*(None if n == 1 else n for n in shape[:-1]), *shape[-1:]), wanted):
         batch, _, queries, keys = wanted
+        it = name.removeprefix("attention_")
         raise ValueError(
-            f"`attention_mask` must have shape (batch, queries, keys) = {(batch, queries, keys)} "
+            f"`{name}` must have shape (batch, queries, keys) = {(batch, queries, keys)} "
             f"or (batch, heads, queries, keys) = {wanted}; all axes but the last may be 1. Write "
-            "one (queries, keys) mask for every row as `mask[None]`, and a (batch, keys) mask as "
-            f"`mask[:, None]`. Received: shape {received}"
+            f"one (queries, keys) {it} for every row as `{it}[None]`, and a (batch, keys) {it} as "
+            f"`{it}[:, None]`. Received: shape {received}"
         )
-    return mask
+    return x
 
 
 def position(name: str, value: Any, x: Tensor | None = None) -> Any:

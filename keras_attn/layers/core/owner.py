@@ -46,15 +46,18 @@ class SublayerOwner(keras.Layer):
     @dtype_policy.setter
     def dtype_policy(self, value: Any) -> None:
         policy = keras.dtype_policies.get(value)
+        self._check_policy(policy)
+        if not policy.quantization_mode:
+            _hand_down_policy(self, policy)
+        keras.Layer.dtype_policy.fset(self, policy)
+
+    def _check_policy(self, policy: Any) -> None:
         if self.weights and policy.variable_dtype != self.variable_dtype:
             raise ValueError(
                 f"Layer '{self.name}' has {self.variable_dtype} weights, which a policy cannot "
                 f"turn into {policy.variable_dtype}. Make a new one with dtype={policy.name!r}, "
                 "and call its `set_weights`."
             )
-        if not policy.quantization_mode:
-            _hand_down_policy(self, policy)
-        keras.Layer.dtype_policy.fset(self, policy)
 
     def _adopt(self, child: keras.Layer) -> None:
         """Bring a new sublayer into line with this layer."""
@@ -108,7 +111,7 @@ def _restore(layer: keras.Layer, differences: dict[str, Any]) -> None:
         layer.quantization_config = config
     if differences.get("dtype", layer.dtype_policy.name) != layer.dtype_policy.name:
         policy = keras.dtype_policies.get(differences["dtype"])
-        if not isinstance(layer, SublayerOwner):
+        if not (isinstance(layer, SublayerOwner) or policy.quantization_mode):
             _hand_down_policy(layer, policy)
         layer.dtype_policy = policy
     if "lora" in differences:

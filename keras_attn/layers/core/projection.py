@@ -1,51 +1,143 @@
-"""The one way in which a layer holds a kernel and its bias."""
+"""The one way in which a layer holds a kernel and its bias: plain, with LoRA, or in int8."""
 
+import functools
 from typing import Any
 
 import keras
+import numpy as np
+from keras import ops
 
+from keras_attn.layers.core.sublayers import forget_variable
 from keras_attn.ops.tensors import Shape, Tensor, linear
+
+DEFAULT_INITIALIZER = "glorot_uniform"
 
 
 class Projection:
-    """`x @ kernel + bias`.
+    """`x @ kernel + bias`, made as the options of its owner, a `WeightedLayer`, say.
 
     It is no layer: its variables are its owner's, under attributes of their own names, which is
     where saved files have them.
 
     Args:
         name: The kernel's, such as "query_kernel".
+        shape: `(inputs, outputs)`, or `(groups, inputs, outputs)`.
         bias: The bias's name, or None for none. By default it follows the kernel's: "query_bias".
+        initializer: In place of the default, for an owner that was given none.
+        small: It is a few vectors or a table, which neither LoRA nor int8 would gain from.
     """
 
     def __init__(
         self,
-        owner: keras.Layer,
+        owner: Any,
         name: str,
         shape: Shape,
         *,
         bias: str | None = "",
-        initializer: Any = "glorot_uniform",
+        initializer: Any = None,
+        small: bool = False,
     ) -> None:
-        self._kernel = own_weight(owner, name, shape, initializer)
-        self.bias = None
-        if bias is not None:
-            self.bias = own_weight(
-                owner, bias or name.replace("kernel", "bias"), shape[-1:], "zeros"
-            )
+        self.name, self.shape = name, shape
+        self.bias: keras.Variable | None = None
+        self._scale: keras.Variable | None = None
+        self._lora: tuple[keras.Variable, keras.Variable, float] | None = None
+        if initializer is None or owner.kernel_initializer != DEFAULT_INITIALIZER:
+            initializer = _for_each_matrix(owner.kernel_initializer, shape)
+        if owner.quantization_mode and not small:
+            self._make_int8(owner)
+        else:
+            rules = {"regularizer": owner.kernel_regularizer, "constraint": owner.kernel_constraint}
+            self._kernel = own_weight(owner, name, shape, initializer, **rules)
+        if bias is not None and owner.use_bias:
+            rules = {"regularizer": owner.bias_regularizer, "constraint": owner.bias_constraint}
+            bias = bias or name.replace("kernel", "bias")
+            self.bias = own_weight(owner, bias, shape[-1:], fresh(owner.bias_initializer), **rules)
+        if not small:
+            owner._take_projection(self)
 
     @property
     def kernel(self) -> Tensor:
-        """The kernel to compute with."""
-        return self._kernel
+        """The kernel to compute with: in floating point, and with any LoRA update."""
+        kernel = self._kernel
+        if self._scale is not None:
+            kernel = ops.cast(kernel, self._scale.dtype) / self._scale
+        if self._lora:
+            first, second, factor = self._lora
+            kernel = kernel + factor * ops.matmul(first, second)
+        return kernel
 
     def __call__(self, x: Tensor) -> Tensor:
         return linear(x, self.kernel, self.bias)
 
+    def add_lora(self, owner: Any, holder: keras.Layer, initializers: tuple[Any, Any]) -> None:
+        """Freeze the kernel, and learn an update of low rank, whose weights `holder` keeps."""
+        rank = owner.lora_rank
+        shapes = {"a": (*self.shape[:-1], rank), "b": (rank, self.shape[-1])}
+        first, second = (
+            own_weight(holder, f"{self.name}_{part}", shape, fresh(start))
+            for (part, shape), start in zip(shapes.items(), initializers, strict=True)
+        )
+        first.regularizer = second.regularizer = owner.kernel_regularizer
+        self._kernel.trainable = False
+        self._lora = first, second, (owner.lora_alpha or rank) / rank
 
-def own_weight(owner: keras.Layer, name: str, shape: Shape, initializer: Any) -> keras.Variable:
+    def quantize(self, owner: keras.Layer) -> None:
+        """Replace the kernel by int8 and a scale for each output."""
+        whole, scale = _as_int8(self._kernel)
+        forget_variable(owner, self._kernel)
+        for variable, value in zip(self._make_int8(owner), (whole, scale), strict=True):
+            variable.assign(value.astype(variable.dtype))
+
+    def merged(self) -> dict[int, Any]:
+        """What to save in place of each variable, by its `id`, so that a file needs no LoRA."""
+        if not self._lora:
+            return {}
+        if self._scale is None:
+            return {id(self._kernel): ops.convert_to_numpy(self.kernel)}
+        return dict(zip(map(id, (self._kernel, self._scale)), _as_int8(self.kernel), strict=True))
+
+    def clear_lora(self) -> None:
+        """Set the update to zero. Its first factor stays, or it could never learn again."""
+        if self._lora:
+            self._lora[1].assign(ops.zeros(self._lora[1].shape, self._lora[1].dtype))
+
+    def _make_int8(self, owner: keras.Layer) -> tuple[keras.Variable, keras.Variable]:
+        fixed = functools.partial(own_weight, owner, trainable=False)
+        self._kernel = fixed(self.name, self.shape, "zeros", dtype="int8")
+        self._scale = fixed(f"{self.name}_scale", self.shape[-1:], "ones")
+        return self._kernel, self._scale
+
+
+def own_weight(
+    owner: keras.Layer, name: str, shape: Shape, initializer: Any, **options: Any
+) -> keras.Variable:
     """A new variable, which is also the attribute `name` of `owner`."""
     # Each use casts for itself: Keras's autocast would round in `call` but not in `attend`.
-    variable = owner.add_weight(name=name, shape=shape, initializer=initializer, autocast=False)
+    variable = owner.add_weight(
+        name=name, shape=shape, initializer=initializer, autocast=False, **options
+    )
     setattr(owner, name, variable)
     return variable
+
+
+def fresh(option: Any) -> Any:
+    """An initializer anew, since one without a seed gives the same numbers at every use."""
+    if isinstance(option, keras.initializers.Initializer):
+        return type(option).from_config(option.get_config())
+    return option
+
+
+def _for_each_matrix(initializer: Any, shape: Shape) -> Any:
+    """Keras would count the groups of a stack of matrices into their fans."""
+    if len(shape) == 2:
+        return fresh(initializer)
+    starts = [keras.initializers.get(fresh(initializer)) for _ in range(shape[0])]
+    return lambda shape, dtype: ops.stack([start(shape[1:], dtype=dtype) for start in starts])
+
+
+def _as_int8(kernel: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Whole numbers, and for each output what to divide them by."""
+    kernel = np.asarray(ops.convert_to_numpy(kernel), "float64")
+    largest = abs(kernel).reshape(-1, kernel.shape[-1]).max(axis=0)
+    scale = 127 / np.maximum(largest, 1e-12)
+    return np.round(kernel * scale).astype("int8"), scale

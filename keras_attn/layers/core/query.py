@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import SEQUENCE, STEP, AttentionLayer
+from keras_attn.layers.core.attention_layer import AttentionLayer
 from keras_attn.layers.core.masking import first_given, mask_of, with_mask
+from keras_attn.layers.core.steps import GRID, SEQUENCE, STEP, flatten_grid, refuse_grid
 from keras_attn.ops.attention import Attended, Operands
 from keras_attn.ops.masks import all_of, clear_masked
 from keras_attn.ops.tensors import Shape, Tensor
-
-GRID = "batch, height, columns, width"
 
 
 class Prepared(NamedTuple):
@@ -42,6 +41,7 @@ class QueryAttention(AttentionLayer):
         mask: The mask of a lone input.
         query_mask, value_mask, key_mask: Padding masks. Each replaces its tensor's implicit one.
         attention_mask: `(batch, queries, keys)` or `(batch, heads, queries, keys)`.
+        attention_bias: Floats in those shapes, added to the scores. `-inf` hides a key.
         use_causal_mask: Query i sees key j when `j <= i + keys - queries`.
         position: The first query's index, one for all rows or `(batch,)`. Only monotonic local
             attention reads it.
@@ -73,6 +73,7 @@ class QueryAttention(AttentionLayer):
         value_mask: Tensor | None = None,
         key_mask: Tensor | None = None,
         attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
         use_causal_mask: bool = False,
         position: int | Tensor | None = None,
         return_attention_scores: bool = False,
@@ -96,6 +97,7 @@ class QueryAttention(AttentionLayer):
             position,
             query_mask=query_mask,
             attention_mask=attention_mask,
+            attention_bias=attention_bias,
             use_causal_mask=use_causal_mask,
             return_attention_scores=return_attention_scores,
             training=training,
@@ -121,7 +123,7 @@ class QueryAttention(AttentionLayer):
         mask = all_of(mask, key_mask)
         if len(value.shape) == 4:
             self._check_grid()
-            value, key, mask = (None if x is None else _flatten_grid(x) for x in (value, key, mask))
+            value, key, mask = map(flatten_grid, (value, key, mask))
         value = clear_masked(value, mask)
         key = value if key is None else clear_masked(key, mask)
         return Prepared(*self._project_memory(key, value, mask), mask)
@@ -134,6 +136,7 @@ class QueryAttention(AttentionLayer):
         *,
         query_mask: Tensor | None = None,
         attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
         use_causal_mask: bool = False,
         return_attention_scores: bool = False,
         training: bool | None = None,
@@ -153,7 +156,7 @@ class QueryAttention(AttentionLayer):
             prepared,
             position,
             query_mask=query_mask,
-            attention_mask=checks.attention_mask(attention_mask, pairs, one_step),
+            **checks.pairwise(attention_mask, attention_bias, pairs, one_step),
             causal=use_causal_mask,
             seed=self._draw_seed(training),
             return_weights=return_attention_scores,
@@ -187,12 +190,11 @@ class QueryAttention(AttentionLayer):
         position: int | Tensor | None,
         *,
         query_mask: Tensor | None = None,
-        attention_mask: Tensor | None = None,
         causal: bool = False,
-        seed: Tensor | None = None,
         return_weights: bool = False,
+        **others: Any,
     ) -> Reading:
-        """`attend` without checks or side effects, so that it can run inside a loop."""
+        """`attend` without checks or side effects, for loops. `others` are `Operands`."""
         one_step = len(query.shape) == 2
         if one_step:
             query = query[:, None]
@@ -203,9 +205,8 @@ class QueryAttention(AttentionLayer):
             prepared.value,
             query_mask=query_mask,
             key_mask=prepared.mask,
-            attention_mask=attention_mask,
             causal_offset=ops.shape(prepared.key)[2] - ops.shape(query)[1] if causal else None,
-            seed=seed,
+            **others,
         )
         batch, queries, _ = ops.shape(query)
         heads = [self.head_axis] if self.head_axis else []
@@ -236,16 +237,3 @@ class QueryAttention(AttentionLayer):
     def _report(self, statistics: Tensor) -> None:
         """Receive the batch-first statistics of a sample, outside any loop."""
         raise NotImplementedError
-
-
-def refuse_grid(what: str) -> None:
-    """Refuse an image's grid for something that depends on the order of the keys."""
-    raise ValueError(
-        f"{what} needs keys in a line, but `value` is a grid ({GRID}). If reading order is "
-        "meant, reshape it to (batch, keys, width)."
-    )
-
-
-def _flatten_grid(x: Tensor) -> Tensor:
-    batch, height, columns, *rest = ops.shape(x)
-    return ops.reshape(x, (batch, height * columns, *rest))

@@ -6,8 +6,9 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.projection import Projection
-from keras_attn.layers.core.query import QueryAttention, refuse_grid
+from keras_attn.layers.core.query import QueryAttention
 from keras_attn.layers.core.score import CustomScore
+from keras_attn.layers.core.steps import refuse_grid
 from keras_attn.ops.attention import Attended, Operands, Recipe
 from keras_attn.ops.masks import mask_or_ones, real_positions
 from keras_attn.ops.tensors import Shape, Tensor, merge_heads, split_heads
@@ -30,7 +31,7 @@ class ScoredAttention(QueryAttention):
     def _build(self) -> None:
         self.scorer.build_for(self.query_width, self.key_width, self.head_axis or 1)
         if self.gate:
-            self._gate = Projection(self, "gate_kernel", (self.query_width, 1))
+            self._gate = Projection(self, "gate_kernel", (self.query_width, 1), small=True)
 
     def _project_memory(
         self, key: Tensor, value: Tensor, mask: Tensor | None
@@ -55,8 +56,8 @@ class ScoredAttention(QueryAttention):
             context = context * ops.sigmoid(self._gate(query))
         return context, attended
 
-    def _recipe(self) -> Recipe:
-        return Recipe(self.scorer.pairwise)
+    def _recipe(self, **choices: Any) -> Recipe:
+        return super()._recipe(score=self.scorer.pairwise, **choices)
 
     def _check_grid(self) -> None:
         if self.scorer.max_keys is not None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import keras
 
@@ -21,6 +22,29 @@ def made_order(layer: keras.Layer) -> list[keras.Layer]:
 def all_layers(root: keras.Layer) -> list[keras.Layer]:
     """`root`, and every layer inside it at any depth."""
     return root._flatten_layers()
+
+
+@contextmanager
+def unlocked(layer: keras.Layer) -> Iterator[None]:
+    """Inside the block, a layer that is built takes new weights and sublayers."""
+    was_locked = layer._tracker.locked
+    layer._tracker.unlock()
+    try:
+        yield
+    finally:
+        if was_locked:
+            layer._tracker.lock()
+
+
+def forget_variable(layer: keras.Layer, variable: keras.Variable) -> None:
+    """Take a variable off the layer's weights."""
+    layer._untrack_variable(variable)
+
+
+def mark_quantized(layer: keras.Layer) -> bool:
+    """Tell Keras that the layer's weights are quantized. Returns whether it knew."""
+    known, layer._is_quantized = getattr(layer, "_is_quantized", False), True
+    return known
 
 
 def set_symbolic_mask(x: Tensor, mask: Tensor) -> None:

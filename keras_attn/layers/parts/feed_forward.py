@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from keras_attn.layers.core.base import MaskedLayer
 from keras_attn.layers.core.projection import Projection
+from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops.tensors import Shape, Tensor
 
 
@@ -15,17 +15,32 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return keras.activations.gelu(x, approximate=True)
 
 
-class FeedForward(MaskedLayer):
-    """`W₂ activation(W₁ x + b₁) + b₂`."""
+def checked_activation(activation: Any) -> Callable:
+    """Any of Keras's that keeps the width, or "gelu_tanh"."""
+    found = keras.activations.get(gelu_tanh if activation == "gelu_tanh" else activation)
+    if found is keras.activations.glu:
+        raise ValueError(
+            '`activation="glu"` would halve the width. For a gated network pass `gated=True`, with '
+            'activation="sigmoid" for GLU, "silu" for SwiGLU or "gelu" for GEGLU.'
+        )
+    return found
 
-    def __init__(self, units: int, activation: Callable, **kwargs: Any) -> None:
+
+class FeedForward(WeightedLayer):
+    """`W₂ activation(W₁ x + b₁) + b₂`. If `gated`, the activation is multiplied by `W₃ x + b₃`."""
+
+    def __init__(self, units: int, activation: Callable, gated: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.units = units
         self.activation = activation
+        self.gated = gated
 
     def build(self, inputs_shape: Shape) -> None:
         self._hidden = Projection(self, "hidden_kernel", (inputs_shape[-1], self.units))
         self._output = Projection(self, "output_kernel", (self.units, inputs_shape[-1]))
+        if self.gated:
+            self._linear = Projection(self, "linear_kernel", (inputs_shape[-1], self.units))
 
     def call(self, inputs: Tensor) -> Tensor:
-        return self._output(self.activation(self._hidden(inputs)))
+        hidden = self.activation(self._hidden(inputs))
+        return self._output(hidden * self._linear(inputs) if self.gated else hidden)

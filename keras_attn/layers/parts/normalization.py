@@ -1,11 +1,13 @@
-"""Layer normalisation that is quicker than Keras's."""
+"""The norms of a Transformer block."""
+
+from typing import Any
 
 import keras
 from keras import ops
 
 from keras_attn.ops import backend
-from keras_attn.ops.normalization import normalize
-from keras_attn.ops.tensors import Tensor
+from keras_attn.ops.normalization import normalize, rms_normalize
+from keras_attn.ops.tensors import Shape, Tensor
 
 
 class QuickNormalization(keras.layers.LayerNormalization):
@@ -15,4 +17,23 @@ class QuickNormalization(keras.layers.LayerNormalization):
         if not training or not backend.can_compile():
             return super().call(inputs)
         inputs = ops.cast(inputs, self.compute_dtype)
-        return normalize(inputs, self.gamma, self.beta, self.epsilon)
+        beta = self.beta if self.center else ops.zeros_like(self.gamma)
+        return normalize(inputs, self.gamma, beta, self.epsilon)
+
+
+class RMSNormalization(keras.Layer):
+    """`gamma x / √(mean(x²) + epsilon)`, computed in float32 under mixed precision too."""
+
+    def __init__(self, epsilon: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.epsilon = epsilon
+        self.supports_masking = True
+
+    def build(self, inputs_shape: Shape) -> None:
+        self.gamma = self.add_weight(inputs_shape[-1:], "ones", autocast=False, name="gamma")
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        return rms_normalize(inputs, self.gamma, self.epsilon)
+
+
+NORMS = {"layer": QuickNormalization, "rms": RMSNormalization}

@@ -8,9 +8,9 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import MaskedLayer
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.score import CustomScore
+from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops.masks import mask_or_ones, real_positions
 from keras_attn.ops.scores import additive_scores, mlp_scores
 from keras_attn.ops.tensors import Shape, Tensor, linear, split_heads
@@ -19,7 +19,7 @@ LUONG_SCORES = ("dot", "scaled_dot", "general", "concat", "mlp", "location")
 HIDDEN_LAYER_SCORES = ("concat", "mlp", "additive")
 
 
-class _BuiltInScore(MaskedLayer, CustomScore):
+class _BuiltInScore(WeightedLayer, CustomScore):
     """Known to be sound in half precision, and in its shapes."""
 
     @property
@@ -87,7 +87,9 @@ class AdditiveScore(_BuiltInScore):
         bias = "bias" if self.has_bias else None
         self._key = Projection(self, "key_kernel", (key_shape[-1], units), bias=bias)
         bias = "output_bias" if self.pairwise is mlp_scores else None
-        self._output = Projection(self, "output_kernel", (units, self.groups), bias=bias)
+        self._output = Projection(
+            self, "output_kernel", (units, self.groups), bias=bias, small=True
+        )
 
     def query_features(self, query: Tensor) -> Tensor:
         return self._query(query)
@@ -105,7 +107,7 @@ class MLPScore(AdditiveScore):
     pairwise = staticmethod(mlp_scores)
 
     def pairwise_parameters(self) -> tuple[Tensor, ...]:
-        return self._output.kernel, self._output.bias
+        return self._output.kernel, 0.0 if self._output.bias is None else self._output.bias
 
 
 class LocationScore(_BuiltInScore):
@@ -128,7 +130,7 @@ class KeyScore(_BuiltInScore):
     """`w · k`: all that is left of a linear score on `[k; q]`, as q cancels in the softmax."""
 
     def build(self, query_shape: Shape, key_shape: Shape) -> None:
-        self._key = Projection(self, "kernel", (key_shape[-1], 1), bias=None)
+        self._key = Projection(self, "kernel", (key_shape[-1], 1), bias=None, small=True)
 
     def query_features(self, query: Tensor) -> Tensor:
         return ops.ones_like(query[..., :1])

@@ -57,7 +57,7 @@ def attend_in_bands(core: Core, recipe: Recipe, operands: Operands) -> Attended:
         query = _fold(operands.query, bands, size)
     else:
         query = _pick_heads(operands.query, query_index)
-    centres = _pick(operands.centres, query_index)
+    centres, table = _pick(operands.centres, query_index), operands.distance_bias
     folded = Operands(
         query,
         _pick_heads(operands.key, key_index),
@@ -68,6 +68,7 @@ def attend_in_bands(core: Core, recipe: Recipe, operands: Operands) -> Attended:
         attention_mask=_causal_mask(operands.causal_offset, query_index, key_index),
         centres=centres - ops.cast(ops.reshape(first, (-1, 1)), dtype_of(centres)),
         seed=operands.seed,
+        distance_bias=None if table is None else pad_axis(table[:span], 0, span),
     )
     results = layout.by_name(core(recipe, folded))
     if recipe.ordered:

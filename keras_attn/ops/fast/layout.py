@@ -14,7 +14,12 @@ AXES = {
     "query_mask": "bq",
     "key_mask": "bk",
     "attention_mask": "b.qk",
+    "attention_bias": "b.qk",
+    "distance_bias": "k..",
     "centres": "bq",
+    "query_segments": "bq",
+    "key_segments": "bk",
+    "key_positions": "bk",
     "context": "b.q.",
     "weights": "b.qk",
     "active": "b.q",
@@ -46,7 +51,7 @@ def spread(name: str, tensor: Tensor, sizes: dict[str, Size]) -> tuple[Tensor, l
     """The tensor, and for each axis the letter of the size in `sizes` that it has, or ""."""
     letters = AXES.get(name, "." * len(tensor.shape))
     axes = [letter if letter in sizes else "" for letter in letters]
-    if name != "attention_mask":
+    if name not in ("attention_mask", "attention_bias"):
         return tensor, axes
     axes[:3] = ["" if n == 1 else axis for axis, n in zip(axes[:3], tensor.shape, strict=False)]
     # A size unknown when tracing may turn out to be 1.

@@ -199,17 +199,19 @@ def _in_blocks(plan: tuple[Route, Recipe, Limits], tensors: Tensors) -> Tensors:
 
 _MASKS = frozenset({"query_mask", "key_mask", "causal_offset"})
 _WINDOW_AND_DROPOUT = {"window", "ordered", "centres", "dropout", "seed"}
+_SEGMENTS = {"query_segments", "key_segments", "key_positions"}
 # What the gradient that blocks write out by hand gets right.
-_DOT_GRADIENT = _MASKS | _WINDOW_AND_DROPOUT | {"attention_mask"}
-# What holds no tensor over all pairs.
-_LINEAR = _MASKS | _WINDOW_AND_DROPOUT | {"score", "parameters", "align", "gaussian"}
-_PAIRWISE = _LINEAR | {"attention_mask", "return_weights"}
+_DOT_GRADIENT = _MASKS | _WINDOW_AND_DROPOUT | _SEGMENTS | {"attention_mask"}
+_SCORING = {"score", "parameters", "softcap", "distance_bias", "align", "gaussian"}
+_BANDED = _MASKS | _WINDOW_AND_DROPOUT | _SCORING
+# For the paths that cut or pad each tensor as `layout.AXES` says, and leave the rest to the core.
+_BY_LAYOUT = _BANDED | _SEGMENTS | {"attention_mask", "attention_bias", "return_weights"}
 
 PATHS = (
     Path("fused", _MASKS | {"attention_mask"}, lambda *x: suits_fused(x[2]), attend_fused),
-    Path("bands", _LINEAR, _bands_pay, attend_in_bands),
-    Path("chunks", _PAIRWISE, _chunks_pay, _run_chunks),
+    Path("bands", _BANDED, _bands_pay, attend_in_bands),
+    Path("chunks", _BY_LAYOUT, _chunks_pay, _run_chunks),
     Path("flash", _MASKS, _flash_pays, attend_flash),
-    Path("blocks", _PAIRWISE, _blocks_pay, _run_blocks),
-    Path("compiled", _PAIRWISE, lambda route, *_: route.compiles, attend_compiled),
+    Path("blocks", _BY_LAYOUT, _blocks_pay, _run_blocks),
+    Path("compiled", _BY_LAYOUT, lambda route, *_: route.compiles, attend_compiled),
 )

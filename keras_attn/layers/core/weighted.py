@@ -1,0 +1,200 @@
+"""What a layer with weights takes as `Dense` does: its options, LoRA and int8."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import MaskedLayer, is_ours
+from keras_attn.layers.core.projection import DEFAULT_INITIALIZER, Projection, fresh
+from keras_attn.layers.core.sublayers import all_layers, mark_quantized, sublayers, unlocked
+from keras_attn.ops.tensors import Shape
+
+_LORA_START = ("he_uniform", "zeros")
+# The other names under which Keras's RNN cells and norms keep an option.
+_ALSO = {
+    "use_bias": "center",
+    **{f"kernel_{x}": f"recurrent_{x}" for x in ("initializer", "regularizer", "constraint")},
+}
+
+
+class WeightedLayer(MaskedLayer):
+    """A layer whose kernels and biases are `Projection`s.
+
+    The arguments are those of Keras's `Dense`. Each that is given also holds for all sublayers.
+    """
+
+    def __init__(
+        self,
+        *,
+        use_bias: bool = True,
+        kernel_initializer: Any = DEFAULT_INITIALIZER,
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._check_mode(self.quantization_mode, ValueError)
+        self.use_bias = checks.flag("use_bias", use_bias)
+        self.kernel_initializer = _initializer(kernel_initializer, DEFAULT_INITIALIZER)
+        self.bias_initializer = _initializer(bias_initializer, "zeros")
+        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
+        self.bias_regularizer = keras.regularizers.get(bias_regularizer)
+        self.kernel_constraint = keras.constraints.get(kernel_constraint)
+        self.bias_constraint = keras.constraints.get(bias_constraint)
+        self.lora_rank, self.lora_alpha = self._checked_lora(lora_rank, lora_alpha)
+        self._projections: list[Projection] = []
+
+    @property
+    def lora_enabled(self) -> bool:
+        return self.built and bool(self.lora_rank)
+
+    def enable_lora(
+        self,
+        rank: int,
+        lora_alpha: float | None = None,
+        a_initializer: Any = _LORA_START[0],
+        b_initializer: Any = _LORA_START[1],
+    ) -> None:
+        """Freeze every kernel in the layer, and learn `lora_alpha / rank · A B` beside each.
+
+        Biases, norms, RNN cells and single vectors go on training. A file holds the sums.
+        """
+        self._require_built("enable_lora")
+        layers = [layer for layer in all_layers(self) if isinstance(layer, WeightedLayer)]
+        if not any(layer._projections for layer in layers):
+            raise ValueError(f"Layer '{self.name}' has no kernel to which LoRA could be added.")
+        for layer in (layer for layer in layers if layer._projections or layer is self):
+            layer._checked_lora(checks.size("rank", rank), lora_alpha)
+            if layer.lora_rank:
+                raise ValueError(f"Layer '{layer.name}' has LoRA already. It is enabled only once.")
+        for layer in layers:
+            layer.lora_rank, layer.lora_alpha = int(rank), lora_alpha
+            for projection in layer._projections:
+                layer._add_lora(projection, (a_initializer, b_initializer))
+
+    def quantize(self, mode: Any = None, type_check: bool = True, config: Any = None) -> None:
+        """Keep every kernel in the layer as int8, with a scale for each output."""
+        self._quantize_own(mode, type_check, config)
+        for layer in all_layers(self):
+            if isinstance(layer, WeightedLayer) and (is_ours(layer) or not type_check):
+                layer._quantize_own(mode, type_check, config)
+
+    def quantized_call(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+    def save_own_variables(self, store: Any) -> None:
+        own: dict[str, keras.Variable] = {}
+        super().save_own_variables(own)
+        merged = {key: x for part in self._projections for key, x in part.merged().items()}
+        for name, variable in own.items():
+            store[name] = merged.get(id(variable), variable)
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        for projection in self._projections:
+            projection.clear_lora()
+
+    def _adopt(self, child: keras.Layer) -> None:
+        super()._adopt(child)
+        defaults = WeightedLayer.__init__.__kwdefaults__ or {}
+        given = {name: x for name in defaults if (x := getattr(self, name)) != defaults[name]}
+        given |= {_ALSO[name]: given[name] for name in given.keys() & _ALSO.keys()}
+        for layer in all_layers(child):
+            for name in sorted(() if layer.built else given.keys() & vars(layer).keys()):
+                setattr(layer, name, fresh(given[name]))
+            if layer.quantization_mode and type(layer).quantize is keras.Layer.quantize:
+                layer.dtype_policy = layer.dtype_policy.name.partition("_from_")[2]
+
+    def _check_policy(self, policy: Any) -> None:
+        super()._check_policy(policy)
+        self._check_mode(policy.quantization_mode, ValueError)
+        if self.built and self.quantization_mode and not policy.quantization_mode:
+            raise ValueError(
+                f"Layer '{self.name}' is quantized, which a policy cannot undo. Load the model as "
+                "it was saved before."
+            )
+
+    def _take_projection(self, projection: Projection) -> None:
+        """Called by each new `Projection` that LoRA and int8 apply to."""
+        self._projections.append(projection)
+        if self.quantization_mode:
+            mark_quantized(self)
+        if self.lora_rank:
+            self._add_lora(projection, _LORA_START)
+        elif sublayers(self):
+            self._annex()
+
+    def _add_lora(self, projection: Projection, initializers: tuple[Any, Any]) -> None:
+        with unlocked(annex := self._annex()):
+            projection.add_lora(self, annex, initializers)
+
+    def _annex(self) -> keras.Layer:
+        if not hasattr(self, "lora"):
+            with unlocked(self):
+                self.lora = _Annex(self._quantize_own, self.variable_dtype)
+        return self.lora
+
+    def _quantize_own(self, mode: str, type_check: bool, config: Any) -> None:
+        # `model.quantize` turns this error into a warning, and goes on to the next layer.
+        self._check_mode(mode, NotImplementedError)
+        if (type_check and not is_ours(self)) or getattr(config, "weight_quantizer", None):
+            raise NotImplementedError(
+                f"Layer '{self.name}' stays as it is: it takes no `weight_quantizer`, and a "
+                "subclass, which may read the kernels itself, needs `type_check=False`."
+            )
+        if mark_quantized(self):
+            return
+        with unlocked(self):
+            for projection in self._projections:
+                projection.quantize(self)
+        if not self.quantization_mode:
+            self.dtype_policy = f"int8_from_{self.dtype_policy.name}"
+
+    def _check_mode(self, mode: str | None, error: type[Exception]) -> None:
+        if mode not in (None, "int8"):
+            raise error(f"Layer '{self.name}' can be quantized only to 'int8'. Received: {mode!r}")
+
+    def _checked_lora(self, rank: Any, alpha: Any) -> tuple[int | None, float | None]:
+        if rank is not None and self.kernel_constraint is not None:
+            raise ValueError(
+                f"Layer '{self.name}' cannot have both LoRA and a `kernel_constraint`, which the "
+                "update would not obey. Leave one out."
+            )
+        alpha = checks.optional_positive("lora_alpha", alpha)
+        return checks.optional_size("lora_rank", rank), alpha
+
+
+class _Annex(keras.Layer):
+    """Holds a layer's LoRA weights, apart from those that are saved.
+
+    It also hears `model.quantize` for that layer: Keras tells only those that have no sublayers.
+    """
+
+    def __init__(self, quantize_owner: Callable, dtype: str) -> None:
+        super().__init__(name="lora", dtype=dtype)
+        self._quantize_owner = quantize_owner
+        self.build(())
+
+    def build(self, input_shape: Shape) -> None:
+        """It is never called, and gets its weights later."""
+
+    def quantize(self, mode: Any = None, type_check: bool = True, config: Any = None) -> None:
+        self._quantize_owner(mode, type_check, config)
+
+    def save_own_variables(self, store: Any) -> None:
+        """They are saved merged into the kernels."""
+
+    def load_own_variables(self, store: Any) -> None:
+        """As above."""
+
+
+def _initializer(value: Any, default: str) -> Any:
+    """The default stays a name: making it would draw a seed, and change every seeded model."""
+    return default if isinstance(value, str) and value == default else keras.initializers.get(value)

@@ -1,0 +1,112 @@
+"""Biases on the scores that depend on how far a key lies from its query."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.owner import SublayerOwner
+from keras_attn.layers.core.projection import Projection
+from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.ops.tensors import Tensor
+
+
+class PositionBias(SublayerOwner):
+    """Subclass this, and pass an instance as the `position_bias` of a self-attention or a block.
+
+    `call` takes `(n,)` integer distances, each a key's position less its query's, and gives
+    `(n, num_heads)` numbers to add to the scores. It sees each distance once, not each pair, so
+    a number may depend on nothing but its own distance. Layers given one instance share it.
+
+    Attributes:
+        num_heads: That of the layer that it was given to.
+    """
+
+    def build(self, num_heads: int) -> None:
+        """Make the weights."""
+
+    def call(self, distances: Tensor) -> Tensor:
+        raise NotImplementedError(f"`{type(self).__name__}` must define `call(self, distances)`.")
+
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        # Scores are in float32 under mixed precision too.
+        return super().add_weight(*args, **{"autocast": False, **kwargs})
+
+    def build_for(self, num_heads: int) -> None:
+        """Build, and run once: that builds any sublayers, and shows a wrong shape."""
+        if getattr(self, "num_heads", num_heads) != num_heads:
+            raise ValueError(
+                f"This `position_bias` is already that of a layer with {self.num_heads} heads, so "
+                f"one with {num_heads} cannot share it. Give that one its own."
+            )
+        self.num_heads: int = num_heads
+        if not self.built:
+            self.build(num_heads)
+        shape = tuple(self(ops.arange(-3, 4, dtype="int32")).shape)
+        if shape != (7, num_heads):
+            raise ValueError(
+                f"`{type(self).__name__}.call` must take distances of shape (7,) to "
+                f"{(7, num_heads)}, one number for each head. It gave {shape}."
+            )
+
+
+@register
+class RelativePositionBias(WeightedLayer, PositionBias):
+    """A learnt number for each head and distance, in a `table` of `(rows, num_heads)`.
+
+    Args:
+        max_distance: Keys further away count as this far.
+        buckets: If given, the number of rows, shared out as in T5 (Raffel et al. 2020): half for
+            each sign, and of those half for exact distances and the rest for ranges that grow
+            up to `max_distance`. Otherwise each distance has a row, from `-max_distance` up.
+        bidirectional: If False, all later keys count as at distance 0, and the rows run backwards
+            from there. That suits a causal layer.
+    """
+
+    def __init__(
+        self,
+        max_distance: int = 128,
+        *,
+        buckets: int | None = None,
+        bidirectional: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.max_distance = checks.size("max_distance", max_distance)
+        self.buckets = checks.optional_size("buckets", buckets)
+        self.bidirectional = checks.flag("bidirectional", bidirectional)
+        fewest = 4 if bidirectional else 2
+        if self.buckets and not 1 <= self.buckets // fewest < self.max_distance:
+            raise ValueError(
+                f"`buckets` must be at least {fewest}, and under {fewest} times `max_distance`. "
+                f"Received: buckets={buckets} with max_distance={max_distance}"
+            )
+
+    def build(self, num_heads: int) -> None:
+        shape = (self.buckets or int(self._rows().max()) + 1, num_heads)
+        start = keras.initializers.RandomNormal(stddev=0.02)
+        self._table = Projection(self, "table", shape, bias=None, initializer=start, small=True)
+
+    def call(self, distances: Tensor) -> Tensor:
+        clipped = ops.clip(distances, -self.max_distance, self.max_distance)
+        rows = ops.take(ops.convert_to_tensor(self._rows()), clipped + self.max_distance)
+        # The reshape makes the table's gradient dense, as every optimizer takes it.
+        return ops.take(ops.reshape(self._table.kernel, self._table.shape), rows, axis=0)
+
+    def _rows(self) -> np.ndarray:
+        """The row of each distance from `-max_distance` to `max_distance`."""
+        distances = np.arange(-self.max_distance, self.max_distance + 1, dtype="int32")
+        far = abs(distances) if self.bidirectional else np.maximum(-distances, 0)
+        if not self.buckets:
+            return distances + self.max_distance if self.bidirectional else far
+        each = self.buckets // 2 if self.bidirectional else self.buckets
+        exact = each // 2
+        # In float32, so that a distance on the edge of a range falls where T5 has it.
+        ratio = np.maximum(far, exact).astype("float32") / exact
+        grown = np.log(ratio) / np.float32(math.log(self.max_distance / exact)) * (each - exact)
+        rows = np.where(far < exact, far, np.minimum(exact + grown.astype("int32"), each - 1))
+        return (rows + each * (distances > 0) * self.bidirectional).astype("int32")
