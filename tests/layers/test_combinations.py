@@ -1,0 +1,206 @@
+"""Drawn combinations of options, on every path and step by step, against the NumPy equations."""
+
+import contextlib
+import dataclasses
+import random
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+import reference as ref
+from harness import arrays, assert_close, built, normal
+
+import keras_attn as ka
+from keras_attn.ops.fast import bands, paths
+from keras_attn.testing import backends
+
+BACKEND = keras.backend.backend()
+BATCH, STEPS, WIDTH, HEADS = 3, 11, 5, 6
+CHOICES = {
+    "alignment": ["softmax", "softmax", "sparsemax", "entmax15"],
+    "position_bias": [None, "alibi", "table"],
+    "window": [None, None, 2],
+    "rotary_base": [None, 50.0],
+    "scale": [None, 0.8],
+    "softcap": [None, 1.5],
+    "qk_norm": [False, True],
+    "use_gate": [False, True],
+    "use_bias": [False, True],
+    "value_dim": [None, 3],
+    "num_key_value_heads": [None, 2],
+    "normalization": ["layer", "rms"],
+    "gated": [False, True],
+    "norm_first": [False, True],
+    "causal": [False, True],
+}
+ONLY_SHAPES = ("use_bias", "value_dim", "num_key_value_heads")  # The equations read the weights.
+BIASES = {"alibi": ref.alibi, "table": ref.clipped_table}
+on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="needs graphs")
+
+
+def seeds(count):
+    """JAX compiles for seconds, so it takes the first few."""
+    return pytest.mark.parametrize("seed", range(2 if BACKEND == "jax" else count))
+
+
+@dataclasses.dataclass
+class Drawn:
+    """A block with random options, and a batch with padding anywhere and NaN under it."""
+
+    options: dict
+    block: ka.TransformerBlock
+    x: np.ndarray
+    mask: np.ndarray
+    segments: np.ndarray | None
+    bias: np.ndarray | None
+
+    def run(self, x, bias=None, **options):
+        extras = {"segment_ids": self.segments, "attention_bias": bias}
+        return self.block(x, mask=self.mask, **extras, **options)
+
+    def expect(self, moves=None, bias=None):
+        """Each text by itself, with no padding."""
+        w, bias = ref.Weights(self.block, moves), self.bias if bias is None else bias
+        options = {name: x for name, x in self.options.items() if name not in ONLY_SHAPES}
+        options["position_bias"] = BIASES.get(options["position_bias"])
+        texts = np.zeros(self.mask.shape) if self.segments is None else self.segments
+        output, weights = np.zeros(self.x.shape), np.zeros((BATCH, HEADS, STEPS, STEPS))
+        for b, text in {(b, texts[b, t]) for b, t in zip(*self.mask.nonzero(), strict=True)}:
+            own = np.flatnonzero(self.mask[b] & (texts[b] == text))
+            pairs = np.ix_(range(HEADS), own, own)
+            if bias is not None:
+                allowed = np.isfinite(bias[b][pairs][0])
+                options |= {"bias": np.where(allowed, bias[b][pairs], 0), "allowed": allowed}
+            found = ref.block(w, self.x[b, own].astype("float64"), heads=HEADS, **options)
+            output[b, own], weights[b][pairs] = found
+        return output, weights
+
+
+def draw(seed, extras=True, **fixed):
+    pick, rng = random.Random(seed).choice, np.random.default_rng(seed)
+    options = {name: pick(values) for name, values in CHOICES.items()} | fixed
+    base = options.pop("rotary_base")
+    options |= {"key_dim": 4, **({"rotary": True, "rotary_base": base} if base else {})}
+    table = {"position_bias": ka.RelativePositionBias(3)}
+    given = options | (table if options["position_bias"] == "table" else {})
+    x, mask = normal(BATCH, STEPS, WIDTH, seed=seed), rng.random((BATCH, STEPS)) < 0.8
+    x[~mask] = np.nan
+    segments = rng.integers(-1, 2, mask.shape) if extras and pick([False, True]) else None
+    bias = None
+    if extras and pick([False, True]):
+        bias = normal(BATCH, HEADS, STEPS, STEPS, seed=seed)
+        bias[np.broadcast_to(rng.random((BATCH, 1, STEPS, STEPS)) < 0.2, bias.shape)] = -np.inf
+    return Drawn(options, built(ka.TransformerBlock(HEADS, 7, **given), x), x, mask, segments, bias)
+
+
+@contextlib.contextmanager
+def as_if_long():
+    limits = dict.fromkeys(paths.LIMITS, paths.Limits(8, HEADS * STEPS * 6, 4))
+    with (
+        mock.patch.dict(paths.LIMITS, limits),
+        mock.patch.object(paths, "bands_pay", return_value=True),
+        mock.patch.object(bands, "bands_pay", return_value=True),
+        mock.patch.object(bands, "band_size", return_value=4),
+    ):
+        yield
+
+
+def with_gradients(drawn):
+    tensors = [drawn.x] if drawn.bias is None else [drawn.x, drawn.bias]
+    variables = drawn.block.trainable_weights
+    return backends.differentiate(lambda x: [drawn.run(*x)], tensors, variables)
+
+
+def assert_right(drawn, outputs, gradients):
+    """The output, and the loss's slope along the gradient of a kernel, the table and the bias."""
+    assert_close(outputs[0], drawn.expect()[0], 1e-4)
+    variables, gradients = drawn.block.trainable_weights, arrays(gradients)
+    assert all(np.isfinite(x).all() for x in gradients)
+
+    def check(name, slope, moved):
+        size = np.linalg.norm(slope)
+        up, down = (np.sin(moved(h * slope / size)[0] + 1).sum() for h in (1e-5, -1e-5))
+        assert (up - down) / 2e-5 == pytest.approx(size, rel=2e-3), name
+
+    for variable, slope in zip(variables, gradients[-len(variables) :], strict=True):
+        if variable.name in ("qkv_kernel", "table"):
+            check(variable.name, slope, lambda step, key=id(variable): drawn.expect({key: step}))  # noqa: B008
+    if drawn.bias is not None:
+        check("attention_bias", gradients[1], lambda step: drawn.expect(bias=drawn.bias + step))
+
+
+@seeds(12)
+def test_the_plain_path_and_its_weights(seed, paths_taken):
+    drawn = draw(seed)
+    assert_right(drawn, *with_gradients(drawn))
+    _, weights = drawn.run(drawn.x, drawn.bias, return_attention_scores=True)
+    assert_close(weights, drawn.expect()[1], 1e-4)
+    assert paths_taken == []
+
+
+@seeds(12)
+def test_in_blocks(seed, paths_taken):
+    drawn = draw(100 + seed, window=None if seed % 2 else 2)
+    with as_if_long():
+        assert_right(drawn, *with_gradients(drawn))
+    assert "blocks" in paths_taken
+
+
+@seeds(6)
+def test_in_bands(seed, paths_taken):
+    drawn = draw(200 + seed, extras=False, window=2)
+    with as_if_long():
+        assert_right(drawn, *with_gradients(drawn))
+    assert paths_taken[0] == "bands"
+
+
+@on_tensorflow
+@pytest.mark.parametrize(("seed", "long"), [(1, False), (4, False), (7, True)])
+def test_compiled(seed, long, paths_taken):
+    drawn = draw(300 + seed, position_bias="table")
+    drawn.block.self_attention.jit_compile = True
+    with as_if_long() if long else contextlib.nullcontext():
+        assert_right(drawn, *backends.trace(lambda: with_gradients(drawn), [])())
+    assert "compiled" in paths_taken
+
+
+@on_tensorflow
+@pytest.mark.parametrize(("window", "path"), [(None, "blocks"), (2, "bands")])
+def test_in_a_graph_of_unknown_sizes(window, path, paths_taken):
+    drawn = draw(401, extras=not window, position_bias="table", window=window)
+    names = [name for name in ("x", "mask", "segments", "bias") if getattr(drawn, name) is not None]
+    given = {name: getattr(drawn, name) for name in names}
+    shapes = {
+        name: [None if n in (BATCH, STEPS) else n for n in x.shape] for name, x in given.items()
+    }
+    symbols = {name: keras.KerasTensor(shapes[name], x.dtype.name) for name, x in given.items()}
+    with as_if_long():
+        graph = backends.trace(lambda x: with_gradients(dataclasses.replace(drawn, **x)), [symbols])
+    assert_right(drawn, *graph(given))
+    assert path in paths_taken
+
+
+@seeds(8)
+def test_step_by_step(seed):
+    drawn = draw(500 + seed, extras=False, causal=True)
+    cache, expected = drawn.block.init_cache(BATCH, STEPS + 2), drawn.expect()[0]
+    for index, piece in [(0, slice(5)), (5, 5), (6, 6), (7, slice(7, STEPS))]:
+        y, cache = drawn.block.step(drawn.x[:, piece], cache, index, mask=drawn.mask[:, piece])
+        assert_close(y, expected[:, piece], 1e-4)
+
+
+@on_tensorflow
+@pytest.mark.parametrize("seed", range(6))
+def test_in_a_beam_search_whose_hypotheses_share_a_cache(seed):
+    """The rows of the batch are the hypotheses, and each step takes them in another order."""
+    drawn = draw(600 + seed, extras=False, causal=True)
+    drawn.x, drawn.mask = normal(BATCH, STEPS, WIDTH), np.ones((BATCH, STEPS), bool)
+    cache = {name: x[:, :, :0] for name, x in drawn.block.init_cache(1, 1).items() if x.ndim == 4}
+    owners, expected = [], drawn.expect()[0]
+    for index in range(5):
+        order = np.roll(np.arange(BATCH), index)
+        owners += list(order)
+        seen = order[:, None] == np.array(owners)
+        y, cache = drawn.block.branch(drawn.x[None, order, index], cache, index, seen[None])
+        assert_close(y[0], expected[order, index], 1e-4)
