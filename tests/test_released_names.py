@@ -17,7 +17,7 @@ RELEASED = {
         attention_rollout explain_model
         BidirectionalEncoder PositionBias RelativePositionBias TransformerStack
     """,
-    "keras_attn.testing": "OPTIONAL_RULES RULES check_layer",
+    "keras_attn.testing": "OPTIONAL_RULES RULES check_layer check_padding",
     "keras_attn.cli.flags": """
         add_run_flags example_parser fail make_out_folder plain_messages read_corpus saving
     """,

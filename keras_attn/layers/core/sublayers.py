@@ -1,8 +1,10 @@
 """Finding and naming the layers inside a layer. Every use of Keras's private parts is here."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import keras
 
@@ -61,6 +63,15 @@ def without_flash_attention(layer: keras.Layer) -> keras.Layer:
     stand_in = object.__new__(type(layer))
     vars(stand_in).update(vars(layer), _flash_attention=False)
     return stand_in
+
+
+def run_graph(model: keras.Model, inputs: Any, call: Callable) -> Any:
+    """Run a functional or Sequential model, each step as `call(operation, *args, **kwargs)`."""
+    graph = model._functional if isinstance(model, keras.Sequential) else model
+    outputs = graph._run_through_graph(
+        graph._standardize_inputs(inputs), operation_fn=lambda operation: partial(call, operation)
+    )
+    return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
 
 
 def numbered(names: Iterable[str]) -> Iterator[str]:
