@@ -17,7 +17,7 @@ def batches(inputs: Any, batch_size: int | None) -> Iterator[Any]:
     """The model's inputs for each batch. A dataset's targets are dropped, as `predict` does."""
     batch_size = checks.optional_size("batch_size", batch_size)
     if not _is_dataset(inputs):
-        _refuse_strings(inputs)
+        _check_arrays(inputs)
         yield from [inputs] if batch_size is None else _slices(inputs, batch_size)
         return
     if batch_size is not None:
@@ -27,7 +27,7 @@ def batches(inputs: Any, batch_size: int | None) -> Iterator[Any]:
     batch = None
     for batch in inputs:
         x = keras.utils.unpack_x_y_sample_weight(batch)[0]
-        _refuse_strings(x)
+        _check_arrays(x)
         yield x
     if batch is None:
         raise ValueError("The dataset is empty. A generator gives its batches only once.")
@@ -78,11 +78,13 @@ def _is_endless(dataset: Any) -> bool:
     return hasattr(dataset, "cardinality") and dataset.cardinality() == _ENDLESS
 
 
-def _refuse_strings(batch: Any) -> None:
-    if any(isinstance(x, str) for x in keras.tree.flatten(batch)):
+def _check_arrays(batch: Any) -> None:
+    leaves = keras.tree.flatten(batch)
+    if any(isinstance(x, str) for x in leaves) or all(isinstance(x, int | float) for x in leaves):
         raise ValueError(
-            "`inputs` must be arrays or tensors, as the model's call takes them, but it holds a "
-            "Python string. To give a text model strings, call `model.explain(texts)`."
+            "`inputs` must be arrays or tensors, as the model's call takes them. Put a list of "
+            "rows in `np.array`; to give one of this library's text models strings, call "
+            f"`model.explain(texts)`. Received: {batch!r:.80}"
         )
 
 

@@ -179,6 +179,7 @@ def test_threads_inside_one_model_at_once_hear_only_themselves():
     [
         ("model.keras", X, "load_model"),
         (keras.Sequential([dot()]), ["some text"], r"model\.explain"),
+        (keras.Sequential([dot()]), X.tolist(), r"np\.array"),
         (keras.Sequential([layers.Dense(2)]), X, "No attention layer"),
     ],
 )

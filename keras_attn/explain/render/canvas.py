@@ -78,8 +78,8 @@ class Canvas:
     def line(self, x: np.ndarray, y: np.ndarray) -> None:
         """A line that breaks at NaN, with a dot for a point between two breaks."""
         gaps = np.pad(np.isnan(y), 1, constant_values=True)
-        dots = {"marker": ".", "markersize": 2, "markevery": list(gaps[:-2] & gaps[2:])}
-        self._axes.plot(x, y, color=BLUE, linewidth=0.9, linestyle="-", **dots)
+        alone = list(gaps[:-2] & gaps[2:])
+        self._axes.plot(x, y, ".-", color=BLUE, linewidth=0.9, markersize=2, markevery=alone)
 
     def bars(self, edges: np.ndarray, bottom: float, heights: np.ndarray, gap: float) -> None:
         """Bars that rise from `bottom`, between `edges`, with a `gap` on each side."""

@@ -48,7 +48,7 @@ class Fitted(NamedTuple):
         reduced = (
             f"A cell is the mean of {blocks[0]} queries' weights, summed over {blocks[1]} keys. "
         )
-        clipped = "The deepest colour is from a typical row's largest weight up."
+        clipped = "Weights above a typical row's largest all have the deepest colour."
         return (reduced * (blocks != (1, 1)) + clipped * self.is_long).strip()
 
     def clipped(self, weights: np.ndarray) -> np.ndarray:

@@ -1,8 +1,8 @@
 
-// Of a track, the key that lies at `step`; or the largest among those that share its pixel.
+// Of a track, the key that lies at `step`; or the largest within three pixels, if keys are narrower than one.
 function keyAt(track, weights, step, stepsPerPixel) {
   const at = (x) => clamp((x - track.extent[0]) / track.stride, weights.length);
-  const reach = stepsPerPixel > track.stride ? stepsPerPixel : 0;
+  const reach = stepsPerPixel > track.stride ? 3 * stepsPerPixel : 0;
   let best = at(step);
   for (let key = at(step - reach); key <= at(step + reach); key++) {
     if (weights[key] > weights[best]) best = key;

@@ -145,7 +145,7 @@ def test_overlapping_patches_and_a_strip_of_queries_keep_their_places_and_their_
 def test_a_spike_in_10000_steps_is_drawn_and_found_in_a_small_page(show, tmp_path):
     explained = spiked()
     page = show(explained)
-    lines = tip_at(page, page.locator(".bars"), 0.7)
+    lines = tip_at(page, page.locator(".bars"), 0.702)  # Two pixels off.
     weight = np.exp(10) / (np.exp(10) + 9999)
     assert [lines[0][0], lines[1][1], lines[2][1]] == ["step 7001", "10", f"{weight:.3f}"]
     assert [drawn_at(page.locator(".bars"), x, 0.99) for x in (7001, 7020)] == [True, False]
