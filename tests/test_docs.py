@@ -116,7 +116,7 @@ def check_script(target, arguments, run):
         except Parsed as parsed:
             flags, names = parsed.args
             assert names is None or set(getattr(flags, "names", ())) <= set(names), flags
-            corpora = itertools.chain([None], *LOADERS.values())
+            corpora = itertools.chain([None, "etth1"], *LOADERS.values())
             assert getattr(flags, "data", None) in corpora, flags
 
 

@@ -1,0 +1,85 @@
+"""Cutting a `(steps, columns)` series into windows, and simple forecasts to compare a model with.
+
+NaN is an empty cell throughout.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+Forecaster = Callable[[np.ndarray], np.ndarray]
+
+_LONGEST_SEASON = 400  # A year of days.
+
+
+class Windows(NamedTuple):
+    """Stretches of one column each: `(windows, steps)` and the `(windows, horizon)` that follow."""
+
+    past: np.ndarray
+    future: np.ndarray
+
+
+def cut_windows(
+    series: np.ndarray, start: int, steps: int, horizon: int, most: int | None = None
+) -> Windows:
+    """Each window whose future lies from row `start` on and is not empty, or `most` at random."""
+    windows = sliding_window_view(series[start - steps :], steps + horizon, axis=0)
+    known = sliding_window_view(np.isfinite(series[start:]), horizon, axis=0).any(-1)
+    chosen = np.argwhere(known)
+    if most and len(chosen) > most:
+        chosen = np.random.default_rng(0).choice(chosen, most, replace=False)
+    return Windows(*np.split(windows[*chosen.T], [steps], axis=1))
+
+
+def find_season(series: np.ndarray, longest: int) -> int:
+    """The lag at which the series comes back nearest to itself, or 1 if it never turns back."""
+    lags = range(1, min(longest, _LONGEST_SEASON) + 2)
+    gap = {lag: _mean_square(series[lag:] - series[:-lag]) for lag in lags}
+    dips = [lag for lag in lags[1:-1] if gap[lag - 1] > gap[lag] <= gap[lag + 1]]
+    # Noise has dips too, but shallow ones.
+    dips = [lag for lag in dips if gap[lag] < 0.65 * max(map(gap.__getitem__, range(1, lag)))]
+    best = min(dips, key=gap.__getitem__, default=1)
+    # Two cycles fit as well as one, and by chance may fit better.
+    near = gap[best] + 0.1 * np.median(list(gap.values()))
+    return next((lag for lag in dips if best % lag == 0 and gap[lag] <= near), 1)
+
+
+def repeat_season(past: np.ndarray, season: int, horizon: int) -> np.ndarray:
+    """The last season, again and again. The window's mean stands in for an empty cell."""
+    last = past[:, -season:]
+    return np.where(np.isnan(last), _level(past), last)[:, np.arange(horizon) % season]
+
+
+def linear_model(train: Windows) -> Forecaster:
+    """A ridge regression from a window to its future, both less the window's mean."""
+    level = _level(train.past)
+    x, y = (np.nan_to_num(part - level).astype("float64") for part in train)
+    kernel = np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ y)
+    # Empty cells of the future counted as zeros, which shrank the forecast by their share.
+    kernel /= np.isfinite(train.future).mean(0).clip(1e-6)
+    return lambda past: np.nan_to_num(past - _level(past)) @ kernel + _level(past)
+
+
+def errors(
+    forecasters: Mapping[str, Forecaster], series: np.ndarray, start: int, steps: int, horizon: int
+) -> dict[str, float]:
+    """Each one's mean squared error over the known cells of all windows from row `start` on."""
+    sums, count = dict.fromkeys(forecasters, 0.0), 0
+    for column in series.T:  # All at once could fill the memory.
+        past, future = cut_windows(column[:, None], start, steps, horizon)
+        known = np.isfinite(future)
+        count += int(known.sum())
+        for name, forecast in forecasters.items() if known.any() else ():
+            sums[name] += float(np.square(forecast(past) - future)[known].sum(dtype="float64"))
+    return {name: total / count for name, total in sums.items()}
+
+
+def _level(past: np.ndarray) -> np.ndarray:
+    return np.nansum(past, 1, keepdims=True) / np.isfinite(past).sum(1, keepdims=True).clip(1)
+
+
+def _mean_square(x: np.ndarray) -> float:
+    known = x[np.isfinite(x)]
+    return float(np.mean(known**2)) if known.size else np.inf
