@@ -29,7 +29,7 @@ class Input:
         real = self.real[row]
         axes = range(real.ndim)
         kept = {a + 1: real.any(tuple(other for other in axes if other != a)) for a in axes}
-        if self.is_mask:  # It may be (batch, queries, keys).
+        if self.is_mask and real.ndim == 1:  # It may be (batch, queries, keys).
             kept = {a: real for a in range(1, self.array.ndim) if self.array.shape[a] == len(real)}
         return {axis: steps for axis, steps in kept.items() if not steps.all()}
 
@@ -76,7 +76,7 @@ def mark_padding(inputs: list[Input], model: keras.Layer, trace: Trace) -> None:
         ]
         x.real = _mask_made_from(x, readers)
         if x.real is None and len(inputs) > 1:
-            x.real = _as_mask(x, readers)
+            x.real = x.array if _masks_a_grid(x, inputs) else _as_mask(x, readers)
             x.is_mask = x.real is not None
 
     marked = [x for x in inputs if x.real is not None]
@@ -102,6 +102,12 @@ def _mask_made_from(x: Input, readers: list[Value]) -> np.ndarray | None:
         if result.mask.ndim > 1 and result.mask.shape == x.array.shape[: result.mask.ndim]:
             return result.mask.astype(bool)
     return None
+
+
+def _masks_a_grid(x: Input, inputs: list[Input]) -> bool:
+    """Whether this is a boolean (batch, rows, columns) beside a grid of that shape."""
+    grids = (y.array.shape[:3] for y in inputs if y.array.ndim == 4)
+    return x.array.dtype == bool and x.array.shape in grids
 
 
 def _as_mask(x: Input, readers: list[Value]) -> np.ndarray | None:

@@ -1,4 +1,4 @@
-"""What `explain_model` makes of each kind of layer. `test_page_views.py` has how it looks."""
+"""What `explain_model` makes of each kind of layer. `end_to_end/page` has how it looks."""
 
 import functools
 
@@ -125,6 +125,16 @@ def test_a_layer_used_on_two_inputs_has_a_view_for_each():
     model = Script(lambda x, *them: [them[1](them[0](y)) for y in (x, -x)], *parts)
     titles = ["p", "p:1", "Self-attention in b/attention", "Self-attention in b/attention:1"]
     assert [title for _, title in views(explain_model(model, SERIES)[0])] == titles
+
+
+def test_a_stack_over_a_masked_grid_has_each_weight_in_its_cell():
+    grid = np.random.default_rng(0).normal(size=(1, 2, 3, 4)).astype("float32")
+    grid[:, :, 2] = 0
+    model = chained(layers.Masking(), ka.TransformerStack(2, 2, 4, name="stack"))
+    overlay = explain_model(model, grid)[0]._card.views[0]
+    alone = attention_weights(model, grid[:, :, :2])["stack/block_1"].mean(axis=(0, 1, 2))
+    assert overlay.captions == ["stack/block_0", "stack/block_1", "rollout"]
+    assert_close(overlay.weights[1], np.pad(alone.reshape(2, 2), [(0, 0), (0, 1)]))
 
 
 def test_a_stack_whose_heads_differ_has_one_rollout():

@@ -5,7 +5,13 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from keras_attn import AttentionPooling, LuongAttention, PositionalEncoding, TransformerBlock
+from keras_attn import (
+    AttentionPooling,
+    LuongAttention,
+    PositionalEncoding,
+    TransformerBlock,
+    TransformerStack,
+)
 from keras_attn.testing import check_padding
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
@@ -61,6 +67,9 @@ class Subclassed(keras.Model):
 
 SOUND = {
     "sequence": lambda x: TransformerBlock(2, 4, dropout=0.5)(PositionalEncoding()(x)),
+    "the cure": lambda x: TransformerStack(1, 2, 4)(
+        PositionalEncoding(learned=True, max_length=5)(x)
+    ),
     "two outputs": lambda x: {"steps": layers.Dense(3)(x), "pooled": pool(x)},
     "weights": lambda x: layers.MultiHeadAttention(1, 2)(x, x, return_attention_scores=True),
     "nested": lambda x: keras.Sequential([layers.Dense(3), layers.GlobalAveragePooling1D()])(x),
@@ -177,6 +186,16 @@ def test_a_mask_input_marks_the_inputs_beside_it(length):
     unused = keras.Model([x, valid, extra], [pool(moved), ops.any(valid, axis=1), extra * 1])
     with pytest.raises(AssertionError, match=r"(?s)'ok' and 'x'.*your mask input"):
         check_padding(unused, batch)
+
+
+@pytest.mark.parametrize("columns", [3, 4])
+def test_a_grid_is_cut_along_both_axes(columns):
+    x, valid = keras.Input((None, None, 4)), keras.Input((None, None), dtype="bool")
+    batch = [np.stack([FLOATS] * 2)[:, :, :columns], np.ones((2, 3, columns), bool)]
+    batch[1][1, :, 2:] = False
+    check_padding(keras.Model([x, valid], TransformerBlock(2, 4)(x, mask=valid)), batch)
+    with pytest.raises(AssertionError, match=r"(?s)In row 1.*run without.*No mask reaches it"):
+        check_padding(keras.Model([x, valid], [pool(x), ops.any(valid, axis=(1, 2))]), batch)
 
 
 def test_segment_ids_and_a_padding_id_of_one_follow_the_mask():
