@@ -116,7 +116,7 @@ def _as_mask(x: Input, readers: list[Value]) -> np.ndarray | None:
     steps = max(array.shape[1:], default=1)
     if steps == 1 or set(array.shape[1:]) - {1, steps} or not np.isin(array, (0, 1)).all():
         return None
-    real = array.reshape(len(array), -1, steps).any(1)
+    real = array.reshape(len(array), -1, steps).max(1).astype(bool)
     if array.dtype == bool or "mask" in x.name.lower():
         return real
     embedded = any(r.step and isinstance(r.step.operation, keras.layers.Embedding) for r in readers)
