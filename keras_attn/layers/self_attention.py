@@ -107,8 +107,11 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         x, positions = clear_masked(steps.x, steps.mask), steps.positions()
         batch, length, _ = ops.shape(x)
         pairs = (x.shape[0], self.num_heads, x.shape[1], x.shape[1])
+        query, key, value = self._project(x, positions)
         operands = Operands(
-            *self._project(x, positions),
+            query,
+            key,
+            value,
             query_mask=steps.mask,
             key_mask=steps.mask,
             query_segments=steps.segments,

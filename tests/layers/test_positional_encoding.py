@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from harness import assert_close, bits, policy
 from numpy import cos, sin
 
@@ -20,3 +21,12 @@ def test_positions_stay_exact_in_bfloat16():
     with policy("mixed_bfloat16"):
         layer = PositionalEncoding()
     assert_close(layer(np.zeros((1, 300, 1)))[0, :, 0], sin(np.arange(300)), 0.005)
+
+
+def test_a_learnt_table_refuses_a_longer_text_but_not_longer_padding():
+    layer, x = PositionalEncoding(learned=True, max_length=2), np.zeros((1, 4, 3), "float32")
+    assert_close(layer(x, mask=bits("0101"))[0, 1::2], layer.table)
+    with pytest.raises(ValueError, match="`max_length=2` positions, but a text needs 3"):
+        layer(x, mask=bits("1101"))
+    with pytest.raises(ValueError, match="both or neither"):
+        PositionalEncoding(learned=True)

@@ -4,7 +4,7 @@ import pytest
 import reference as ref
 from harness import assert_all_close, assert_close, assign, bits, built, floats, normal, randomise
 
-from keras_attn import TransformerBlock
+from keras_attn import TransformerBlock, TransformerStack
 
 
 def silent_block(x, **options):
@@ -100,3 +100,20 @@ def test_a_memory_goes_with_cross_attention_and_only_with_it():
         TransformerBlock(2, 3)(x, x)
     with pytest.raises(ValueError, match="`memory_mask` came with no `memory`"):
         TransformerBlock(2, 3)(x, memory_mask=bits("10"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"activation": "glu"}, "gated=True"),
+        ({"normalization": "batch"}, "`normalization`"),
+        ({"rotary_base": 500.0}, "rotary=True"),
+        ({"alignment": "entmax"}, "'entmax15'"),
+        ({"softcap": 0}, "`softcap`"),
+        ({"output_dim": 4}, "output_dim"),
+    ],
+)
+def test_an_option_that_makes_no_sense_is_refused_by_name(options, message):
+    for make in (TransformerBlock, lambda *sizes, **x: TransformerStack(2, *sizes, **x)):
+        with pytest.raises(ValueError, match=message):
+            make(2, 3, **options)
