@@ -61,6 +61,17 @@ def growth_rows() -> Iterator[list[str]]:
         ]
 
 
+def option_rows() -> Iterator[list[str]]:
+    from workloads import growth, layers
+
+    yield ["causal B1 T16384 D256 H4, with", "GiB", "seconds", "beside none"]
+    plain = 0.0
+    for option in ("none", "ALiBi", "a learnt table", "segments"):
+        seconds, memory = growth.measure(partial(layers.causal_with, option, 16384, 256, 4))
+        plain = plain or seconds
+        yield [option, f"{memory:.2f}", f"{seconds:.1f}", f"{seconds / plain:.1f}×"]
+
+
 def training_rows() -> Iterator[list[str]]:
     from workloads import training
 
@@ -91,6 +102,7 @@ NAMES: dict[str, tuple[Callable[[], Iterable[list[str]]], bool]] = {
     "layers": (layer_rows, True),
     "layers-without-onednn": (layer_rows, False),
     "growth": (growth_rows, True),
+    "options": (option_rows, True),
     "training": (training_rows, True),
     "decoding": (decoding_rows, True),
 }

@@ -8,7 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_attn import BahdanauAttention, LocalAttention, MultiHeadSelfAttention
+from keras_attn import (
+    BahdanauAttention,
+    LocalAttention,
+    MultiHeadSelfAttention,
+    RelativePositionBias,
+)
 from workloads.timing import Timing, all_close, race
 
 WINDOW = 64
@@ -72,6 +77,16 @@ def multi_head(
     return Work(
         [shape], Way(partial(ours, use_causal_mask=causal), ours.weights), with_keras, with_torch
     )
+
+
+def causal_with(option: str, length: int, width: int, heads: int) -> Work:
+    """One causal row, with one of the options that act on every pair. Keras has no peer."""
+    biases = {"ALiBi": "alibi", "a learnt table": RelativePositionBias(buckets=32)}
+    ours = MultiHeadSelfAttention(heads, position_bias=biases.get(option))
+    ours.build(shape := (1, length, width))
+    segments = np.arange(length)[None] // 1000 if option == "segments" else None
+    call = partial(ours, use_causal_mask=True, segment_ids=segments)
+    return Work([shape], Way(call, ours.weights), lambda: Way(call, ours.weights))
 
 
 def local(batch: int, length: int, width: int) -> Work:

@@ -13,8 +13,10 @@ from keras_attn.ops.fast.tiles import Grid
 from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.noise import vary_seed
 from keras_attn.ops.scores import dot_scores
-from keras_attn.ops.sizes import Size, even_parts, larger, pad_axis
+from keras_attn.ops.sizes import Size, even_parts, larger, pad_axis, parts_needed, smaller
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of, grouped_matmul, widen
+
+_KEY_LENGTHS = 16  # Causal blocks have at most so many: oneDNN keeps its kernels for every shape.
 
 
 def attend_in_blocks(
@@ -22,12 +24,13 @@ def attend_in_blocks(
 ) -> Attended:
     """Run `core` on blocks of about `pairs` pairs of a query and a key.
 
-    Each block costs a pass over its row's keys, which `fewest_queries` makes worthwhile.
-    `by_hand` takes the quicker gradient of a plain dot product.
+    Each block costs a pass over its row's keys, which `fewest_queries` makes worthwhile. For that
+    a block may be four times as large. `by_hand` takes the quicker gradient of a plain dot product.
     """
     sizes = layout.sizes_of(operands)
     room = pairs // larger(sizes["k"], 1)
-    parts = even_parts(sizes["q"], larger(room, fewest_queries))
+    fewest = smaller(fewest_queries, larger(4 * room, 16))
+    parts = even_parts(sizes["q"], larger(room, fewest))
     grid = Grid(*even_parts(sizes["b"], room // parts[1]), *parts)
     if isinstance(count := grid.row_parts * grid.query_parts, int) and count == 1:
         return core(recipe, operands)
@@ -40,7 +43,8 @@ def attend_in_blocks(
         if "causal_offset" in tile:
             tile = {**tile, "causal_offset": tile["causal_offset"] + column * grid.queries}
             if skips_keys:
-                seen = {"k": ops.maximum(tile["causal_offset"] + grid.queries, 1)}
+                step = larger(parts_needed(sizes["k"], _KEY_LENGTHS), grid.queries)
+                seen = {"k": step * parts_needed(tile["causal_offset"] + grid.queries, step)}
                 tile = {name: layout.trim(name, x, seen) for name, x in tile.items()}
         return layout.operands_from(tile)
 

@@ -28,7 +28,7 @@ class Limits(NamedTuple):
 
     Attributes:
         row: Blocks are used for a row of the batch that would hold more.
-        block: What a block holds, if it then has at least `fewest_queries`.
+        block: What a block holds, unless it then has under `fewest_queries`.
     """
 
     row: int
