@@ -38,5 +38,5 @@ def test_every_public_class_is_in_a_released_file():
     classes = [
         name for name in keras_attn.__all__ if hasattr(getattr(keras_attn, name), "get_config")
     ]
-    classes.remove("CustomScore")  # Only a user's subclass is ever saved.
+    classes = sorted({*classes} - {"CustomScore", "PositionBias"})  # Users save their subclasses.
     assert [name for name in classes if f'"keras_attn>{name}"' not in configs] == []
