@@ -1,6 +1,5 @@
 import gc
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -29,17 +28,11 @@ ANY_BACKEND = [
     )
 ]
 
-# Trainings that would take CI past 15 minutes. No other test trains those two examples.
-SLOW = re.compile(
-    "test_the_(caption|aspect)_example|aligns_on_the_anti_diagonal|a_whole_model_trains_under_xla"
-    r"\[luong|test_hierarchical.py::test_a_whole_model_trains_under_xla"
-)
-SLOW_TRAINED = ("luong", "local", "structured", "multidim")
-
-
-def is_slow(item):
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return SLOW.search(item.nodeid) or parameters.get("trained") in SLOW_TRAINED
+# These files take longest, so they start first.
+SLOWEST = {
+    *("test_workers.py", "test_examples.py", "test_export_text_models.py", "test_docs.py"),
+    *("test_devices.py", "test_contract.py", "test_contract_graphs.py", "test_tflite.py"),
+}
 
 
 @pytest.fixture
@@ -57,7 +50,6 @@ def paths_taken(monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="Also run the longest trainings.")
     parser.addoption(
         "--every-rule", action="store_true", help="Check every layer against every rule."
     )
@@ -69,13 +61,8 @@ def pytest_ignore_collect(collection_path):
     return not any(path.is_relative_to(collection_path) for path in ANY_BACKEND)
 
 
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        for item in filter(is_slow, items):
-            item.add_marker(pytest.mark.skip(reason="It runs with --slow."))
-    # These files take longest, so they start first.
-    slowest = ("test_examples.py", "test_devices.py", "test_workers.py", "test_contract_graphs.py")
-    items.sort(key=lambda item: item.path.name not in slowest)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOWEST)
 
 
 def pytest_collection_finish():

@@ -3,8 +3,6 @@
 import ast
 import pathlib
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -25,22 +23,6 @@ MAY_IMPORT = {
 }
 # These only re-export, so that released programs find what has moved.
 RELEASED_PATHS = {"models/runs.py", "text/flags.py", "text/report.py", "text/splits.py"}
-
-# Keras itself tries to import some of these, so what counts is who asks.
-WHO_IMPORTS = """
-import builtins
-import keras
-
-plain = builtins.__import__
-
-def watched(name, globals=None, *rest, **named):
-    if (globals or {}).get("__name__", "").startswith("keras_attn"):
-        print(name.split(".")[0])
-    return plain(name, globals, *rest, **named)
-
-builtins.__import__ = watched
-import keras_attn
-"""
 
 
 def imports(folder):
@@ -72,13 +54,6 @@ def test_only_two_modules_of_ops_and_layers_name_a_backend():
     found = [*imports("ops"), *imports("layers")]
     files = {file for file, name in found if name.split(".")[0] in ("tensorflow", "jax", "torch")}
     assert files == {"backend.py", "loops.py"}
-
-
-def test_importing_the_package_asks_for_no_heavy_library():
-    command = [sys.executable, "-c", WHO_IMPORTS]
-    asked = set(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split())
-    assert "keras" in asked
-    assert not asked & {"tensorflow", "tensorflow_text", "sentencepiece", "matplotlib"}
 
 
 @pytest.mark.parametrize("folder", ["explain", "serving"])

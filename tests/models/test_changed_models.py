@@ -30,6 +30,13 @@ def example(kind, **options):
     return model, inputs, dense, inner
 
 
+def attention_of(model):
+    if isinstance(model, ka.Reinforce):
+        return model.model.layers[1]
+    names = ("pooling", "hierarchy", "attention", "memory", "decoder")
+    return next(getattr(model, name) for name in names if hasattr(model, name))
+
+
 def form(model):
     weights = [(w.name, w.shape, w.dtype, w.trainable) for w in model.weights]
     return weights, [layer.dtype_policy.name for layer in model.layers]
@@ -51,12 +58,13 @@ def test_int8_gives_nearly_the_same(kind, tmp_path):
     before = np.asarray(model(inputs))
     model.quantize("int8")
     first = model.model.layers[-1] if kind == "reinforce" else model.embedding
-    assert "int8" in [weight.dtype for weight in first.weights]
+    for layer in (first, attention_of(model)):
+        assert "int8" in [weight.dtype for weight in layer.weights]
     np.testing.assert_allclose(model(inputs), before, atol=0.05 * np.ptp(before))
     assert_copies_are_whole(model, inputs, tmp_path / "model.keras")
 
 
-@pytest.mark.filterwarnings("ignore:Invalid quantization mode", "ignore:Pretrained vectors take")
+@pytest.mark.filterwarnings("ignore:Invalid quantization mode", "ignore:.* only (to )?.int8.")
 @pytest.mark.parametrize(
     ("kind", "mode"), [("recurrent", "int4"), ("vectors", "int4"), ("subwords", "float8")]
 )
@@ -74,9 +82,11 @@ def test_other_modes_are_kept(kind, mode, tmp_path):
 def test_lora_and_a_frozen_part_are_kept_in_either_format(kind, tmp_path):
     model, inputs, dense, inner = example(kind)
     before = np.asarray(model(inputs))
-    dense.enable_lora(2, b_initializer="he_normal")
+    for layer in (dense, attention_of(model)):
+        layer.enable_lora(2, b_initializer="he_normal")
+        before, earlier = np.asarray(model(inputs)), before
+        assert np.abs(before - earlier).max() > 1e-4
     inner.trainable = False
-    assert np.abs(model(inputs) - before).max() > 1e-3
     assert not any(weight.trainable for weight in inner.weights)
     assert_copies_are_whole(model, inputs, tmp_path / "model.keras", tmp_path / "model.h5")
 

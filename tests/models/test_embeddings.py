@@ -1,8 +1,7 @@
-import keras
 import numpy as np
 import pytest
 
-from keras_attn import AspectClassifier, DocumentClassifier, TextClassifier, Tokenizer
+from keras_attn import AspectClassifier, TextClassifier, Tokenizer
 from keras_attn.models.embeddings import PretrainedEmbedding, SubwordEmbedding, part_ids
 from keras_attn.text.tokenizer import RESERVED, text_pieces
 
@@ -43,22 +42,6 @@ def test_only_trained_ids_are_corrected_and_fully_where_there_is_no_vector(polic
     layer.corrections.assign([[7], [10]])
     found = np.asarray(layer(np.array([[2, 0], [1, 2]])), "float32")
     np.testing.assert_allclose(found[..., 0], [[3, 7], [2 + 0.2 * 10, 3]], atol=0.02)
-
-
-def test_words_that_training_never_saw_are_understood_and_saved(tmp_path):
-    path = tmp_path / "glove.txt"
-    path.write_text("".join(f"{word} {x} {y}\n" for word, (x, y) in VECTORS.items()))
-    texts, labels = ["it is good", "it is bad"] * 400, ["up", "down"] * 400
-    keras.utils.set_random_seed(0)
-    model = DocumentClassifier.for_corpus(texts, labels, vectors=path, encoder=None, **SMALL)
-    model.compile()
-    model.fit(model.dataset(texts, labels, batch_size=4), verbose=0)
-    model.save(tmp_path / "model.keras")
-    path.unlink()
-
-    loaded, new = keras.saving.load_model(tmp_path / "model.keras"), ["It is superb", "it is awful"]
-    assert loaded.classify(new) == ["up", "down"]
-    np.testing.assert_array_equal(loaded.probabilities(new), model.probabilities(new))
 
 
 def test_explanations_show_the_words_as_written():

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import keras
 import numpy as np
 import pytest
-from small_models import LABELS, TEXTS, TOKENIZER, SmallClassifier
+from light_models import LABELS, TEXTS, TOKENIZER, SmallClassifier
 
 from keras_attn import KeepBest, Tokenizer, WarmupDecay
 from keras_attn.training import checkpoints
@@ -218,9 +218,13 @@ def test_keras_callbacks_remember_the_best_epoch_before_a_break(tmp_path):
     assert keras.saving.load_model(tmp_path / "best.keras").head.bias[0] == 1
 
 
-def test_lora_goes_on_learning_after_a_break(tmp_path):
+@pytest.mark.parametrize("layer", ["head", "pooling"])
+def test_lora_goes_on_learning_after_a_break(tmp_path, layer):
     def run(name, epochs):
-        return eager_fit(tmp_path / name, epochs, change=lambda m: m.head.enable_lora(1))[0]
+        model, _ = eager_fit(
+            tmp_path / name, epochs, (), lambda m: getattr(m, layer).enable_lora(1)
+        )
+        return model.get_weights()
 
     run("broken.keras", 1)
-    np.testing.assert_array_equal(run("broken.keras", 3).head.kernel, run("a.keras", 3).head.kernel)
+    np.testing.assert_equal(run("broken.keras", 3), run("unbroken.keras", 3))

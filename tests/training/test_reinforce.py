@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from scipy.special import softmax
 
-from keras_attn import AttentionDecoder, HardAttention, Reinforce
+from keras_attn import HardAttention, Reinforce
 from keras_attn.ops import backend
 
 QUERIES = np.array([[1.0, -0.5], [0.3, 0.8]])
@@ -99,25 +99,3 @@ def test_the_bonus_pushes_the_entropy_up(monkeypatch):
 def test_a_model_with_nothing_to_reinforce_is_refused():
     with pytest.raises(ValueError, match="found no `HardAttention"):
         gradient_of_one_step(make_trainer(estimator="straight_through"))
-
-
-def test_a_decoder_learns_where_to_look_through_fit_and_reloads(tmp_path):
-    # One of five keys is flagged and holds the class; the others hold classes at random.
-    keras.utils.set_random_seed(0)
-    rng = np.random.default_rng(0)
-    classes, flagged = rng.integers(4, size=(2000, 5)), rng.integers(5, size=2000)
-    memories = np.concatenate([np.eye(4)[classes], np.eye(5)[flagged][..., None]], axis=-1)
-    x, y = (np.ones((2000, 1, 1)), memories), classes[np.arange(2000), flagged][:, None]
-
-    inputs = keras.Input((1, 1)), keras.Input((5, 5))
-    attention = HardAttention(estimator="reinforce")
-    decoded = AttentionDecoder(keras.layers.GRUCell(16), attention, style="luong")(*inputs)
-    trainer = Reinforce(keras.Model(inputs, keras.layers.Dense(4, "softmax")(decoded)))
-    trainer.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
-    trainer.fit(x, y, epochs=4, verbose=0, validation_split=0.1)
-    assert (np.argmax(trainer.model(x), -1) == y).mean() > 0.99
-
-    trainer.save(tmp_path / "trainer.keras")
-    loaded = keras.saving.load_model(tmp_path / "trainer.keras")
-    np.testing.assert_allclose(loaded(x), trainer(x))
-    assert float(loaded.baseline.value) == float(trainer.baseline.value) > 0

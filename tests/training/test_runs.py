@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import keras
 import pytest
-from small_models import LABELS, TEXTS, SmallClassifier
+from light_models import LABELS, TEXTS, SmallClassifier
 
 from keras_attn.cli import flags
 from keras_attn.cli.runs import Run, save_model

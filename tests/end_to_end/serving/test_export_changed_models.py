@@ -3,8 +3,12 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from c_loader import Loader
+from exporting import on_linux
 
 import keras_attn as ka
+
+pytestmark = on_linux
 
 TEXTS = ["good food", "the food was bad"]
 SMALL = {"width": 8, "units": 4}
@@ -38,12 +42,10 @@ def test_an_export_of_a_quantized_model(name, tmp_path):
 
     before = own_answer()
     model.quantize("int8")
-    loaded = tf.saved_model.load(ka.export(model, tmp_path, **search))
-    served = loaded.signatures["serving_default"](**{k: tf.constant(x) for k, x in request.items()})
+    with Loader() as loader:
+        served = loader.run(ka.export(model, tmp_path, **search), **request)
     answer = served["score" if search else "probabilities"]
     np.testing.assert_allclose(answer, own_answer(), atol=1e-4)
     np.testing.assert_allclose(answer, before, rtol=0.05)
     if search:
-        assert model.translate(TEXTS, **search) == [
-            x.decode() for x in served["translation"].numpy()
-        ]
+        assert model.translate(TEXTS, **search) == list(served["translation"])

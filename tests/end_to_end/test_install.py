@@ -11,16 +11,33 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+
+# Keras itself tries to import some of these, so what counts is who asks.
+WHO_IMPORTS = """
+import builtins
+import keras
+
+plain = builtins.__import__
+
+def watched(name, globals=None, *rest, **named):
+    if (globals or {}).get("__name__", "").startswith("keras_attn"):
+        print(name.split(".")[0])
+    return plain(name, globals, *rest, **named)
+
+builtins.__import__ = watched
+import keras_attn
+builtins.__import__ = plain
+"""
 
 TEXT_MODEL = """
 texts, labels = ["good fine", "bad poor"] * 8, ["yes", "no"] * 8
 keras.utils.set_random_seed(0)
 tokenizer = keras_attn.Tokenizer.train(texts)
 model = keras_attn.TextClassifier(tokenizer, ["no", "yes"], architecture="lstm", width=8, units=8)
-model.compile(keras.optimizers.Adam(0.05))
+model.compile(keras.optimizers.Adam(0.05), run_eagerly=True)
 model.fit(model.dataset(texts, labels), epochs=15, verbose=0)
 assert model.classify(texts[:2]) == labels[:2]
 
@@ -35,7 +52,7 @@ assert check_layer(keras_attn.LuongAttention, only=["padding"]) == ["padding"]
 keras.utils.set_random_seed(0)
 layers = [keras.layers.Embedding(3, 4, mask_zero=True), keras_attn.AttentionPooling()]
 model = keras.Sequential([*layers, keras.layers.Dense(1)])
-model.compile(keras.optimizers.Adam(0.1), "mse")
+model.compile(keras.optimizers.Adam(0.1), "mse", run_eagerly=True)
 ids, targets = np.array([[1, 0], [2, 2]]), np.array([0.0, 1.0])
 assert model.fit(ids, targets, epochs=20, verbose=0).history["loss"][-1] < 0.05
 try:
@@ -101,8 +118,10 @@ def test_tensorflow_text_is_required_only_where_it_has_a_wheel(wheel, platform, 
     assert {"keras", "tensorflow"} <= needed
 
 
-def test_the_wheel_trains_a_text_model(wheel, tmp_path):
-    install_and_run(wheel, tmp_path, TEXT_MODEL)
+def test_the_wheel_imports_no_heavy_library_and_trains_a_text_model(wheel, tmp_path):
+    asked = set(install_and_run(wheel, tmp_path, TEXT_MODEL, WHO_IMPORTS).split())
+    assert "keras" in asked
+    assert not asked & {"tensorflow", "tensorflow_text", "sentencepiece", "matplotlib"}
 
 
 def test_an_install_from_git_trains_layers_without_tensorflow_text(repository, tmp_path):

@@ -21,7 +21,7 @@ import keras_attn as ka
 SERVER = shutil.which("tensorflow_model_server")
 pytestmark = pytest.mark.skipif(not SERVER, reason="tensorflow_model_server is not on the PATH.")
 
-MANUAL = Path(__file__).parents[2] / "docs/serving.md"
+MANUAL = Path(__file__).parents[3] / "docs/serving.md"
 TEXTS = ["the food was good", "", "今天 好吃", "caf\ufffd", "slow " * 200_000]
 RAW = [text.encode().replace("\ufffd".encode(), b"\xe9") for text in TEXTS]
 

@@ -1,17 +1,10 @@
 """`MirroredStrategy` on two logical devices, which only a new process can set up."""
 
 import json
-import subprocess
-import sys
 
-import keras
 import pytest
-import tensorflow as tf
-from distributed import WORKER_SCRIPT, assert_equals_one_device, lines, steps, table
-
-import keras_attn
-from keras_attn.training.losses import loss_terms
-from keras_attn.training.workers import choose_strategy
+from distributed import assert_equals_one_device
+from new_process import lines, run_steps, table
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +26,7 @@ def folder(tmp_path_factory):
     )
     calls = [["two_devices"], ["train_small_models"], ["draw_on_each_replica"]]
     calls += [["save_time"], classify, translate]
-    command = [sys.executable, WORKER_SCRIPT, *steps(*calls)]
-    done = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8")
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stderr.count("Training on 2 devices with MirroredStrategy") == 2
+    assert run_steps(folder, *calls).count("Training on 2 devices with MirroredStrategy") == 2
     for name in examples:
         assert "<article>" in (folder / name / "attention.html").read_text("utf-8")
     return folder
@@ -61,23 +51,3 @@ def test_a_recurrent_translator_trains_on_a_tsv_file(folder):
     first, empty = lines(folder / "translate" / "predictions.txt")
     assert (first[0], first[-1], empty) == ("第", "号", "")
     assert lines(folder / "translate.txt")[-1].startswith("BLEU ")
-
-
-@pytest.mark.parametrize(("count", "expected"), [(1, None), (2, ["/GPU:0", "/GPU:1"])])
-def test_several_visible_gpus_are_mirrored(monkeypatch, count, expected):
-    gpus = [tf.config.LogicalDevice(f"/GPU:{index}", "GPU") for index in range(count)]
-    monkeypatch.setattr(tf.config, "list_logical_devices", {"GPU": gpus}.get)
-    monkeypatch.setattr(tf.distribute, "MirroredStrategy", list)
-    assert choose_strategy.__wrapped__() == (expected or tf.distribute.get_strategy())
-
-
-def test_each_kind_of_loss_counts_its_own_terms():
-    def terms(loss):
-        found = loss_terms(loss, tf.constant([[5, 6, 0], [7, 0, 0]]), tf.constant([3.0, 0.5]))
-        return None if found is None else found.numpy().tolist()
-
-    sparse = keras.losses.SparseCategoricalCrossentropy
-    assert terms(keras_attn.TokenCrossentropy()) == terms(sparse(ignore_class=0)) == [2, 1]
-    assert terms(sparse()) == terms("mse") == [1, 1]
-    assert terms(sparse(reduction="mean_with_sample_weight")) == [3, 0.5]
-    assert terms(sparse(reduction="sum")) is None

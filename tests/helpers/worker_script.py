@@ -1,4 +1,4 @@
-"""What each process of a distributed test runs: `worker_script.py STEP ...`, each step in JSON.
+"""What a test runs in a new process: `worker_script.py STEP ...`, each step in JSON.
 
 Several steps share a process because importing TensorFlow is much of their cost.
 """
@@ -16,6 +16,8 @@ import keras
 import tensorflow as tf
 
 import keras_attn
+from keras_attn.cli import flags
+from keras_attn.data.splits import Corpus, Split
 from keras_attn.training.cluster import read_place
 from keras_attn.training.workers import choose_strategy
 
@@ -32,23 +34,23 @@ def two_devices():
 
 def train_small_models():
     strategy = choose_strategy()
-    import small_models
+    import light_models
 
     assert strategy.num_replicas_in_sync == 2
     with strategy.scope():
-        results = {kind: small_models.train(kind) for kind in ("translator", "classifier")}
+        results = {kind: light_models.train(kind) for kind in ("translator", "classifier")}
     Path("results.json").write_text(json.dumps(results))
 
 
 def draw_on_each_replica():
     strategy = choose_strategy()
-    from small_models import LABELS, TEXTS, SmallClassifier
+    from light_models import LABELS, TEXTS, SmallClassifier
 
     class Drawer(SmallClassifier):
-        def __init__(self):
-            super().__init__()
+        def _build_encoder(self):
             self.seeds = keras.random.SeedGenerator(0)
             self.draw, self.square = (keras.metrics.Mean(name) for name in ("draw", "square"))
+            return super()._build_encoder()
 
         def train_step(self, data):
             number = keras.random.uniform((), seed=self.seeds)
@@ -66,7 +68,7 @@ def draw_on_each_replica():
 def disagree(about):
     """Train with something that is each worker's own, and write down the error."""
     strategy = choose_strategy()
-    from small_models import LABELS, TEXTS, SmallClassifier
+    from light_models import LABELS, TEXTS, SmallClassifier
 
     own = int(read_place().is_chief)
     with strategy.scope():
@@ -85,6 +87,17 @@ def save_time():
     keras_attn.export = lambda model, folder, **search: None
 
 
+def shorten_the_corpora():
+    """For the examples that follow: about a hundred rows of each split."""
+
+    def shortened(name):
+        whole = keras_attn.load_corpus(name)
+        splits = (whole.train, whole.valid, whole.test)
+        return Corpus(*(Split(*(x[:: len(x) // 100 + 1] for x in split)) for split in splits))
+
+    flags.load_corpus = shortened
+
+
 def die_in_the_second_epoch():
     def die(self, batch, logs=None):
         if not read_place().is_chief and self.model.history.epoch:
@@ -93,8 +106,8 @@ def die_in_the_second_epoch():
     keras_attn.KeepBest.on_train_batch_end = die
 
 
-def example(name, *flags):
-    sys.argv = [name, *flags]
+def example(name, *arguments):
+    sys.argv = [name, *arguments]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     Path(name).with_suffix(".txt").write_text(printed.getvalue(), "utf-8")

@@ -13,7 +13,8 @@ from signal import Signals
 import keras
 import pytest
 import tensorflow as tf
-from distributed import WORKER_SCRIPT, assert_equals_one_device, lines, steps, table
+from distributed import assert_equals_one_device
+from new_process import WORKER_SCRIPT, lines, steps, table
 
 ISOLATED = ["unshare", "--map-root-user", "--net"]
 LAUNCHER = Path(__file__).with_name("launch_job.py")
@@ -31,7 +32,7 @@ def launch(folder, *calls):
 
 def example(name, data, epochs):
     flags = ("--train", data, "--test", data, "--epochs", epochs, "--out", name, "--resume")
-    return "example", f"{name}.py", *flags
+    return "example", f"{name}.py", "--model", "transformer", *flags
 
 
 @pytest.fixture(scope="module")
