@@ -55,14 +55,15 @@ SCORE_LINE = re.compile(r"^(accuracy|BLEU|chrF|exactly right|weight on .*) ([\d.
 
 def hold_scores_at_zero(model: Any) -> None:
     """Make every attention in `model` uniform, for good."""
+    from keras_attn import CustomScore
     from keras_attn.layers.core.sublayers import all_layers
-    from keras_attn.layers.parts.scores import DotScore, Score
+    from keras_attn.layers.parts.scores import DotScore
     from keras_attn.layers.pooling import LearnedQueryAttention
 
     for layer in all_layers(model):
         if isinstance(layer, DotScore):  # It has no weights to hold.
             layer.project_query = lambda query: 0 * query[:, None]  # type: ignore[method-assign]
-        elif isinstance(layer, Score | LearnedQueryAttention):
+        elif isinstance(layer, CustomScore | LearnedQueryAttention):
             layer.set_weights([0 * weight for weight in layer.get_weights()])
             layer.trainable = False
 

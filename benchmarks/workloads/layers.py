@@ -81,7 +81,7 @@ def multi_head(
 
 def causal_with(option: str, length: int, width: int, heads: int) -> Work:
     """One causal row, with one of the options that act on every pair. Keras has no peer."""
-    biases = {"ALiBi": "alibi", "a learnt table": RelativePositionBias(buckets=32)}
+    biases: dict[str, Any] = {"ALiBi": "alibi", "a learnt table": RelativePositionBias(buckets=32)}
     ours = MultiHeadSelfAttention(heads, position_bias=biases.get(option))
     ours.build(shape := (1, length, width))
     segments = np.arange(length)[None] // 1000 if option == "segments" else None

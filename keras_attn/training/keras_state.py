@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras.callbacks import EarlyStopping, ModelCheckpoint, ReduceLROnPlateau
 
-from keras_attn.layers.core.sublayers import numbered
+from keras_attn.layers.core.sublayers import all_layers, numbered
 
 _COUNTERS = ("best", "wait", "best_epoch", "stopped_epoch", "cooldown_counter")
 
@@ -44,7 +44,7 @@ def keras_keepers(model: keras.Model, callbacks: list[Any]) -> dict[str, Any]:
     monitors = [callback for callback in callbacks if isinstance(callback, kinds)]
     names = numbered(f"{type(callback).__name__} {callback.monitor}" for callback in monitors)
     keepers: dict[str, Any] = dict(zip(names, map(_Monitor, monitors), strict=True))
-    if any("lora" in weight.name for weight in model.weights):
+    if any(getattr(layer, "lora_enabled", False) for layer in all_layers(model)):
         keepers["LoRA"] = _Lora(model)
     return keepers
 

@@ -33,7 +33,7 @@ def example(kind, **options):
 def attention_of(model):
     if isinstance(model, ka.Reinforce):
         return model.model.layers[1]
-    names = ("pooling", "hierarchy", "attention", "memory", "decoder")
+    names = ("pooling", "hierarchy", "decoder", "attention", "memory")
     return next(getattr(model, name) for name in names if hasattr(model, name))
 
 

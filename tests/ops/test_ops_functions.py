@@ -58,7 +58,7 @@ def test_a_hidden_key_gets_nothing_however_well_it_scores():
     )
     attended = attend(Recipe(return_weights=True), operands)
     assert_array_equal(tf.squeeze(attended.weights), [0, 0.5, 0.5])
-    assert tf.squeeze(attended.context) == 3
+    assert tf.squeeze(attend(Recipe(), operands).context) == 3
 
 
 @pytest.mark.parametrize("axis", "bqk")
