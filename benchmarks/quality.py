@@ -19,6 +19,8 @@ from unittest import mock
 EXAMPLES = Path(__file__).parent.parent / "examples"
 PLAIN = "-plain"  # After a name: the same run without attention.
 VECTORS = "--vectors sentence-transformers/all-mpnet-base-v2"
+MINILM = "--encoder sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "--encoder sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 RUNS = {
     "docstrings": "classify.py",
@@ -34,6 +36,14 @@ RUNS = {
     "polarity-vectors": f"classify.py --data polarity --model hierarchical {VECTORS}",
     "semeval14": "aspect.py --data semeval14",
     "semeval14-vectors": f"aspect.py --data semeval14 {VECTORS}",
+    "goemotions": "classify.py --data goemotions",
+    "sick": "classify.py --data sick",
+    "banking77-encoder": f"classify.py --data banking77 {MINILM}",
+    "trec-encoder": f"classify.py --data trec {MINILM}",
+    "semeval14-encoder": f"aspect.py --data semeval14 {MINILM}",
+    "goemotions-encoder": f"classify.py --data goemotions {MINILM}",
+    "sick-encoder": f"classify.py --data sick {MINILM}",
+    "waimai-encoder": f"classify.py --data waimai {MULTILINGUAL}",
     "multi30k": "translate.py --data multi30k",
     "multi30k-paper": "translate.py --data multi30k --preset paper --resume",
     "multi30k-bahdanau": "translate.py --data multi30k --model bahdanau",
@@ -50,7 +60,9 @@ THREE_SEEDS = (
     *(name for name in RUNS if name.endswith("-vectors")),
 )
 NAMES = [*RUNS, *(name + PLAIN for name in COMPARED)]
-SCORE_LINE = re.compile(r"^(accuracy|BLEU|chrF|exactly right|weight on .*) ([\d.]+)$", re.MULTILINE)
+SCORE_LINE = re.compile(
+    r"^(accuracy|BLEU|chrF|exactly right|m..ro F1|weight on .*) ([\d.]+)$", re.MULTILINE
+)
 
 
 def hold_scores_at_zero(model: Any) -> None:

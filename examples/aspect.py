@@ -10,7 +10,7 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on so
 import keras
 
 from keras_attn import AspectClassifier, KeepBest, export
-from keras_attn.cli import flags, report
+from keras_attn.cli import class_scores, flags, report
 from keras_attn.cli.runs import Run
 from keras_attn.data.splits import Split
 
@@ -30,7 +30,7 @@ def main() -> None:
     with run.scope():
         with flags.plain_messages(parser):
             model = run.saved_model() or AspectClassifier.for_corpus(
-                *columns(corpus.train), vectors=args.vectors
+                *columns(corpus.train), vectors=args.vectors, encoder=args.encoder
             )
         batches = model.dataset(*columns(corpus.train))
         epochs = run.epochs or model.suggest_epochs(batches)
@@ -55,11 +55,13 @@ def main() -> None:
         explained.save_html(args.out / "attention.html")
         export(model, args.out / "serving")  # The next numbered version for TF Serving.
     report.show_samples(corpus.test.inputs, predictions, labels)
+    if any(labels):
+        class_scores.show_classes(predictions, labels)
 
     sentence, both = "The food was delicious but the service was terrible.", ["food", "service"]
     print(sentence, dict(zip(both, model.classify([sentence] * 2, both), strict=True)))
     if any(labels):
-        print(f"accuracy {report.accuracy(predictions, labels):.3f}")
+        class_scores.show_accuracy(predictions, labels)
 
 
 if __name__ == "__main__":

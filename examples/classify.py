@@ -11,16 +11,18 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on so
 import keras
 
 from keras_attn import DocumentClassifier, KeepBest, TextClassifier, export
-from keras_attn.cli import flags, report
+from keras_attn.cli import class_scores, flags, report
 from keras_attn.cli.runs import Run
 from keras_attn.data.splits import Split
 
 
-def new_model(rows: Split, kind: str, vectors: str | None) -> DocumentClassifier | TextClassifier:
-    """`for_corpus` trains a tokenizer on the texts and collects the names of the labels."""
+def new_model(
+    rows: Split, kind: str, vectors: str | None, encoder: str | None = None
+) -> DocumentClassifier | TextClassifier:
+    """`for_corpus` collects the names of the labels, and trains a tokenizer or loads an encoder."""
     if kind == "hierarchical":
         return DocumentClassifier.for_corpus(*rows, vectors=vectors)
-    return TextClassifier.for_corpus(*rows, vectors=vectors, architecture=kind)
+    return TextClassifier.for_corpus(*rows, vectors=vectors, encoder=encoder, architecture=kind)
 
 
 def main() -> None:
@@ -28,6 +30,8 @@ def main() -> None:
     models = ("lstm", "structured", "multidim", "transformer", "hierarchical")
     parser.add_argument("--model", choices=models, default=models[0], help="default: %(default)s")
     args = parser.parse_args()
+    if args.encoder and args.model != models[0]:
+        parser.error(f"--encoder takes the place of --model {args.model}, so give only one")
     built_in = "modules" if args.model == "hierarchical" else "docstrings"
     corpus = flags.read_corpus(parser, args, default=built_in)
     run = Run(parser, args, corpus)  # Finds the GPUs, or the other workers in TF_CONFIG.
@@ -35,7 +39,9 @@ def main() -> None:
 
     with run.scope():
         with flags.plain_messages(parser):
-            model = run.saved_model() or new_model(corpus.train, args.model, args.vectors)
+            model = run.saved_model() or new_model(
+                corpus.train, args.model, args.vectors, args.encoder
+            )
 
         # The default optimizer is Adam, with a warm-up and a decay to the last step.
         batches = model.dataset(*corpus.train)
@@ -45,7 +51,8 @@ def main() -> None:
             batches,
             validation_data=model.dataset(*corpus.valid, shuffle=False),
             epochs=epochs,
-            callbacks=[KeepBest()],
+            # A pretrained encoder's validation loss turns upwards while its accuracy still rises.
+            callbacks=[KeepBest(by_accuracy=model.fine_tunes and not model.multi_label)],
             checkpoint=run.checkpoint,  # Saved after each epoch, and what --resume goes on from.
         )
     model = run.save(model)  # As model.keras. The tokenizer and the labels are inside.
@@ -60,7 +67,8 @@ def main() -> None:
         export(model, args.out / "serving")  # The next numbered version for TF Serving.
     report.show_samples(texts, predictions, labels)
     if any(labels):
-        print(f"accuracy {report.accuracy(predictions, labels):.3f}")
+        class_scores.show_classes(predictions, labels)
+        class_scores.show_accuracy(predictions, labels)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ MAY_IMPORT = {
     "data": "text",
     "explain": "ops layers text",
     "training": "ops layers text",
-    "models": "ops layers text data explain training",
+    "pretrained": "ops layers text data training",
+    "models": "ops layers text data explain training pretrained",
     "serving": "ops layers text data explain models",
     "cli": "data training",
 }

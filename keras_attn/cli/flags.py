@@ -41,7 +41,10 @@ def example_parser(task: str, description: str | None) -> argparse.ArgumentParse
     add("--resume", action="store_true", help="go on from the checkpoint in --out, if it has one")
     if task != "translate":
         kinds = "a GloVe, word2vec or fastText text file, or a Hugging Face model's name or folder"
+        add = parser.add_mutually_exclusive_group().add_argument
         add("--vectors", metavar="SOURCE", help=f"pretrained vectors: {kinds}")
+        kinds = "a Hugging Face name or folder, such as sentence-transformers/all-MiniLM-L6-v2"
+        add("--encoder", metavar="MODEL", help=f"a pretrained encoder to fine-tune: {kinds}")
 
     forms = f"CSV, TSV, JSON, xlsx or Parquet; {_OTHER_FORMS[task]}"
     add = parser.add_argument_group("your own files", forms).add_argument

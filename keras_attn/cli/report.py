@@ -16,11 +16,16 @@ _SAMPLES = 5
 _SAMPLE_WIDTH = 160
 
 
-def write_predictions(path: str | os.PathLike[str], predictions: Sequence[str]) -> None:
+def write_predictions(path: str | os.PathLike[str], predictions: Sequence[Any]) -> None:
     """Write one UTF-8 line for each prediction. A line break inside one becomes a space."""
     with replacing(Path(path)) as file:
         for prediction in predictions:
-            file.write(f"{_LINE_BREAK.sub(' ', prediction)}\n".encode(errors="replace"))
+            file.write(f"{_LINE_BREAK.sub(' ', as_line(prediction))}\n".encode(errors="replace"))
+
+
+def as_line(answer: str | list[str]) -> str:
+    """Return an answer as one string, with commas between several labels."""
+    return ", ".join(answer) if isinstance(answer, list) else answer
 
 
 def write_plot(path: Path, figure: Any) -> None:
@@ -62,16 +67,21 @@ def samples(items: Sequence[Any]) -> list[Any]:
 
 
 def show_samples(
-    inputs: Sequence[Any], predictions: Sequence[str], expected: Sequence[str]
+    inputs: Sequence[Any], predictions: Sequence[Any], expected: Sequence[Any]
 ) -> None:
     """Print the predictions for the `samples` of the inputs."""
     for index in samples(range(len(inputs))):
         item = inputs[index]
-        text = item if isinstance(item, str) else item[0].replace(ASPECT_MARK, f"[{item[1]}]")
-        _show("input", text)
-        _show("predicted", predictions[index])
+        if isinstance(item, str):
+            _show("input", item)
+        elif ASPECT_MARK in item[0]:
+            _show("input", item[0].replace(ASPECT_MARK, f"[{item[1]}]"))
+        else:
+            _show("first", item[0])
+            _show("second", item[1])
+        _show("predicted", as_line(predictions[index]))
         if expected[index]:
-            _show("expected", expected[index])
+            _show("expected", as_line(expected[index]))
         print()
 
 
@@ -81,9 +91,14 @@ def _answered(predictions: Sequence[str], expected: Sequence[str]) -> list[tuple
     return [pair for pair in zip(predictions, expected, strict=True) if pair[1]]
 
 
-def _show(title: str, text: str) -> None:
+def printable(text: str, width: int = _SAMPLE_WIDTH) -> str:
+    """Return the start of a user's text on one line, in characters that the terminal can show."""
     text = "".join(filter(str.isprintable, " ".join(text.split())))
-    if len(text) > _SAMPLE_WIDTH:
-        text = text[: _SAMPLE_WIDTH - 3] + "..."
+    if len(text) > width:
+        text = text[: width - 3] + "..."
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(f"{title:>9}: {text}".encode(encoding, "backslashreplace").decode(encoding))
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _show(title: str, text: str) -> None:
+    print(f"{title:>9}: {printable(text)}")

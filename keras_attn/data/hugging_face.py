@@ -1,13 +1,24 @@
 """The files of a Hugging Face model, with any version of its libraries."""
 
+import json
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+
+def need_libraries(*libraries: str) -> None:
+    """Refuse to go on without these, which the `pretrained` extra installs."""
+    for library in libraries:
+        if not find_spec(library):
+            cure = "pip install 'keras-attn[pretrained]'"
+            raise ImportError(f"Reading a Hugging Face model needs {library}: {cure}")
 
 
 def model_folder(model: str | Path, files: list[str]) -> Path:
     """Return `model` if it is a folder, or else download those of `files` that it has."""
     if Path(model).is_dir():
         return Path(model)
+    need_libraries("huggingface_hub")
     from huggingface_hub import snapshot_download
 
     try:
@@ -32,5 +43,13 @@ def read_tokenizer(path: Path) -> Any:
         raise damaged(path, error) from None
 
 
-def damaged(path: Path, error: Exception) -> ValueError:
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in one of a model's JSON files."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise damaged(path, error) from None
+
+
+def damaged(path: Path, error: Exception | str) -> ValueError:
     return ValueError(f"{path}: this file is damaged ({error}). Delete it and download it again.")

@@ -9,10 +9,14 @@ ASPECT_MARK = "$T$"
 
 
 class Split(NamedTuple):
-    """Inputs and their expected outputs. An input is a text, or a pair `(text, aspect)`."""
+    """Inputs and their expected outputs.
+
+    An input is a text, a pair of texts, or `(text, aspect)`. An output is a string, or a list of
+    labels.
+    """
 
     inputs: list[Any]
-    outputs: list[str]
+    outputs: list[Any]
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,13 @@ def hold_out(rows: Split, size: int, *, keep_classes: bool) -> tuple[Split, Spli
     shuffled = list(groups.values())
     random.Random(0).shuffle(shuffled)
 
-    classes = rows.outputs if keep_classes else [""] * len(rows.outputs)
-    remaining = Counter(classes)
+    classes = [labels_of(output) if keep_classes else [""] for output in rows.outputs]
+    remaining = Counter(name for names in classes for name in names)
     held: set[int] = set()
     for group in shuffled:
         if len(held) >= size:
             break
-        taken = Counter(classes[index] for index in group)
+        taken = Counter(name for index in group for name in classes[index])
         # One text repeated all over a file must not become most of the held rows.
         fits = not held or len(held) + len(group) <= 2 * size
         if fits and all(remaining[name] > count for name, count in taken.items()):
@@ -60,6 +64,11 @@ def split_validation(rows: Split, *, keep_classes: bool) -> tuple[Split, Split]:
     size = max(1, min(count // 10, 500), min(count // 20, 1000))
     train, valid = hold_out(rows, size, keep_classes=keep_classes)
     return train, valid if valid.inputs else train
+
+
+def labels_of(output: str | list[str]) -> list[str]:
+    """Return a row's labels, whether it has one or a list."""
+    return [output] if isinstance(output, str) else output
 
 
 def select(rows: Split, indices: list[int]) -> Split:

@@ -20,7 +20,7 @@ class Attended(NamedTuple):
     Attributes:
         real: Shaped like the text's padded ids, and True at its pieces.
         piece_weights: `(rows, pieces)`.
-        in_aspect: For each word.
+        in_aspect, in_text: For each word. A tokenizer's marker is a word that is not in the text.
     """
 
     probabilities: np.ndarray
@@ -28,6 +28,13 @@ class Attended(NamedTuple):
     words: list[Word]
     piece_weights: np.ndarray
     in_aspect: np.ndarray
+    in_text: np.ndarray
+
+    @property
+    def shown(self) -> slice:
+        """The words from the text's first to its last, which leaves a marker only inside a pair."""
+        places = np.flatnonzero(self.in_text)
+        return slice(places[0], places[-1] + 1) if len(places) else slice(0)
 
     @property
     def weights(self) -> np.ndarray:
@@ -43,12 +50,12 @@ def attend(
     maps = model.attention_maps(found)
     ids, in_aspect = map(np.asarray, model.ids_and_aspect(batch))
     weights = maps.tokens.reshape(len(ids), -1, *ids.shape[1:]).astype("float32")
-    attended = []
+    in_text, attended = np.asarray(model.text_tokens(ids)), []
     for row, chances in enumerate(np.asarray(probabilities)):
         real = ids[row] != PAD
         words = join_pieces(model.tokenizer, ids[row][real], texts[row])
-        marked = sum_by_word(in_aspect[row][real], words) > 0
-        attended.append(Attended(chances, real, words, weights[row][:, real], marked))
+        marks = (sum_by_word(x[row][real].astype(int), words) > 0 for x in (in_aspect, in_text))
+        attended.append(Attended(chances, real, words, weights[row][:, real], *marks))
     return attended, maps
 
 
@@ -59,9 +66,8 @@ def explain_batch(model: Classifies, texts: list[str], batch: Any) -> list[Expla
 
 
 def _explanation(model: Classifies, text: Attended, maps: ClassifierMaps, row: int) -> Explanation:
-    label = model.labels[text.probabilities.argmax()]
-    probability = float(text.probabilities.max())
-    note = f"probability {probability:.2f}"
+    (answer,) = model.answers(text.probabilities[None])
+    title, note = _heading(answer, dict(zip(model.labels, text.probabilities, strict=True)))
     if text.in_aspect.any():
         note += f" · aspect: {as_text(itertools.compress(text.words, text.in_aspect))}"
     fields: dict[str, Any] = {}
@@ -72,27 +78,39 @@ def _explanation(model: Classifies, text: Attended, maps: ClassifierMaps, row: i
         fields["sentence_weights"] = np.array([line.weight for line in sentences], "float32")
     else:
         views = _text_views(text, maps, row)
+    words, weights = text.words[text.shown], text.weights[:, text.shown]
     return Explanation(
-        label,
-        [word.text for word in text.words],
-        text.weights if maps.tokens.ndim > text.real.ndim + 1 else text.weights[0],
-        Card(label, note, views) if text.words else Card(label, f"{note} · {EMPTY}", []),
-        probability,
+        answer,
+        [word.text for word in words],
+        weights if maps.tokens.ndim > text.real.ndim + 1 else weights[0],
+        Card(title, note, views) if words else Card(title, f"{note} · {EMPTY}", []),
+        float(text.probabilities.max()),
         **fields,
     )
 
 
+def _heading(answer: str | list[str], probabilities: dict[str, float]) -> tuple[str, str]:
+    """A card's title and note."""
+    labels = [answer] if isinstance(answer, str) else answer
+    if not labels:
+        nearest = max(probabilities, key=lambda label: probabilities[label])
+        return "no label", f"the likeliest is {nearest}, at {probabilities[nearest]:.2f}"
+    listed = ", ".join(f"{probabilities[label]:.2f}" for label in labels)
+    return ", ".join(labels), f"{'probabilities' if labels[1:] else 'probability'} {listed}"
+
+
 def _text_views(text: Attended, maps: ClassifierMaps, row: int) -> list[View]:
-    rows = named_rows(maps.row_name, text.weights)
-    if not (maps.encoder and text.words):
-        return [ShadedText(text.words, rows, text.in_aspect)]
+    rows = named_rows(maps.row_name, text.weights[:, text.shown])
+    words, in_aspect = text.words[text.shown], text.in_aspect[text.shown]
+    if not (maps.encoder and words):
+        return [ShadedText(words, rows, in_aspect)]
     pieces = int(text.real.sum())
     stack = unpadded(maps.encoder, row, pieces, pieces)
     if len(stack) > 1:
         reached = text.piece_weights.mean(axis=0) @ rollout(stack)
-        rows["rollout"] = sum_by_word(reached, text.words)
+        rows["rollout"] = sum_by_word(reached, text.words)[text.shown]
     grid = self_attention_view("Self-attention", stack, text.words)
-    return [ShadedText(text.words, rows, text.in_aspect), grid]
+    return [ShadedText(words, rows, in_aspect), grid]
 
 
 def _sentences(text: Attended) -> list[Sentence]:

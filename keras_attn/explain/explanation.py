@@ -49,19 +49,19 @@ class Explanation(_Shown):
     """What a model made of one input, and where it looked.
 
     Attributes:
-        prediction: The label or the translation.
+        prediction: The label, the list of labels, or the translation.
         tokens: The input's words.
         weights: `(tokens,)`; `(rows, tokens)` with hops, groups or episodes; or
             `(target tokens, tokens)`. For an image, `(tokens, rows, columns)`; from
             `explain_heads`, `(layers, heads, tokens, tokens)`.
-        probability: That of a classifier's label.
+        probability: That of a classifier's likeliest label.
         target_tokens: The words of a translation.
         sentences, sentence_weights: Those of a document.
         layers: From `explain_model`, the weights of each layer by name, without padding.
             `weights` and `tokens` are then those of the last.
     """
 
-    prediction: str
+    prediction: Any
     tokens: list[str]
     weights: np.ndarray
     _card: Card = dataclasses.field(repr=False)
@@ -82,7 +82,7 @@ class Explanations(_Shown, Sequence[Explanation]):
         self._items = list(items)
 
     @property
-    def predictions(self) -> list[str]:
+    def predictions(self) -> list[Any]:
         """The prediction for each input."""
         return [item.prediction for item in self]
 

@@ -36,6 +36,8 @@ def faithfulness(
 ) -> Faithfulness:
     """Delete some of each text's words, and measure how far the prediction's probability falls.
 
+    Where a text can have several labels, the likeliest is followed.
+
     Args:
         model: A `TextClassifier`, `DocumentClassifier` or `AspectClassifier`.
         aspects: For an `AspectClassifier`. An aspect's own words are never deleted.
@@ -91,7 +93,7 @@ def _falls(model: Classifies, batch: Any, share: float, random: np.random.Genera
 def _top_pieces(text: Attended, scores: np.ndarray, share: float) -> np.ndarray:
     """Shaped like the text's ids, and True at the pieces of the words that score highest."""
     pieces = np.zeros_like(text.real)
-    free = np.flatnonzero(~text.in_aspect)
+    free = np.flatnonzero(text.in_text & ~text.in_aspect)
     if len(free):
         top = free[np.argsort(-scores[free], kind="stable")[: max(1, round(share * len(free)))]]
         owners = np.repeat(np.arange(len(text.words)), [word.pieces for word in text.words])

@@ -8,6 +8,13 @@ import numpy as np
 from keras_attn.text.tokenizer import Tokenizer
 
 
+class Spells(Protocol):
+    """A tokenizer, ours or a pretrained one."""
+
+    def spell(self, number: int) -> bytes:
+        """The text of an id, after a space if it starts a word."""
+
+
 class ClassifierMaps(NamedTuple):
     """The attention of a classifier.
 
@@ -40,7 +47,7 @@ class TranslatorMaps(NamedTuple):
 class Classifies(Protocol):
     """A Keras model that gives each text a probability for each of its `labels`."""
 
-    tokenizer: Tokenizer
+    tokenizer: Any
     labels: list[str]
     takes_aspects: bool
 
@@ -49,6 +56,12 @@ class Classifies(Protocol):
 
     def ids_and_aspect(self, inputs: Any) -> tuple[Any, Any]:
         """The ids among the inputs, and what is 1 at an aspect's tokens."""
+
+    def text_tokens(self, ids: Any) -> Any:
+        """True at the ids that spell the text itself: not at padding or a tokenizer's markers."""
+
+    def answers(self, probabilities: np.ndarray) -> list[Any]:
+        """The label of each row, or the list of its labels."""
 
     def embed(self, ids: Any, training: bool | None) -> Any:
         """The first half of a call."""

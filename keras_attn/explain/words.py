@@ -1,7 +1,6 @@
 """Joining a tokenizer's pieces into the words that a reader sees."""
 
 import codecs
-import functools
 import itertools
 import unicodedata
 from collections.abc import Iterable
@@ -9,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_attn.text.tokenizer import END, START, UNKNOWN, UNSPACED, Tokenizer
+from keras_attn.explain.protocol import Spells
+from keras_attn.text.tokenizer import UNSPACED
 
-_MARKERS = {UNKNOWN: b" <unknown> ", START: b" <start> ", END: b" <end> "}
 _JOINER = "\u200d"
 
 
@@ -23,15 +22,14 @@ class Word(NamedTuple):
     spaced: bool
 
 
-def join_pieces(tokenizer: Tokenizer, ids: Iterable[int], original: str = "") -> list[Word]:
+def join_pieces(tokenizer: Spells, ids: Iterable[int], original: str = "") -> list[Word]:
     """The words that unpadded `ids` spell. Each id belongs to one, unless there is none.
 
     Punctuation at either end of a word is a word of its own, and so is each piece of a script
     without spaces. Case and spacing are those of `original`, where it holds the word.
     """
-    spelling = _spelling(tokenizer.model)
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")  # A cut may fall inside a character.
-    pieces = [decoder.decode(spelling[number]) for number in ids]
+    pieces = [decoder.decode(tokenizer.spell(number)) for number in ids]
     words = [_merged(part) for run in _runs(_units(pieces)) for part in _without_punctuation(run)]
     return _as_written(words, original)
 
@@ -62,22 +60,6 @@ def first_pieces(words: list[Word]) -> np.ndarray:
 def as_text(words: Iterable[Word]) -> str:
     """The words as running text."""
     return "".join(" " * word.spaced + word.text for word in words).strip()
-
-
-@functools.lru_cache(maxsize=4)
-def _spelling(model: bytes) -> list[bytes]:
-    """The bytes that each id stands for."""
-    import sentencepiece
-
-    processor = sentencepiece.SentencePieceProcessor(model_proto=model)
-
-    def spell(number: int) -> bytes:
-        piece = processor.id_to_piece(number)
-        if processor.is_byte(number):
-            return bytes.fromhex(piece[3:5])  # As in "<0xE4>".
-        return _MARKERS.get(number) or piece.replace("▁", " ").encode()
-
-    return [spell(number) for number in range(processor.vocab_size())]
 
 
 def _units(pieces: list[str]) -> list[Word]:
@@ -127,13 +109,14 @@ def _merged(units: list[Word]) -> Word:
 
 
 def _as_written(words: list[Word], original: str) -> list[Word]:
-    """Undo the tokenizer's lower-casing, and the spaces it puts before sentences and aspects."""
+    """Undo the tokenizer's loss of case and accents, and the spaces that it adds."""
     original = unicodedata.normalize("NFC", original.encode(errors="replace").decode())
     folded, position, written = _folded(original), 0, []
     for word in words:
-        start = folded.find(_folded(word.text), position)
+        wanted = _folded(unicodedata.normalize("NFC", word.text))
+        start = folded.find(wanted, position)
         if start >= 0:
-            position = start + len(word.text)
+            position = start + len(wanted)
             word = Word(
                 original[start:position], word.pieces, original[start - 1 : start].isspace()
             )
@@ -142,5 +125,5 @@ def _as_written(words: list[Word], original: str) -> list[Word]:
 
 
 def _folded(text: str) -> str:
-    """`text` without case, at the same length."""
-    return "".join(sign.casefold()[0] for sign in text)
+    """`text` without case, accents or wide forms, at the same length."""
+    return "".join(unicodedata.normalize("NFKD", sign)[0].casefold()[0] for sign in text)

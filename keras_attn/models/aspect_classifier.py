@@ -14,28 +14,32 @@ from keras_attn.layers.core.base import register
 from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
 from keras_attn.models.base import real_tokens
 from keras_attn.models.checks import check_paired
-from keras_attn.models.classifier import Classifier
+from keras_attn.models.fine_tuning import EncoderSource, FineTunable
 from keras_attn.ops.masks import masked_mean, real_lengths, real_positions
 from keras_attn.ops.tensors import Tensor, dtype_of
+from keras_attn.text.framing import Frame
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.sentences import squeeze_spaces
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
 
 
 @register
-class AspectClassifier(Classifier):
+class AspectClassifier(FineTunable):
     """`RecurrentMemoryAttention` over a BiLSTM's output, weighted by distance to the aspect.
 
     From Chen et al. 2017. A text either holds its aspect, whose first mention is then meant, or
     has `$T$` in its place. `call` takes `(ids, in_aspect)`, both `(batch, steps)`; the second is
     1 at the aspect's tokens.
 
+    A pretrained `encoder` reads the text and the aspect as a pair instead. The head then gets an
+    `AttentionPooling` of the text's states, and the mean of those at the aspect's place.
+
     Args:
         units: The width of each direction of the LSTM, and of an episode.
         episodes: The number of rounds of attention.
         max_length: Texts are cut to this many tokens around the aspect, with a warning.
-        tokenizer, labels, width, dropout, token_dropout, adversarial, subwords: As in every
-            `Classifier`.
+        tokenizer, labels, width, dropout, token_dropout, adversarial, subwords, multi_label: As
+            in every `Classifier`.
     """
 
     takes_aspects = True
@@ -61,8 +65,12 @@ class AspectClassifier(Classifier):
             tokenizer, labels, width, units, dropout, token_dropout, max_length, **kwargs
         )
         self.episodes = checks.size("episodes", episodes)
-        self.encoder = self._sublayer(BidirectionalEncoder, "encoder", units)
-        self.memory = self._sublayer(RecurrentMemoryAttention, "memory", units, episodes=episodes)
+        if self.fine_tunes:
+            self.tokenizer.frame.check_room(self.max_length, 2)
+        else:
+            self.encoder = self._sublayer(BidirectionalEncoder, "encoder", units)
+            memory = RecurrentMemoryAttention
+            self.memory = self._sublayer(memory, "memory", units, episodes=episodes)
         self.build()
 
     @classmethod
@@ -73,18 +81,23 @@ class AspectClassifier(Classifier):
         labels: Any,
         *,
         vectors: VectorSource | None = None,
+        encoder: EncoderSource | None = None,
         **options: Any,
     ) -> Self:
         """A model with the labels of a training corpus, and a lower-casing tokenizer for it.
 
         Args:
             vectors: Pretrained vectors to build on, as in `DocumentClassifier.for_corpus`.
+            encoder: A pretrained encoder to fine-tune: a name or folder as `load_pretrained` takes
+                it, or what that returns.
             options: For the constructor.
         """
         whole = ["".join(parts) for parts in _split(texts, aspects)]
-        return cls._for_texts(whole, labels, vectors, **options)
+        return cls._for_texts(whole, labels, vectors, encoder=encoder, **options)
 
     def _build_encoder(self) -> int:
+        if self.fine_tunes:
+            return 2 * self._build_pooling()
         self.encoder.build((None, None, self.width))
         self.memory.build((None, self.width), (None, None, 2 * self.units + 1))
         return self.units
@@ -95,6 +108,9 @@ class AspectClassifier(Classifier):
     def features(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
         ids, in_aspect = inputs
         mask, in_aspect = real_tokens(ids), ops.cast(in_aspect, "bool")
+        if self.fine_tunes:
+            states, pooled = self._pooled(ids, embedded, self.text_tokens(ids), True, training)
+            return ops.concatenate([pooled, masked_mean(states, in_aspect)], axis=-1)
         encoded = self.encoder(embedded, mask=mask, training=training)
         return self.memory(
             masked_mean(embedded, in_aspect),
@@ -102,6 +118,10 @@ class AspectClassifier(Classifier):
             value_mask=mask,
             training=training,
         )
+
+    def text_tokens(self, ids: Tensor) -> Tensor:
+        """The aspect that follows the text is no part of it."""
+        return super().text_tokens(ids) & ~self.tokenizer.frame.in_second(ids)
 
     def dataset(
         self,
@@ -111,17 +131,19 @@ class AspectClassifier(Classifier):
         *,
         batch_size: int | None = None,
         shuffle: bool = True,
+        sample_weight: Any = None,
     ) -> Any:
-        """Batches of `((ids, in_aspect), class numbers)`, grouped by length."""
-        return self._batches(*self.encode(texts, aspects), labels, batch_size, shuffle)
+        """Batches of `((ids, in_aspect), targets)`, by length, and any `sample_weight`."""
+        inputs, lengths = self.encode(texts, aspects)
+        return self._batches(inputs, lengths, labels, batch_size, shuffle, sample_weight)
 
     def probabilities(self, texts: Any, aspects: Any) -> np.ndarray:
         """`(texts, labels)` probabilities."""
         return self._probabilities(*self.encode(texts, aspects))
 
-    def classify(self, texts: Any, aspects: Any) -> list[str]:
+    def classify(self, texts: Any, aspects: Any) -> list[Any]:
         """The likeliest label of each text, as it speaks of its aspect."""
-        return self.task.answers(self.probabilities(texts, aspects))
+        return self.answers(self.probabilities(texts, aspects))
 
     def explain(self, texts: Any, aspects: Any) -> Any:
         """Each text's label, words and weights in each episode, to show, save or plot."""
@@ -130,29 +152,48 @@ class AspectClassifier(Classifier):
         return self._explain(whole, *self.encode(texts, aspects))
 
     def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
+        if self.fine_tunes:
+            *encoder, pooling = found.values()
+            return ClassifierMaps(pooling, "", encoder)
         return ClassifierMaps(found["memory"], "episode")
 
     def tokenize(self, parts: Tensor) -> tuple[Any, Tensor]:
         """From three strings for each row: before the aspect, the aspect, and after it."""
         import tensorflow as tf
 
-        pieces = self.tokenizer.tokenize(squeeze_spaces(parts))
-        before, aspect, after = tf.unstack(tf.reshape(pieces.row_lengths(), (-1, 3)), axis=1)
-        lengths = before + aspect + after
-        kept = tf.minimum(lengths, self.max_length)
-        first = tf.minimum(tf.maximum(before + (aspect - kept) // 2, 0), lengths - kept)
-
-        steps = tf.ragged.range(first, first + kept)
-        rows = steps.value_rowids()
-        offsets = steps.values - tf.gather(before, rows)
-        in_aspect = tf.cast((offsets >= 0) & (offsets < tf.gather(aspect, rows)), tf.int32)
-        ids = tf.gather(pieces.values, steps.values + tf.gather(pieces.row_splits[::3], rows))
-        return (steps.with_values(ids), steps.with_values(in_aspect)), lengths
+        pieces = self.tokenizer.plain_ids(squeeze_spaces(parts))
+        if not self.fine_tunes:
+            return _around_aspect(pieces, self.max_length)
+        frame = self.tokenizer.frame
+        room = self.max_length - frame.size(2)
+        aspect = pieces[1::3][:, : room // 2]
+        (text, in_aspect), lengths = _around_aspect(pieces, room - aspect.row_lengths())
+        zeros = Frame(*((0,) * len(markers) for markers in frame))
+        in_aspect, _ = zeros.around([in_aspect, tf.zeros_like(aspect)])
+        ids, _ = frame.around([text, aspect])
+        return (ids, in_aspect), lengths + frame.size(2) + aspect.row_lengths()
 
     def encode(self, texts: Any, aspects: Any) -> tuple[Any, np.ndarray]:
         parts = [part for parts in _split(texts, aspects) for part in parts]
         ids, in_aspect = self._tokenize_and_warn(as_tensor(parts))
         return (ids, in_aspect), ids.row_lengths().numpy()
+
+
+def _around_aspect(pieces: Any, room: Any) -> tuple[Any, Tensor]:
+    """From three rows of ids for each text: at most `room` ids, and the lengths before the cut."""
+    import tensorflow as tf
+
+    before, aspect, after = tf.unstack(tf.reshape(pieces.row_lengths(), (-1, 3)), axis=1)
+    lengths = before + aspect + after
+    kept = tf.minimum(lengths, room)
+    first = tf.minimum(tf.maximum(before + (aspect - kept) // 2, 0), lengths - kept)
+
+    steps = tf.ragged.range(first, first + kept)
+    rows = steps.value_rowids()
+    offsets = steps.values - tf.gather(before, rows)
+    in_aspect = tf.cast((offsets >= 0) & (offsets < tf.gather(aspect, rows)), tf.int32)
+    ids = tf.gather(pieces.values, steps.values + tf.gather(pieces.row_splits[::3], rows))
+    return (steps.with_values(ids), steps.with_values(in_aspect)), lengths
 
 
 def _split(texts: Any, aspects: Any) -> list[tuple[str, str, str]]:

@@ -42,6 +42,7 @@ class TextModel(WholeModel):
         open_warmup_steps: The default warm-up when the length of training is unknown.
         useful_steps, epoch_range: About how long the model gains from training.
         defaults_version: Goes up when a default rate changes, so that older checkpoints resume.
+        fine_tunes: Whether it is built on a pretrained encoder, whose tokenizer it then has.
         input_ranks: The rank of each tensor of ids that `call` takes.
     """
 
@@ -55,6 +56,7 @@ class TextModel(WholeModel):
     input_ranks: ClassVar[tuple[int, ...]] = (2,)
     train_function: Callable | None
     test_function: Callable | None
+    fine_tunes = False
     _in_loop = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -63,9 +65,9 @@ class TextModel(WholeModel):
             own = inspect.getfullargspec(cls.__init__)
             cls.config_keys = (*dict.fromkeys([*cls.config_keys, *own.args[2:], *own.kwonlyargs]),)
 
-    def __init__(self, tokenizer: Tokenizer, max_length: int, **kwargs: Any) -> None:
+    def __init__(self, tokenizer: Any, max_length: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if not isinstance(tokenizer, Tokenizer):
+        if not (isinstance(tokenizer, Tokenizer) or self.fine_tunes):
             raise ValueError(
                 "`tokenizer` must be a `keras_attn.Tokenizer`, as from `Tokenizer.train(texts)`. "
                 f"Received: a {type(tokenizer).__name__}"
@@ -129,7 +131,7 @@ class TextModel(WholeModel):
         check_ids(options.get("validation_data"))
         if self.compiled:
             check_rate_can_be_set(self.optimizer, options.get("callbacks"))
-        options["class_weight"] = self.task.class_weight(options.get("class_weight"))
+        options = self.task.fit_options(options)
         if count_batches(options.get("x")) is not None:
             options.setdefault("shuffle", False)  # Keras warns that it cannot shuffle a dataset.
         if self.compiled and self._replicated:
@@ -148,7 +150,9 @@ class TextModel(WholeModel):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        weights = (sample_weight, self.task.class_weight(class_weight))
+        given = {"x": x, "y": y, "sample_weight": sample_weight, "class_weight": class_weight}
+        options = self.task.fit_options(given)
+        weights = (options["sample_weight"], options["class_weight"])
         return super().train_on_batch(x, y, *weights, *args, **kwargs)
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -225,9 +229,13 @@ class TextModel(WholeModel):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "TextModel":
         tokenizer = keras.saving.deserialize_keras_object(config["tokenizer"])
+        return cls._made_quietly({**config, "tokenizer": tokenizer})
+
+    @classmethod
+    def _made_quietly(cls, options: dict[str, Any]) -> "TextModel":
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", NoEffect)  # A config holds every option.
-            return cls(**{**config, "tokenizer": tokenizer})
+            return cls(**options)
 
     @property
     def _replicated(self) -> bool:
@@ -241,9 +249,12 @@ class TextModel(WholeModel):
         finally:
             self._in_loop = before
 
+    def _default_rate(self, total_steps: int | None, open_warmup_steps: int) -> WarmupDecay:
+        warmup = open_warmup_steps if total_steps is None else min(total_steps // 10 + 1, 500)
+        return WarmupDecay(self.peak_rate, warmup, total_steps)
+
     def _default_optimizer(self, total_steps: int | None) -> keras.Optimizer:
-        warmup = self.open_warmup_steps if total_steps is None else min(total_steps // 10 + 1, 500)
-        rate = WarmupDecay(self.peak_rate, warmup, total_steps)
+        rate = self._default_rate(total_steps, self.open_warmup_steps)
         return keras.optimizers.Adam(
             rate, beta_2=0.98, epsilon=1e-8, weight_decay=self.weight_decay, global_clipnorm=1.0
         )

@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.ops.tensors import dtype_of
+from keras_attn.text.inputs import as_sample_weights
 
 
 class NoEffect(UserWarning):
@@ -68,3 +69,12 @@ def check_rows(**columns: Sized) -> None:
     for name, column in columns.items():
         if not len(column):
             raise ValueError(f"`{name}` is empty. A dataset needs at least one row.")
+
+
+def weights_part(sample_weight: Any, rows: Sized) -> tuple[np.ndarray, ...]:
+    """What follows the targets in a dataset of `rows`: their weights, or nothing."""
+    if sample_weight is None:
+        return ()
+    weights = as_sample_weights(sample_weight)
+    check_paired(texts=rows, sample_weight=weights)
+    return (weights,)

@@ -13,7 +13,6 @@ from keras_attn.layers.hierarchical import HierarchicalAttention
 from keras_attn.models.base import real_tokens
 from keras_attn.models.classifier import WholeTextClassifier
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.inputs import as_strings
 from keras_attn.text.sentences import split_sentences, wrap_sentences
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
 
@@ -104,5 +103,5 @@ class DocumentClassifier(WholeTextClassifier):
         return self._cut(wrap_sentences(ids, self.sentence_length))
 
     def encode(self, texts: Any) -> tuple[Any, np.ndarray]:
-        ids = self._tokenize_and_warn(as_tensor(as_strings(texts)), unit="sentences")
+        ids = self._tokenize_and_warn(as_tensor(self._rows(texts)), unit="sentences")
         return ids, ids.row_lengths().numpy() * self.sentence_length

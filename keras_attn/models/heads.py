@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from keras import ops
 
-from keras_attn.text.inputs import as_labels
+from keras_attn.text.batches import count_batches
+from keras_attn.text.inputs import as_answers, as_label_lists, as_labels
 from keras_attn.training.losses import ClassCrossentropy, TokenAccuracy, TokenCrossentropy
 from keras_attn.training.metrics import for_class_numbers, needs_indicators
+from keras_attn.training.thresholds import ChooseThresholds
 
 
 class OneLabel(NamedTuple):
@@ -19,11 +22,7 @@ class OneLabel(NamedTuple):
 
     def layer(self, **options: Any) -> keras.Layer:
         """From a text's vector to its probabilities."""
-        if len(self.labels) < 2 or len(set(self.labels)) < len(self.labels):
-            raise ValueError(
-                "`labels` must name two or more classes, each once, as `sorted(set(labels))` does. "
-                f"Received: {len(self.labels):,} names, {len(set(self.labels)):,} of them different"
-            )
+        _check_names(self.labels, fewest=2)
         return keras.layers.Dense(len(self.labels), "softmax", **options)
 
     def loss(self, given: Any = None) -> Any:
@@ -36,34 +35,120 @@ class OneLabel(NamedTuple):
         return for_class_numbers(given)
 
     def targets(self, labels: Any) -> np.ndarray:
-        names = as_labels(labels)
-        numbers = {name: number for number, name in enumerate(self.labels)}
-        if unknown := sorted(set(names) - numbers.keys()):
+        names = as_answers(labels)
+        if names and isinstance(names[0], list):
             raise ValueError(
-                f"`labels` holds {len(unknown)} that the model lacks, such as {unknown[:3]}. Make "
-                "the model with every label, or leave those rows out."
+                "`labels` holds lists, but this model gives each text one label. Give `for_corpus` "
+                "the lists too, or the constructor `multi_label=True`."
             )
-        return np.array([numbers[name] for name in names], "int32")
+        return _numbers(self.labels, names)
 
     def answers(self, probabilities: np.ndarray) -> list[str]:
         return [self.labels[number] for number in probabilities.argmax(axis=1)]
 
-    def class_weight(self, class_weight: Any) -> dict[int, float] | None:
-        """Keras's `class_weight`, from one whose keys are all labels or else all positions."""
-        if class_weight is None:
-            return None
-        positions = range(len(self.labels))
-        if isinstance(class_weight, Mapping):
-            names = as_labels(list(class_weight))
-            for keys, known in ((names, self.labels), (class_weight, positions)):
-                weights = dict(zip(keys, class_weight.values(), strict=True))
-                if len(weights) == len(class_weight) and weights.keys() <= set(known):
-                    return {i: float(weights.get(known[i], 1)) for i in positions}
+    def fit_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of `fit`, as Keras must get them."""
+        return {**options, "class_weight": _by_position(self.labels, options.get("class_weight"))}
+
+
+class SeveralLabels(NamedTuple):
+    """Each text has any number of `labels`. Its target is 1 for those, and 0 for the others."""
+
+    labels: list[str]
+    thresholds: Any
+
+    def layer(self, **options: Any) -> keras.Layer:
+        _check_names(self.labels, fewest=1)
+        return keras.layers.Dense(len(self.labels), "sigmoid", **options)
+
+    def loss(self, given: Any = None) -> Any:
+        name = given if isinstance(given, str) else getattr(given, "name", "")
+        if "categorical" in name.lower():
+            raise ValueError(
+                f"`{name}` is for one label a text, and this model gives several. Leave `loss` "
+                "out, or give a binary one."
+            )
+        return keras.losses.BinaryCrossentropy() if given is None else given
+
+    def accuracy(self) -> keras.Metric:
+        return keras.metrics.BinaryAccuracy("accuracy")
+
+    def metric(self, given: Any) -> Any:
+        # Keras would compare the likeliest label with the first true one.
+        return keras.metrics.BinaryAccuracy(given) if given in ("accuracy", "acc") else given
+
+    def targets(self, labels: Any) -> np.ndarray:
+        lists = as_label_lists(labels)
+        rows = np.repeat(np.arange(len(lists)), [len(names) for names in lists])
+        targets = np.zeros((len(lists), len(self.labels)), "float32")
+        targets[rows, _numbers(self.labels, [name for names in lists for name in names])] = 1
+        return targets
+
+    def answers(self, probabilities: np.ndarray) -> list[list[str]]:
+        chosen = probabilities >= ops.convert_to_numpy(self.thresholds)
+        return [[self.labels[number] for number in np.flatnonzero(row)] for row in chosen]
+
+    def fit_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        callbacks = [ChooseThresholds(), *keras.tree.flatten(options.get("callbacks") or [])]
+        weights = _by_position(self.labels, options.get("class_weight"))
+        options = {**options, "callbacks": callbacks, "class_weight": None}
+        return options if weights is None else _weighted(options, [*weights.values()])
+
+
+def _weighted(options: dict[str, Any], class_weights: list[float]) -> dict[str, Any]:
+    """Give each text the mean weight of its labels. Keras would take that of the first."""
+
+    def weigh(targets: Any) -> Any:
+        targets = ops.cast(targets, "float32")
+        extra = ops.sum(targets * (np.float32(class_weights) - 1), axis=1)
+        return 1 + extra / ops.maximum(ops.sum(targets, axis=1), 1)
+
+    data = options.get("x")
+    if options.get("y") is not None and options.get("sample_weight") is None:
+        return {**options, "sample_weight": ops.convert_to_numpy(weigh(options["y"]))}
+    if count_batches(data) is not None and len(data.element_spec) == 2:
+        return {**options, "x": data.map(lambda x, y: (x, y, weigh(y)))}
+    raise ValueError(
+        "With several labels, `class_weight` needs arrays or a `tf.data` dataset that have no "
+        "`sample_weight`. Leave it out, and give `dataset` a `sample_weight` for each text."
+    )
+
+
+def _check_names(labels: list[str], fewest: int) -> None:
+    if len(labels) < fewest or len(set(labels)) < len(labels):
         raise ValueError(
-            f"`class_weight` must be a dict whose keys are all labels, such as {self.labels[:3]}, "
-            f"or all positions in `model.labels`, 0 to {positions[-1]}. "
-            f"Received: {class_weight!r:.200}"
+            f"`labels` must name {'two' if fewest == 2 else 'one'} or more classes, each once, as "
+            f"`sorted(set(labels))` does. Received: {len(labels):,} names, {len(set(labels)):,} of "
+            "them different"
         )
+
+
+def _numbers(labels: list[str], names: list[str]) -> np.ndarray:
+    numbers = {name: number for number, name in enumerate(labels)}
+    if unknown := sorted(set(names) - numbers.keys()):
+        raise ValueError(
+            f"`labels` holds {len(unknown)} that the model lacks, such as {unknown[:3]}. Make "
+            "the model with every label, or leave those rows out."
+        )
+    return np.array([numbers[name] for name in names], "int32")
+
+
+def _by_position(labels: list[str], class_weight: Any) -> dict[int, float] | None:
+    """Keras's `class_weight`, from one whose keys are all labels or else all positions."""
+    if class_weight is None:
+        return None
+    positions = range(len(labels))
+    if isinstance(class_weight, Mapping):
+        names = as_labels(list(class_weight))
+        for keys, known in ((names, labels), (class_weight, positions)):
+            weights = dict(zip(keys, class_weight.values(), strict=True))
+            if len(weights) == len(class_weight) and weights.keys() <= set(known):
+                return {i: float(weights.get(known[i], 1)) for i in positions}
+    raise ValueError(
+        f"`class_weight` must be a dict whose keys are all labels, such as {labels[:3]}, "
+        f"or all positions in `model.labels`, 0 to {positions[-1]}. "
+        f"Received: {class_weight!r:.200}"
+    )
 
 
 class NextToken:
@@ -93,9 +178,10 @@ class NextToken:
         # Keras's accuracy would count the padding.
         return TokenAccuracy(given) if given in ("accuracy", "acc") else given
 
-    def class_weight(self, class_weight: Any) -> None:
-        if class_weight is not None:
+    def fit_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        if options.get("class_weight") is not None:
             raise ValueError(
-                "A translator has no classes for `class_weight`. Give each batch a "
-                "`sample_weight`, for each row or for each token."
+                "A translator has no classes for `class_weight`. Give `dataset` a `sample_weight` "
+                "for each row, or give each batch one for each token."
             )
+        return options

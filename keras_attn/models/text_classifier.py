@@ -13,9 +13,9 @@ from keras_attn.models.base import real_tokens
 from keras_attn.models.checks import size_if_used
 from keras_attn.models.classifier import WholeTextClassifier
 from keras_attn.models.encoders import ENCODERS
+from keras_attn.models.fine_tuning import FineTunable
 from keras_attn.ops.fast.paths import lengths_up_to
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.inputs import as_strings
 from keras_attn.text.sentences import squeeze_spaces
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
 
@@ -32,7 +32,7 @@ _RECURRENT_OPTIONS = {
 
 
 @register
-class TextClassifier(WholeTextClassifier):
+class TextClassifier(FineTunable, WholeTextClassifier):
     """Embedding, encoder, attention, softmax. `call` takes `(batch, steps)` ids.
 
     Args:
@@ -44,8 +44,11 @@ class TextClassifier(WholeTextClassifier):
         units: The width of each direction of the LSTM, or half the feed-forward width.
         heads: The number of hops, groups or heads, 4 by default. "lstm" has none.
         max_length: Texts are cut to this many tokens, with a warning.
-        tokenizer, labels, width, dropout, token_dropout, adversarial, subwords: As in every
-            `Classifier`.
+        pairs: A row is two texts, with a marker between their ids. A pretrained encoder reads
+            them together. Any other reads each alone, and the head gets `[u; v; |u - v|; u ⊙ v]`.
+        encoder: A pretrained one in place of `architecture`, as in `FineTunable`.
+        tokenizer, labels, width, dropout, token_dropout, adversarial, subwords, multi_label: As
+            in every `Classifier`.
     """
 
     weight_decay = 0.05
@@ -66,24 +69,33 @@ class TextClassifier(WholeTextClassifier):
         dropout: float = 0.5,
         token_dropout: float = 0.1,
         max_length: int = 512,
+        pairs: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(
             tokenizer, labels, width, units, dropout, token_dropout, max_length, **kwargs
         )
         self.architecture = checks.option("architecture", architecture, (*ENCODERS,))
-        encoder = ENCODERS[architecture]
-        unused = None if encoder.head_name else f"{architecture=}"
-        self.heads = size_if_used("heads", heads, 4, unused)
+        self.pairs = checks.flag("pairs", pairs)
+        unused = None if ENCODERS[architecture].head_name else f"{architecture=}"
+        self.heads = size_if_used("heads", heads, 4, "`encoder`" if self.fine_tunes else unused)
+        self.tokenizer.frame.check_room(self.max_length, 1 + self.pairs)
+        if not self.fine_tunes:
+            self._make_stages()
+        elif architecture != "lstm":
+            raise ValueError(f"`encoder` takes the place of {architecture=}. Leave one out.")
+        self.build()
+
+    def _make_stages(self) -> None:
+        encoder = ENCODERS[self.architecture]
         if not encoder.recurrent:
             self.peak_rate = 2e-3
         elif self.adversarial:
-            self.peak_rate, self.epoch_range = 2e-2 * min(1, 64 / units), (3, 8)
+            self.peak_rate, self.epoch_range = 2e-2 * min(1, 64 / self.units), (3, 8)
         layers = encoder.layers(self, self._sublayer)
         self._stage_names = [layer.name for layer in layers]
         for layer in layers:
             setattr(self, layer.name, layer)
-        self.build()
 
     @classmethod
     def _corpus_options(cls, texts: list[str], options: dict[str, Any]) -> dict[str, Any]:
@@ -93,7 +105,20 @@ class TextClassifier(WholeTextClassifier):
         return {"width": 128} if len(texts) < _SMALL_CORPUS else {}
 
     def features(self, ids: Tensor, embedded: Tensor, training: bool | None) -> Tensor:
-        x, mask, residual = embedded, real_tokens(ids), ENCODERS[self.architecture].residual
+        if self.fine_tunes:
+            return self._pooled(ids, embedded, self.text_tokens(ids), self.pairs, training)[1]
+        if not self.pairs:
+            return self._read(embedded, real_tokens(ids), training)
+        # Each row is read twice, with one of its texts masked.
+        text, second = self.text_tokens(ids), self.tokenizer.frame.in_second(ids)
+        masks = ops.stack([text & ~second, text & second], axis=1)
+        twice = ops.repeat(embedded, 2, axis=0)
+        both = self._read(twice, ops.reshape(masks, ops.shape(twice)[:2]), training)
+        u, v = both[::2], both[1::2]
+        return ops.concatenate([u, v, ops.abs(u - v), u * v], axis=-1)
+
+    def _read(self, x: Tensor, mask: Tensor, training: bool | None) -> Tensor:
+        residual = ENCODERS[self.architecture].residual
         with lengths_up_to(self.max_length):
             for name in self._stage_names:
                 y = getattr(self, name)(x, mask=mask, training=training)
@@ -101,19 +126,29 @@ class TextClassifier(WholeTextClassifier):
         return ops.reshape(x, (-1, math.prod(x.shape[1:])))
 
     def _build_encoder(self) -> int:
+        if self.fine_tunes:
+            return self._build_pooling()
         shape: Any = (None, None, self.width)
         for name in self._stage_names:
             getattr(self, name).build(shape)
             shape = getattr(self, name).compute_output_shape(shape)
-        return math.prod(shape[1:])
+        return math.prod(shape[1:]) * (4 if self.pairs else 1)
 
     def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
         *encoder, pooling = found.values()
+        if self.pairs and not self.fine_tunes:  # Each of the two readings is zero at the other.
+            encoder = [weights[::2] + weights[1::2] for weights in encoder]
+            pooling = (pooling[::2] + pooling[1::2]) / 2
         return ClassifierMaps(pooling, ENCODERS[self.architecture].head_name or "", encoder)
 
     def tokenize(self, text: Tensor) -> tuple[Any, Tensor]:
-        return super().tokenize(squeeze_spaces(text))
+        """From a string for each row, or with `pairs` from `(batch, 2)` strings."""
+        import tensorflow as tf
+
+        texts = tf.unstack(tf.reshape(text, (-1, 2)), axis=1) if self.pairs else [text]
+        ids = [self.tokenizer.plain_ids(squeeze_spaces(part)) for part in texts]
+        return self.tokenizer.frame.around(ids, self.max_length)
 
     def encode(self, texts: Any) -> tuple[Any, np.ndarray]:
-        ids = self._tokenize_and_warn(as_tensor(as_strings(texts)))
+        ids = self._tokenize_and_warn(as_tensor(self._rows(texts)))
         return ids, ids.row_lengths().numpy()

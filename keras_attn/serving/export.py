@@ -18,6 +18,7 @@ from keras_attn.serving.server_ops import check_runs_on_stock_server
 from keras_attn.serving.text_models import text_endpoints
 from keras_attn.serving.versions import write_version
 from keras_attn.serving.warmup import write_warmup
+from keras_attn.text.pretrained_tokenizer import PretrainedTokenizer
 from keras_attn.text.tokenizer import Tokenizer
 
 
@@ -131,8 +132,8 @@ def _state(model: keras.Model) -> list[Any]:
     for layer in all_layers(model):
         for value in vars(layer).values():
             for part in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(part, Tokenizer):
-                    state.append(part._pieces)
+                if isinstance(part, Tokenizer | PretrainedTokenizer):
+                    state.append(part.resource)
                 elif isinstance(part, kinds):
                     state.append(part)
     return state

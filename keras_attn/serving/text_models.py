@@ -7,7 +7,7 @@ from typing import Any
 from keras_attn.explain.translation import for_replay
 from keras_attn.explain.weights import traced_weights
 from keras_attn.models.base import TextModel
-from keras_attn.models.classifier import Classifier
+from keras_attn.models.classifier_base import Classifier
 from keras_attn.models.translator import Translator
 from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor, Tensors, at_least_one, widen
@@ -18,14 +18,20 @@ from keras_attn.text.tokenizer import PAD
 _BYTES_PER_TOKEN = 32  # Several times what any language needs.
 _FEWEST_BYTES = 65_536
 _ASPECT_BYTES = 256
-_WARMUP = {"text": ["The service was quick. Is it always?"], "aspect": ["service"]}
+_WARMUP = {
+    "text": ["The service was quick. Is it always?"],
+    "aspect": ["service"],
+    "text_pair": ["It was not slow."],
+}
 
 
 def text_endpoints(model: TextModel, warmup: Any, search: tuple) -> Endpoints:
     """`serving_default` and `explain`. `search` holds the options of a translator's search."""
     import tensorflow as tf
 
-    names = ("text", "aspect") if getattr(model, "takes_aspects", False) else ("text",)
+    names = ["text"]
+    if isinstance(model, Classifier):
+        names += ["aspect"] * model.takes_aspects + ["text_pair"] * model.pairs
     inputs = {name: tf.TensorSpec([None], tf.string, name) for name in names}
     if warmup is None:
         warmup = {name: _WARMUP[name] for name in names}
@@ -54,6 +60,8 @@ def _classify(model: Classifier, request: Tensors, explain: bool) -> Tensors:
         aspect = valid_start(request["aspect"], _ASPECT_BYTES)
         parts, outputs["aspect_found"] = split_at_aspects(text, aspect)
         text = valid_start(tf.reshape(parts, [-1]), _byte_limit(model))  # Marks make it grow.
+    if "text_pair" in request:
+        text = tf.stack([text, valid_start(request["text_pair"], _byte_limit(model))], axis=1)
     inputs = tf.nest.map_structure(_padded, model.tokenize(text)[0])
 
     if explain:
@@ -61,8 +69,12 @@ def _classify(model: Classifier, request: Tensors, explain: bool) -> Tensors:
         outputs |= _weighed_tokens(model, model.ids_and_aspect(inputs)[0], found)
     else:
         probabilities = model(inputs, training=False)
-    label = tf.gather(tf.constant(model.labels), tf.argmax(probabilities, axis=1))
-    return {"label": label, "probabilities": probabilities, **outputs}
+    names = tf.constant(model.labels)
+    if model.multi_label:  # A response cannot be ragged, so each label keeps its place.
+        outputs["labels"] = tf.where(probabilities >= model.thresholds, names, "")
+    else:
+        outputs["label"] = tf.gather(names, tf.argmax(probabilities, axis=1))
+    return {"probabilities": probabilities, **outputs}
 
 
 def _weighed_tokens(model: Classifier, ids: Tensor, found: dict[str, Any]) -> Tensors:
@@ -131,5 +143,5 @@ def _pieces(model: TextModel, ids: Tensor) -> Tensor:
     """The tokenizer's name for each id, and "" for padding. A byte is spelled as `<0xE4>`."""
     import tensorflow as tf
 
-    names = model.tokenizer._pieces.id_to_string(tf.reshape(ids, [-1]))
+    names = model.tokenizer.names(tf.reshape(ids, [-1]))
     return tf.where(ids == PAD, "", tf.reshape(names, tf.shape(ids)))

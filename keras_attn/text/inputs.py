@@ -1,4 +1,4 @@
-"""Turning whatever holds texts in memory into a list of strings."""
+"""Turning whatever holds texts in memory into a list of strings, or of pairs or lists of them."""
 
 import numbers
 import os
@@ -25,14 +25,81 @@ def as_labels(values: Any) -> list[str]:
     return _convert(values, "labels", _label)
 
 
-def _convert(values: Any, name: str, convert: Callable[[Any], str]) -> list[str]:
-    strings = []
-    for index, value in enumerate(_items(values, name)):
+def as_texts(values: Any) -> list[Any]:
+    """`as_pairs` if the first row holds several texts, and otherwise `as_strings`."""
+    rows = list(_items(values, "texts"))
+    return as_pairs(rows) if rows and _is_group(rows[0]) else as_strings(rows)
+
+
+def as_pairs(values: Any) -> list[tuple[str, str]]:
+    """Return `(first, second)` tuples, from rows of two texts or a table of two columns."""
+    is_table = getattr(values, "shape", ())[1:] == (2,)
+    rows = np.asarray(values).tolist() if is_table else _items(values, "texts")
+    return _each(rows, "texts", _pair)
+
+
+def as_answers(values: Any) -> list[Any]:
+    """`as_label_lists` if any row is a list of labels, and otherwise `as_labels`."""
+    rows = list(_items(values, "labels"))
+    return as_label_lists(rows) if any(map(_is_group, rows)) else as_labels(rows)
+
+
+def as_label_lists(values: Any) -> list[list[str]]:
+    """Return the labels of each text. A row that is one label counts as a list of one."""
+    rows = _each(_items(values, "labels"), "labels", _label_list)
+    is_table = len({len(row) for row in rows}) == 1 and len(rows[0]) > 1
+    if is_table and {label for row in rows for label in row} <= {"0", "1", "False", "True"}:
+        raise ValueError(
+            'labels holds rows of zeros and ones. Give the names that apply, as in [["joy"], '
+            '["anger", "fear"], []].'
+        )
+    return rows
+
+
+def as_sample_weights(values: Any) -> np.ndarray:
+    """Return one finite weight of 0 or more for each row."""
+    wanted = "`sample_weight` must hold one number of 0 or more for each row."
+    try:
+        weights = np.array(list(_items(values, "sample_weight")), "float32")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{wanted} Received: {values!r:.60}") from error
+    if weights.ndim != 1:
+        raise ValueError(f"{wanted} Received: shape {weights.shape}")
+    if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        raise ValueError(f"{wanted} Received: {weights[bad[0]]} at row {bad[0]}")
+    return weights
+
+
+def _each(rows: Iterable[Any], name: str, convert: Callable[[Any], Any]) -> list[Any]:
+    converted = []
+    for index, row in enumerate(rows):
         try:
-            strings.append(value if type(value) is str else convert(value))
+            converted.append(convert(row))
         except ValueError as error:
             raise ValueError(f"{name}[{index}] {error}") from None
-    return strings
+    return converted
+
+
+def _is_group(value: Any) -> bool:
+    return isinstance(value, list | tuple | Set) or getattr(value, "ndim", 0) == 1
+
+
+def _pair(value: Any) -> tuple[str, str]:
+    if not _is_group(value) or isinstance(value, Set) or len(value) != 2:
+        raise ValueError(
+            "must be a pair (first, second), as from `zip(firsts, seconds)`, since this is a "
+            f"corpus or a model of pairs. Received {type(value).__name__}: {value!r:.60}"
+        )
+    first, second = map(_text, value)
+    return first, second
+
+
+def _label_list(value: Any) -> list[str]:
+    return list(map(_label, value if _is_group(value) else [value]))
+
+
+def _convert(values: Any, name: str, convert: Callable[[Any], str]) -> list[str]:
+    return _each(_items(values, name), name, lambda x: x if type(x) is str else convert(x))
 
 
 def _items(values: Any, name: str) -> Iterable[Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 
+from keras_attn.text.framing import Frame
 from keras_attn.text.inputs import as_strings
 
 PAD, UNKNOWN, START, END = range(4)
@@ -21,6 +22,7 @@ UNSPACED = re.compile(
     "\uff00-\uffef\U00020000-\U0003ffff]"
 )
 
+_MARKERS = {UNKNOWN: b" <unknown> ", START: b" <start> ", END: b" <end> "}
 _LARGEST_DEFAULT = 32_000
 _COVERAGE = 0.9999  # Rarer characters are spelled in bytes.
 _SAMPLE_CHARACTERS = 10_000_000  # More text costs time and memory, and changes little.
@@ -39,6 +41,8 @@ class Tokenizer:
         model: A serialised SentencePiece model whose ids 0 to 3 are pad, unknown, start and end.
         lowercase: Whether to lower-case text first.
     """
+
+    frame = Frame(between=(END,))
 
     def __init__(self, model: bytes, *, lowercase: bool = False) -> None:
         import sentencepiece
@@ -76,7 +80,7 @@ class Tokenizer:
                 and `merge_factor` times the square root of the amount of text for longer pieces.
             lowercase: Whether to ignore case, which helps a classifier on a small corpus.
         """
-        _tensorflow_text()
+        tensorflow_text()
         import sentencepiece
 
         lines = training_lines(as_strings(texts), lowercase)
@@ -115,6 +119,18 @@ class Tokenizer:
         """A string tensor to ragged int32 ids with one more axis. Works inside a graph."""
         return self._pieces.tokenize(_normalize(text, self.lowercase))
 
+    def plain_ids(self, text: Any) -> Any:
+        """The ids of a text without markers. Here `tokenize` adds none."""
+        return self.tokenize(text)
+
+    def spell(self, number: int) -> bytes:
+        """The bytes that an id stands for."""
+        return _spelling(self.model)[number]
+
+    def names(self, ids: Any) -> Any:
+        """The piece of each id, with a byte as `<0xE4>`. Works inside a graph."""
+        return self._pieces.id_to_string(ids)
+
     def detokenize(self, ids: Any) -> Any:
         """`(batch, steps)` ids, dense or ragged, to strings, less padding, start and end."""
         import tensorflow as tf
@@ -141,12 +157,32 @@ class Tokenizer:
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_pieces"}
 
+    @property
+    def resource(self) -> Any:
+        """The state of its ops, which an export must hold."""
+        return self._pieces
+
     @functools.cached_property
     def _pieces(self) -> Any:
         import tensorflow as tf
 
-        with tf.init_scope():  # The resource must outlive the graph that first asks for it.
-            return _tensorflow_text().SentencepieceTokenizer(self.model)
+        with tf.init_scope():  # It must outlive the graph that first asks for it.
+            return tensorflow_text().SentencepieceTokenizer(self.model)
+
+
+@functools.lru_cache(maxsize=4)
+def _spelling(model: bytes) -> list[bytes]:
+    import sentencepiece
+
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+
+    def spell(number: int) -> bytes:
+        piece = processor.id_to_piece(number)
+        if processor.is_byte(number):
+            return bytes.fromhex(piece[3:5])  # As in "<0xE4>".
+        return _MARKERS.get(number) or piece.replace("▁", " ").encode()
+
+    return [spell(number) for number in range(processor.vocab_size())]
 
 
 def text_pieces(tokenizer: Tokenizer) -> list[str]:
@@ -158,23 +194,25 @@ def text_pieces(tokenizer: Tokenizer) -> list[str]:
     return [piece.replace("▁", " ") for piece in pieces]
 
 
-def as_tensor(texts: list[str]) -> Any:
-    """Strings as a tensor. A lone surrogate, which UTF-8 cannot hold, becomes `?`."""
+def as_tensor(texts: list[Any]) -> Any:
+    """Strings or pairs as a tensor. A lone surrogate, which UTF-8 cannot hold, becomes `?`."""
     import tensorflow as tf
 
+    if texts and isinstance(texts[0], tuple):
+        return tf.reshape(as_tensor([text for pair in texts for text in pair]), (-1, 2))
     return tf.constant([text.encode(errors="replace") for text in texts], tf.string)
 
 
-def _tensorflow_text() -> Any:
+def tensorflow_text() -> Any:
     try:
-        import tensorflow_text
+        import tensorflow_text as library
     except ImportError as error:
         raise ImportError(
             "The tokenizer and the text models need TensorFlow and tensorflow-text: "
             "`pip install tensorflow-text`. It has wheels only for Linux and for Macs with Apple "
             "silicon. The layers work without it."
         ) from error
-    return tensorflow_text
+    return library
 
 
 def _normalize(text: Any, lowercase: bool) -> Any:
@@ -182,7 +220,7 @@ def _normalize(text: Any, lowercase: bool) -> Any:
 
     if lowercase:
         text = tf.strings.lower(text, encoding="utf-8")
-    text = _tensorflow_text().normalize_utf8(text, "NFC")
+    text = tensorflow_text().normalize_utf8(text, "NFC")
     # With a space before it, the first word gets the same pieces as anywhere else.
     return tf.where(text == "", text, " " + text)
 

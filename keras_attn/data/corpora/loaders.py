@@ -25,7 +25,8 @@ def load_corpus(name: str) -> Corpus:
     user's cache folder.
 
     Args:
-        name: To classify: `docstrings`, `modules`, `banking77`, `trec`, `waimai`, `polarity`.
+        name: To classify: `docstrings`, `modules`, `banking77`, `trec`, `waimai`, `polarity`;
+            `goemotions`, where an output is a list of labels; `sick`, where an input is a pair.
             To translate: `dates`, `multi30k`, `tatoeba`. For aspect sentiment, where an input is
             a pair `(text, aspect)` with `$T$` in the aspect's place: `opinions`, `semeval14`.
     """
@@ -88,6 +89,30 @@ def _polarity() -> Corpus:
     return _with_test(train, test)
 
 
+def _goemotions() -> Corpus:
+    emotions = _lines(corpus_file("goemotions", "labels.txt").read_text("utf-8"))
+
+    def read(part: str) -> Split:
+        rows = _tab_rows("goemotions", f"{part}.tsv")
+        labels = [[emotions[int(number)] for number in row[1].split(",")] for row in rows]
+        return Split([row[0].strip() for row in rows], labels)
+
+    return Corpus(*map(read, ("train", "dev", "test")))
+
+
+def _sick() -> Corpus:
+    def read(part: str) -> Split:
+        _, *rows = _tab_rows("sick", f"SICK_{part}.txt")
+        pairs = [(row[1].strip(), row[2].strip()) for row in rows]
+        return Split(pairs, [row[4].lower() for row in rows])
+
+    return Corpus(*map(read, ("train", "trial", "test_annotated")))
+
+
+def _tab_rows(corpus: str, name: str) -> list[list[str]]:
+    return [line.split("\t") for line in _lines(corpus_file(corpus, name).read_text("utf-8"))]
+
+
 def _semeval14() -> Corpus:
     names = ("Restaurants_Train.xml.seg", "Restaurants_Test_Gold.xml.seg")
     return _with_test(*(read_aspects(corpus_file("semeval14", name)) for name in names))
@@ -116,6 +141,8 @@ LOADERS: dict[str, dict[str, Callable[[], Corpus]]] = {
         "trec": _trec,
         "waimai": _waimai,
         "polarity": _polarity,
+        "goemotions": _goemotions,
+        "sick": _sick,
     },
     "translate": {
         "dates": lambda: _parallel(date_pairs(), "13a"),

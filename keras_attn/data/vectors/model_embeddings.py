@@ -3,12 +3,11 @@
 import json
 import re
 from collections.abc import Iterable
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
-from keras_attn.data.hugging_face import damaged, model_folder, read_tokenizer
+from keras_attn.data.hugging_face import damaged, model_folder, need_libraries, read_tokenizer
 
 _TOKENIZER, _WEIGHTS = "tokenizer.json", "model.safetensors"
 _INDEX = f"{_WEIGHTS}.index.json"
@@ -25,10 +24,7 @@ def read_embedding(model: str | Path) -> dict[str, np.ndarray]:
 
     A piece that starts a word starts with a space. Markers and parts of characters are left out.
     """
-    for library in ("huggingface_hub", "safetensors", "tokenizers"):
-        if not find_spec(library):
-            cure = "pip install 'keras-attn[pretrained]'"
-            raise ImportError(f"Reading a Hugging Face model needs {library}: {cure}")
+    need_libraries("huggingface_hub", "safetensors", "tokenizers")
     folder = model_folder(model, [_TOKENIZER, _WEIGHTS, _INDEX])
     pieces, matrix = _pieces(_existing(folder / _TOKENIZER)), _matrix(model, folder)
     if matrix.ndim != 2 or max(pieces) >= len(matrix):

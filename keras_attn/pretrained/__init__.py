@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints as this library's layers."""

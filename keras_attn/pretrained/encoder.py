@@ -1,0 +1,131 @@
+"""BERT and its kin, in this library's layers."""
+
+from typing import Any, Self
+
+import keras
+from keras import ops
+
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import register
+from keras_attn.layers.parts.dropout import QuickDropout
+from keras_attn.layers.parts.normalization import QuickNormalization
+from keras_attn.layers.positional_encoding import PositionalEncoding
+from keras_attn.layers.transformer_stack import TransformerStack
+from keras_attn.ops.fast.paths import lengths_up_to
+from keras_attn.ops.tensors import Shape, Tensor
+from keras_attn.text.pretrained_tokenizer import PretrainedTokenizer
+from keras_attn.training.whole_model import WholeModel
+
+_SIZES = ("vocab_size", "width", "num_layers", "num_heads", "ff_dim", "max_length", "num_types")
+_OPTIONS = ("activation", "epsilon", "dropout", "attention_dropout")
+
+
+@register
+class PretrainedEncoder(WholeModel):
+    """`(batch, steps)` ids to `(batch, steps, width)` states. `load_pretrained` makes one.
+
+    From Devlin et al. 2019: the norm of a token's, a position's and a type's embedding, then
+    post-norm blocks. `tokenizer.pad_id` is masked wherever it stands, its states are zero, and
+    the mask goes on to the next layer.
+
+    Args:
+        tokenizer: It is saved with the model.
+        vocab_size: The rows of the embedding, which may be more than the tokenizer uses.
+        max_length: The rows of the table of positions.
+        num_types: The number of token types, or 0 for a model that has none.
+        width, num_layers, num_heads, ff_dim, activation, epsilon, dropout, attention_dropout:
+            As in `TransformerStack`.
+
+    Call arguments:
+        token_types: For pairs, `tokenizer.token_types(ids)`. By default all are 0.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PretrainedTokenizer,
+        *,
+        vocab_size: int,
+        width: int,
+        num_layers: int,
+        num_heads: int,
+        ff_dim: int,
+        max_length: int,
+        num_types: int = 0,
+        activation: str = "gelu",
+        epsilon: float = 1e-12,
+        dropout: float = 0.1,
+        attention_dropout: float = 0.1,
+        name: str = "encoder",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(name=name, **kwargs)
+        self.tokenizer = tokenizer
+        self.vocab_size = checks.size("vocab_size", vocab_size)
+        self.width = checks.size("width", width)
+        self.num_layers, self.num_heads, self.ff_dim = num_layers, num_heads, ff_dim
+        self.max_length, self.num_types = max_length, num_types
+        self.activation, self.epsilon = activation, epsilon
+        self.dropout, self.attention_dropout = dropout, attention_dropout
+
+        dtype = self.dtype_policy
+        self.embedding = keras.layers.Embedding(vocab_size, width, dtype=dtype, name="embedding")
+        self.positions = PositionalEncoding(
+            learned=True, max_length=max_length, dtype=dtype, name="positions"
+        )
+        if num_types:
+            self.types = keras.layers.Embedding(num_types, width, dtype=dtype, name="types")
+        self.norm = QuickNormalization(epsilon=epsilon, dtype=dtype, name="norm")
+        self.noise = QuickDropout(dropout, dtype=dtype, name="noise")
+        options = {key: getattr(self, key) for key in _OPTIONS}
+        self.stack = TransformerStack(
+            num_layers, num_heads, ff_dim, **options, dtype=dtype, name="stack"
+        )
+        self.build()
+
+    def build(self, ids_shape: Any = None) -> None:
+        if self.built:
+            return
+        for table in (self.embedding, self.types) if self.num_types else (self.embedding,):
+            table.build((None, None))
+        for layer in (self.positions, self.norm, self.stack):
+            layer.build((None, None, self.width))
+
+    def call(
+        self, ids: Tensor, token_types: Tensor | None = None, training: bool | None = None
+    ) -> Tensor:
+        if isinstance(ids, list | tuple | dict) or len(ids.shape) != 2:
+            raise ValueError(
+                "An encoder takes one (batch, steps) array of ids, as from "
+                "`np.array(encoder.tokenizer.encode(texts, pad=True))`."
+            )
+        mask = self.compute_mask(ids)
+        return self.from_embedded(self.embedding(ids), mask, token_types, training)
+
+    def from_embedded(
+        self, embedded: Tensor, mask: Tensor, token_types: Tensor | None, training: bool | None
+    ) -> Tensor:
+        """All of `call` that comes after `embedding`."""
+        if self.num_types:
+            first = ops.zeros((1, 1), "int32")
+            embedded = embedded + self.types(first if token_types is None else token_types)
+        x = self.norm(self.positions(embedded, mask=mask), training=training)
+        with lengths_up_to(self.max_length):
+            return self.stack(self.noise(x, training=training), mask=mask, training=training)
+
+    def compute_mask(self, ids: Tensor, previous_mask: Any = None) -> Tensor:
+        return ops.not_equal(ids, self.tokenizer.pad_id)
+
+    def compute_output_shape(self, ids_shape: Shape) -> Shape:
+        return (*ids_shape, self.width)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "tokenizer": keras.saving.serialize_keras_object(self.tokenizer),
+            **{key: getattr(self, key) for key in (*_SIZES, *_OPTIONS)},
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        tokenizer = keras.saving.deserialize_keras_object(config["tokenizer"])
+        return cls(**{**config, "tokenizer": tokenizer})

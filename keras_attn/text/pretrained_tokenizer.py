@@ -1,0 +1,140 @@
+"""What the tokenizers of pretrained encoders share: a vocabulary, markers and a config."""
+
+import dataclasses
+import functools
+import json
+import re
+from typing import Any, Self
+
+import numpy as np
+from keras import ops
+
+from keras_attn.text.framing import Frame
+from keras_attn.text.inputs import as_texts
+from keras_attn.text.tokenizer import PAD, as_tensor, tensorflow_text
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class PretrainedTokenizer:
+    """Text to the ids that an encoder was trained on. `load_pretrained` makes one.
+
+    Attributes:
+        vocabulary: The piece of each id.
+        markers: The pieces that spell no text, such as "[CLS]".
+        padding, unknown: Two of those.
+        opening, between, closing: Those that go before, between and after the texts of a row.
+        second_type: The token type of the second text of a pair.
+    """
+
+    vocabulary: list[str]
+    markers: list[str]
+    padding: str
+    unknown: str
+    opening: list[str]
+    between: list[str]
+    closing: list[str]
+    second_type: int = 0
+
+    def __post_init__(self) -> None:
+        self.vocab_size = len(self.vocabulary)
+        self.pad_id = self.vocabulary.index(self.padding)
+        parts = (self.opening, self.between, self.closing)
+        self.frame = Frame(*(tuple(map(self.vocabulary.index, part)) for part in parts))
+
+    def encode(
+        self, texts: Any, *, max_length: int | None = None, pad: bool = False
+    ) -> list[list[int]]:
+        """The ids of each text or `(first, second)` pair, with its markers.
+
+        Args:
+            max_length: Cut the texts so that a row has at most this many ids.
+            pad: Fill each row with `pad_id` to the length of the longest.
+        """
+        ids = self.tokenize(as_tensor(as_texts(texts)), max_length)
+        return ids.to_tensor(self.pad_id).numpy().tolist() if pad else ids.to_list()
+
+    def tokenize(self, text: Any, max_length: int | None = None) -> Any:
+        """`(batch,)` or `(batch, 2)` strings to ragged ids with markers. Works inside a graph."""
+        import tensorflow as tf
+
+        texts = tf.unstack(text, 2, axis=1) if text.shape.rank == 2 else [text]
+        if max_length is not None:
+            self.frame.check_room(max_length, len(texts))
+        return self.frame.around(list(map(self._with_typed_markers, texts)), max_length)[0]
+
+    def token_types(self, ids: Any) -> Any:
+        """For a padded batch of pairs, what an encoder takes as `token_types`."""
+        return ops.cast(self.frame.in_second(ids), "int32") * self.second_type
+
+    def plain_ids(self, text: Any) -> Any:
+        """`(batch,)` strings to ragged ids with no markers. A typed "[SEP]" is only text here."""
+        raise NotImplementedError
+
+    def spell(self, number: int) -> bytes:
+        """The text of an id, after a space if it starts a word."""
+        piece = self.vocabulary[number]
+        return (f" {piece} " if piece in self.markers else self._spell(piece)).encode()
+
+    def names(self, ids: Any) -> Any:
+        """The piece of each id. Works inside a graph."""
+        import tensorflow as tf
+
+        return tf.gather(tf.constant(self.vocabulary), ids)
+
+    @functools.cached_property
+    def resource(self) -> Any:
+        """The state of its ops, which an export must hold."""
+        import tensorflow as tf
+
+        with tf.init_scope():  # It must outlive the graph that first asks for it.
+            return self._make_resource()
+
+    def with_zero_padding(self) -> Self:
+        """This tokenizer, with its padding traded for id 0, as the text models need."""
+        if self.pad_id == PAD:
+            return self
+        order = self.traded(np.arange(self.vocab_size))
+        return dataclasses.replace(self, **self._reordered(np.asarray(order).tolist()))
+
+    def traded(self, ids: Any) -> Any:
+        """From this tokenizer's ids to those of `with_zero_padding`, or back."""
+        if self.pad_id == PAD:
+            return ids
+        ids = ops.cast(ids, "int32")
+        return ops.where(ids == PAD, self.pad_id, ops.where(ids == self.pad_id, PAD, ids))
+
+    def get_config(self) -> dict[str, Any]:
+        # One string, since Keras would take seconds to walk a long list.
+        return {"json": json.dumps(self._fields(), ensure_ascii=False, separators=(",", ":"))}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**json.loads(config["json"]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "resource"}
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def _reordered(self, order: list[int]) -> dict[str, Any]:
+        return {"vocabulary": [self.vocabulary[number] for number in order]}
+
+    def _make_resource(self) -> Any:
+        raise NotImplementedError
+
+    def _spell(self, piece: str) -> str:
+        raise NotImplementedError
+
+    def _with_typed_markers(self, text: Any) -> Any:
+        """As in `transformers`, a marker that is written in a text gets its own id."""
+        import tensorflow as tf
+
+        pattern = "|".join(map(re.escape, sorted(self.markers, key=len, reverse=True)))
+        text = tf.strings.regex_replace(text, r"\x00", "\x01")  # `regex_split` would stop there.
+        parts = tensorflow_text().regex_split(text, pattern, pattern)
+        matches = parts.values[:, None] == tf.constant(self.markers)
+        numbers = tf.constant([self.vocabulary.index(marker) for marker in self.markers])
+        markers = tf.ragged.boolean_mask(tf.broadcast_to(numbers, tf.shape(matches)), matches)
+        plain = self.plain_ids(tf.where(tf.reduce_any(matches, axis=1), "", parts.values))
+        return parts.with_values(tf.concat([markers, plain], axis=1)).merge_dims(1, 2)
