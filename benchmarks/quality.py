@@ -19,12 +19,13 @@ from unittest import mock
 EXAMPLES = Path(__file__).parent.parent / "examples"
 PLAIN = "-plain"  # After a name: the same run without attention.
 VECTORS = "--vectors sentence-transformers/all-mpnet-base-v2"
+PENALTY = "--length-penalty 0.6"  # The same for all, so that they differ only in the model.
 MINILM = "--encoder sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "--encoder sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 RUNS = {
     "docstrings": "classify.py",
-    "dates": "translate.py",
+    "dates": f"translate.py {PENALTY}",
     "banking77": "classify.py --data banking77",
     "banking77-structured": "classify.py --data banking77 --model structured",
     "banking77-multidim": "classify.py --data banking77 --model multidim",
@@ -44,12 +45,12 @@ RUNS = {
     "goemotions-encoder": f"classify.py --data goemotions {MINILM}",
     "sick-encoder": f"classify.py --data sick {MINILM}",
     "waimai-encoder": f"classify.py --data waimai {MULTILINGUAL}",
-    "multi30k": "translate.py --data multi30k",
+    "multi30k": f"translate.py --data multi30k {PENALTY}",
     "multi30k-paper": "translate.py --data multi30k --preset paper --resume",
-    "multi30k-bahdanau": "translate.py --data multi30k --model bahdanau",
-    "multi30k-luong": "translate.py --data multi30k --model luong",
-    "multi30k-local": "translate.py --data multi30k --model local",
-    "tatoeba": "translate.py --data tatoeba",
+    "multi30k-bahdanau": f"translate.py --data multi30k --model bahdanau {PENALTY}",
+    "multi30k-luong": f"translate.py --data multi30k --model luong {PENALTY}",
+    "multi30k-local": f"translate.py --data multi30k --model local {PENALTY}",
+    "tatoeba": f"translate.py --data tatoeba {PENALTY}",
     "digits": "caption.py",
     "digits-straight-through": "caption.py --attention straight_through",
     "digits-reinforce": "caption.py --attention reinforce",

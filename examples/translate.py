@@ -21,7 +21,7 @@ from keras_attn import (
 )
 from keras_attn.cli import flags, report
 from keras_attn.cli.runs import Run
-from keras_attn.data.splits import Split
+from keras_attn.data.splits import Corpus, Split
 from keras_attn.models.translator import Translator
 
 # `--preset paper` is Transformer-tiny, the model that papers report on Multi30k.
@@ -35,6 +35,7 @@ PAPER = SimpleNamespace(
     adam={"beta_2": 0.98, "epsilon": 1e-8, "weight_decay": 0.05, "global_clipnorm": 1.0},
     search={"beam_size": 5, "length_penalty": 1.4},
 )
+LENGTH_PENALTIES = (0.6, 1.0, 1.4, 1.8, 2.2)
 
 
 def new_model(pairs: Split, kind: str, preset: str | None) -> Translator:
@@ -66,11 +67,28 @@ def paper_training(model: Translator, pairs: Split, epochs: int | None) -> tuple
     return batches, epochs
 
 
+def choose_length_penalty(model: Translator, corpus: Corpus) -> float:
+    """Raise the penalty, which lengthens translations, for as long as validation BLEU rises."""
+    sources, references = (column[:: len(column) // 2000 + 1] for column in corpus.valid)
+    best, best_score = LENGTH_PENALTIES[0], -1.0
+    for penalty in LENGTH_PENALTIES:
+        translations = model.translate(sources, length_penalty=penalty)
+        score = report.bleu(translations, references, corpus.bleu_tokenizer) or 0.0
+        print(f"With length penalty {penalty}, validation BLEU is {score:.2f}.")
+        if score <= best_score:
+            break
+        best, best_score = penalty, score
+    print(f"The predictions, the page and the export use length penalty {best}.")
+    return best
+
+
 def main() -> None:
     parser = flags.example_parser("translate", __doc__)
     models = ("transformer", "bahdanau", "luong", "local")
     parser.add_argument("--model", choices=models, default=models[0], help="default: %(default)s")
     parser.add_argument("--preset", choices=["paper"], help="Transformer-tiny, trained for long")
+    chosen = "default: chosen on the validation data, or the preset's"
+    parser.add_argument("--length-penalty", type=flags.non_negative, metavar="X", help=chosen)
     args = parser.parse_args()
     if args.preset and args.model != "transformer":
         parser.error(f"--preset paper is a Transformer, so it cannot go with --model {args.model}")
@@ -95,7 +113,11 @@ def main() -> None:
         return
 
     sources, references = corpus.test
-    search = PAPER.search if args.preset else {"beam_size": 4, "length_penalty": 0.6}
+    search = dict(PAPER.search) if args.preset else {}
+    if args.length_penalty is not None:
+        search["length_penalty"] = args.length_penalty
+    elif not args.preset:
+        search["length_penalty"] = choose_length_penalty(model, corpus)
     translations = model.translate(sources, **search)
     with flags.saving(parser, args):
         report.write_predictions(args.out / "predictions.txt", translations)

@@ -32,7 +32,6 @@ from keras_attn.models.document_classifier import DocumentClassifier
 from keras_attn.models.recurrent_translator import RecurrentTranslator
 from keras_attn.models.text_classifier import TextClassifier
 from keras_attn.models.transformer_translator import TransformerTranslator
-from keras_attn.pretrained.encoder import PretrainedEncoder
 from keras_attn.pretrained.loading import load_pretrained
 from keras_attn.serving.export import export
 from keras_attn.text.tokenizer import Tokenizer
@@ -61,7 +60,6 @@ __all__ = [
     "MultiHeadSelfAttention",
     "PositionBias",
     "PositionalEncoding",
-    "PretrainedEncoder",
     "RecurrentMemoryAttention",
     "RecurrentTranslator",
     "Reinforce",

@@ -1,14 +1,16 @@
 """The command-line flags that the example scripts share."""
 
 import argparse
+import re
 import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from keras_attn.cli.answers import COLUMN_FLAGS
 from keras_attn.cli.own_corpus import ROLES, read_own_corpus
 from keras_attn.data.corpora.loaders import LOADERS, load_corpus
 from keras_attn.data.splits import Corpus
@@ -29,6 +31,7 @@ _FORM_FLAGS = {
     "separator": "what parts the cells, such as '|||' (default: a comma, semicolon or tab)",
     "quote": 'the character around cells, or none (default: ")',
 }
+_COLUMN_OPTIONS: dict[str, Any] = {"metavar": "NAME", "help": "or a position from 0"}
 
 
 def example_parser(task: str, description: str | None) -> argparse.ArgumentParser:
@@ -52,9 +55,38 @@ def example_parser(task: str, description: str | None) -> argparse.ArgumentParse
         count = "+" if task == "translate" else 1
         add(f"--{flag}", type=_path, nargs=count, metavar="FILE", help=meaning)
     for role in ROLES[task]:
-        add(f"--{role.name}-column", type=_column, metavar="NAME", help="or a position from 0")
+        options = _COLUMN_OPTIONS
+        if (task, role.name) == ("classify", "label"):
+            several = "or a position from 0; or several, for a column of 0 and 1 for each label"
+            options = {**options, "nargs": "+", "action": _OneOrSeveral, "help": several}
+        add(f"--{role.name}-column", type=_column, **options)
+    if task == "classify":
+        add("--pair-column", type=_column, metavar="NAME", help="of a second text, for pairs")
+        add("--label-separator", metavar="TEXT", help="what parts several labels in one cell")
     for flag, meaning in _FORM_FLAGS.items():
         add(f"--{flag}", help=meaning)
+    return parser
+
+
+def predict_parser(description: str | None) -> argparse.ArgumentParser:
+    """Return the parser of the script that runs a saved model over a file."""
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("model", type=_path, metavar="MODEL", help="a .keras file, or the folder of a run")
+    add("file", type=_path, metavar="FILE", help="the texts")
+    add(
+        "--out", type=_path, default=Path("answers.csv"), metavar="CSV", help="default: %(default)s"
+    )
+    add = parser.add_argument_group("reading the file").add_argument
+    for role in COLUMN_FLAGS:
+        add(f"--{role}-column", type=_column, **_COLUMN_OPTIONS)
+    for flag, meaning in _FORM_FLAGS.items():
+        add(f"--{flag}", help=meaning)
+    add = parser.add_argument_group("for a translator").add_argument
+    add("--beam-size", type=_count, metavar="N", help="default: 4")
+    add("--length-penalty", type=non_negative, metavar="X", help="default: 0.6")
+    add("--n-best", type=_count, metavar="N", help="write so many translations of each source")
+    add("--no-repeat-ngram", type=_count, metavar="N", help="let no N tokens in a row come twice")
     return parser
 
 
@@ -62,7 +94,7 @@ def add_run_flags(parser: argparse.ArgumentParser, task: str) -> None:
     """Add `--out`, `--epochs` and `--seed`."""
     add = parser.add_argument
     add("--out", type=_path, default=Path("runs", task), metavar="DIR", help="default: %(default)s")
-    add("--epochs", type=_epochs, metavar="N", help="default: as many as suit the corpus")
+    add("--epochs", type=_count, metavar="N", help="default: as many as suit the corpus")
     add("--seed", type=_seed, default=0, metavar="N", help="default: %(default)s")
 
 
@@ -117,7 +149,9 @@ def fail(parser: argparse.ArgumentParser, problem: str) -> NoReturn:
 
 def data_flags(task: str) -> list[str]:
     """The attributes of the parsed flags that say where the data is and how to read it."""
-    return ["data", *_FILE_FLAGS, *_FORM_FLAGS, *(f"{role.name}_column" for role in ROLES[task])]
+    columns = [f"{role.name}_column" for role in ROLES[task]]
+    shapes = ["pair_column", "label_separator"] if task == "classify" else []
+    return ["data", *_FILE_FLAGS, *_FORM_FLAGS, *columns, *shapes]
 
 
 def make_out_folder(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
@@ -128,7 +162,30 @@ def make_out_folder(parser: argparse.ArgumentParser, args: argparse.Namespace) -
             file.write(b"A full disk still takes an empty file.")
 
 
-def _epochs(text: str) -> int:
+def check_out_file(path: Path, inputs: list[Path]) -> None:
+    """Make the folder of an output file. Refuse one that would take the place of an input."""
+    if path.is_dir():
+        raise ValueError(f"--out is a folder. Name a file, as in {path / 'answers.csv'}")
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise ValueError(f"--out would overwrite {path}, which is an input. Name another file.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def non_negative(text: str) -> float:
+    """The type of a flag that is a number of 0 or more."""
+    if not re.fullmatch(r"\d+\.?\d*|\.\d+", text):
+        raise argparse.ArgumentTypeError(f"must be a number from 0, such as 0.6, not {text!r}")
+    return float(text)
+
+
+class _OneOrSeveral(argparse.Action):
+    """Stores a lone value as it is, and several as a list."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        setattr(namespace, self.dest, values if values[1:] else values[0])
+
+
+def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
     return int(text)

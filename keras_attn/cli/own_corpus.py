@@ -2,15 +2,23 @@
 
 import argparse
 import re
-from collections import Counter
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from keras_attn.data.aspects import read_aspects
 from keras_attn.data.readers import read_aligned, read_columns
 from keras_attn.data.reading.messages import excerpt, refusal, some, warn
-from keras_attn.data.reading.request import ASPECT, LABEL, SOURCE, TARGET, TEXT, Request
-from keras_attn.data.splits import Corpus, Split, select, split_validation
+from keras_attn.data.reading.request import (
+    ASPECT,
+    LABEL,
+    SOURCE,
+    TARGET,
+    TEXT,
+    Request,
+    labelled_roles,
+)
+from keras_attn.data.splits import Corpus, Split, labels_of, select, split_validation
 
 ROLES = {"classify": (TEXT, LABEL), "translate": (SOURCE, TARGET), "aspect": (TEXT, ASPECT, LABEL)}
 _CHINESE = re.compile("[\u3400-\u9fff]")
@@ -18,28 +26,36 @@ _CHINESE = re.compile("[\u3400-\u9fff]")
 
 def read_own_corpus(args: argparse.Namespace) -> Corpus:
     """Read the training file first, since it settles doubts about the others."""
-    roles = tuple(role.at(getattr(args, f"{role.name}_column")) for role in ROLES[args.task])
-    request = Request(roles, args.encoding, args.separator, args.quote)
+    request = _request(args)
     has_classes = args.task != "translate"
-    rows = _read(args.train, request)
-    if has_classes and len(set(rows.outputs)) < 2:
+    rows = read_split(args.train, request)
+    if has_classes and not request.takes_lists and len(set(rows.outputs)) < 2:
         problem = f"every row has the label {excerpt(rows.outputs[0])}, so there is a single class."
         cure = "Training needs at least two: add rows, or check --label-column."
         raise refusal(args.train[0], None, f"{problem} {cure}")
-    test = _read(args.test, replace(request, is_test=True))
+    test = read_split(args.test, replace(request, is_test=True))
     if has_classes:
-        _report_unseen(args.test[0], test, set(rows.outputs), "count as wrong")
+        _report_unseen(args.test[0], test, _classes(rows), "count as wrong")
 
     if not args.valid:
         train, valid = split_validation(rows, keep_classes=has_classes)
     else:
-        train, valid = rows, _read(args.valid, request)
+        train, valid = rows, read_split(args.valid, request)
         if has_classes:
-            valid = _known_classes_only(args.valid[0], valid, set(train.outputs))
-    return Corpus(train, valid, test, _bleu_tokenizer(rows.outputs))
+            valid = _known_classes_only(args.valid[0], valid, _classes(train))
+    return Corpus(train, valid, test, _bleu_tokenizer([] if has_classes else rows.outputs))
 
 
-def _read(paths: list[Path], request: Request) -> Split:
+def _request(args: argparse.Namespace) -> Request:
+    form = (args.encoding, args.separator, args.quote)
+    if args.task == "classify":
+        roles = labelled_roles(args.text_column, args.pair_column, args.label_column)
+        return Request(roles, *form, label_separator=args.label_separator)
+    return Request(tuple(x.at(getattr(args, f"{x.name}_column")) for x in ROLES[args.task]), *form)
+
+
+def read_split(paths: list[Path], request: Request) -> Split:
+    """Read one table, or two aligned files."""
     if ASPECT.name in request.names:
         return read_aspects(paths[0], request)
     if len(paths) == 2:
@@ -47,17 +63,21 @@ def _read(paths: list[Path], request: Request) -> Split:
     return Split(*read_columns(paths[0], request))
 
 
+def _classes(rows: Split) -> set[str]:
+    return {label for output in rows.outputs for label in labels_of(output)}
+
+
 def _report_unseen(path: Path, rows: Split, classes: set[str], outcome: str) -> None:
-    unseen = Counter(label for label in rows.outputs if label and label not in classes)
-    if unseen:
-        names = some([excerpt(label) for label in unseen])
-        count = f"{unseen.total():,} of {len(rows.outputs):,} rows"
+    unseen = [[x for x in labels_of(output) if x and x not in classes] for output in rows.outputs]
+    if any(unseen):
+        names = some([excerpt(label) for label in dict.fromkeys(chain(*unseen))])
+        count = f"{sum(map(bool, unseen)):,} of {len(rows.outputs):,} rows"
         warn(path, f"{count} have labels never seen in training, and {outcome}: {names}.")
 
 
 def _known_classes_only(path: Path, rows: Split, classes: set[str]) -> Split:
     """A model has no loss for a class that it lacks."""
-    known = [index for index, label in enumerate(rows.outputs) if label in classes]
+    known = [i for i, output in enumerate(rows.outputs) if classes.issuperset(labels_of(output))]
     if not known:
         raise refusal(path, None, "none of its labels is in the training data. Spell them alike.")
     _report_unseen(path, rows, classes, "are left out of validation")

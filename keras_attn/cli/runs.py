@@ -135,7 +135,7 @@ def save_model(model: keras.Model, path: Path) -> None:
 
 def _settings(args: argparse.Namespace, corpus: Corpus) -> dict[str, Any]:
     """All that steers training. Data counts by its content, wherever its files now are."""
-    ignored = {"out", "resume", "task", *data_flags(args.task)}
+    ignored = {"out", "resume", "task", "length_penalty", *data_flags(args.task)}
     flags = {
         f"--{name}".replace("_", "-"): value
         for name, value in vars(args).items()

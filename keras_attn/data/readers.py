@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from keras_attn.data.reading import json_and_parquet, messages
 from keras_attn.data.reading.cleaning import collect
@@ -10,7 +11,7 @@ from keras_attn.data.reading.delimited import read_delimited
 from keras_attn.data.reading.fasttext_and_conll import is_conll, is_fasttext, read_fasttext
 from keras_attn.data.reading.folders import read_folder
 from keras_attn.data.reading.messages import Row, refusal
-from keras_attn.data.reading.request import LABEL, SOURCE, TARGET, TEXT, Request
+from keras_attn.data.reading.request import SOURCE, TARGET, Columns, Request, labelled_roles
 from keras_attn.data.reading.textfile import TextFile, open_bytes, open_text
 from keras_attn.data.reading.workbooks import read_workbook
 
@@ -21,11 +22,13 @@ def read_labelled(
     path: str | os.PathLike[str],
     *,
     text_column: str | int | None = None,
-    label_column: str | int | None = None,
+    label_column: Columns | None = None,
+    pair_column: str | int | None = None,
+    label_separator: str | None = None,
     encoding: str | None = None,
     separator: str | None = None,
     quote: str | None = None,
-) -> tuple[list[str], list[str]]:
+) -> tuple[list[Any], list[Any]]:
     """Read `(texts, labels)` from CSV, TSV, JSON, xlsx, Parquet, fastText or class folders.
 
     Files may be gzipped. Cells are stripped and their accents composed. Guesses, and rows
@@ -34,7 +37,10 @@ def read_labelled(
     Args:
         path: A file, or a folder that holds a folder of `.txt` files for each class.
         text_column: A name, or a position from 0. By default it is found by its name or content.
-        label_column: Likewise.
+        label_column: Likewise. With a list of columns, each text gets a list of labels: the names
+            of the columns that hold a 1, or else the labels that those columns hold.
+        pair_column: That of a second text. Each text is then a `(first, second)` tuple.
+        label_separator: What parts the labels in one cell. Each text then gets a list of labels.
         encoding: By default UTF-8, or else a guess.
         separator: What parts the cells, such as `"|||"`. By default a comma, semicolon or tab.
         quote: The character around cells, or `"none"` if quotes are only text. By default `"`.
@@ -42,7 +48,8 @@ def read_labelled(
     Raises:
         ValueError: The file is empty, malformed or ambiguous. The message gives the cure.
     """
-    request = Request((TEXT.at(text_column), LABEL.at(label_column)), encoding, separator, quote)
+    roles = labelled_roles(text_column, pair_column, label_column)
+    request = Request(roles, encoding, separator, quote, label_separator=label_separator)
     texts, labels = read_columns(Path(path).expanduser(), request)
     return texts, labels
 
@@ -77,10 +84,12 @@ def read_pairs(
     return sources, targets
 
 
-def read_columns(path: Path, request: Request) -> list[list[str]]:
-    """Return a list of cells for each role in `request`."""
-    is_folder = path.is_dir() and request.names == ["text", "label"]
-    return collect(path, (read_folder if is_folder else read_rows)(path, request), request)
+def read_columns(path: Path, request: Request) -> tuple[list[Any], list[Any]]:
+    """Return the inputs, as tuples if each has two parts, and the answers."""
+    is_folder = path.is_dir() and request.is_text_and_label
+    rows = (read_folder if is_folder else read_rows)(path, request)
+    *inputs, answers = collect(path, rows, request)
+    return list(zip(*inputs, strict=True)) if inputs[1:] else inputs[0], answers
 
 
 def read_rows(
@@ -102,8 +111,8 @@ def read_rows(
         return rows
     if request.separator and request.separator in first_lines[0]:
         return read_delimited(file, request)
-    if is_fasttext(first_lines[0]) and request.names == ["text", "label"]:
-        return read_fasttext(file)
+    if is_fasttext(first_lines[0]) and request.is_text_and_label:
+        return read_fasttext(file, request)
     if all(role.chosen is None for role in request.roles) and is_conll(file):
         problem = "this is token tagging, with a token and its tag on each line, as in CoNLL."
         cure = "Give whole texts, or choose the columns if each word is a text."

@@ -297,7 +297,7 @@ class TextModel(WholeModel):
         check_backend()
         results: list[Any] = [None] * len(lengths)
         for batch, rows in sorted_batches(inputs, lengths, max_rows=128, max_tokens=max_tokens):
-            for row, result in zip(rows, function(batch, *options).numpy(), strict=True):
+            for row, result in zip(rows, function(batch, *options), strict=True):
                 results[row] = result
         return results
 

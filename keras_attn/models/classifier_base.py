@@ -260,7 +260,9 @@ class Classifier(TextModel):
         )
 
     def _probabilities(self, inputs: Any, lengths: np.ndarray) -> np.ndarray:
-        predict = functools.partial(self._as_graph, self.__call__)
+        def predict(batch: Any) -> np.ndarray:
+            return self._as_graph(self.__call__, batch).numpy()
+
         rows = self._predict_rows(predict, inputs, lengths, self._batch_tokens())
         return np.array(rows, self.head.compute_dtype).reshape(len(rows), len(self.labels))
 

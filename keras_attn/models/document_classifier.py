@@ -58,6 +58,11 @@ class DocumentClassifier(WholeTextClassifier):
         super().__init__(
             tokenizer, labels, width, units, dropout, token_dropout, max_length, **kwargs
         )
+        if encoder not in (None, "gru", "lstm"):
+            raise ValueError(
+                '`encoder` must be "gru", "lstm" or None. A `DocumentClassifier` takes no '
+                f"pretrained encoder, but a `TextClassifier` does. Received: {encoder=}"
+            )
         self.encoder = encoder
         self.sentence_length = checks.size("sentence_length", sentence_length)
         self.sentence_dropout = checks.rate("sentence_dropout", sentence_dropout)

@@ -8,7 +8,7 @@ from keras_attn.text.tokenizer import END, PAD, START
 
 
 class Hypotheses(NamedTuple):
-    """The best hypothesis of each row.
+    """The best hypothesis of each row; or its best few, along a new axis after the batch.
 
     Attributes:
         ids: `(batch, steps)`: its tokens, the end token, then padding.
@@ -28,6 +28,7 @@ The first two are `(batch, beams)`: each hypothesis's newest token, and the beam
 
 _GROUP = 64  # Of tokens, for `_top_tokens`.
 _IMPOSSIBLE = float("-inf")
+NOT_FOUND = -(2.0**100)  # A score that JSON can carry.
 
 
 class _Beams(NamedTuple):
@@ -47,6 +48,8 @@ def beam_search(
     *,
     beam_size: int,
     length_penalty: float,
+    no_repeat_ngram: int | None = None,
+    n_best: int | None = None,
 ) -> Hypotheses:
     """`search_beams` for a model that takes each hypothesis as a row of its own.
 
@@ -58,7 +61,8 @@ def beam_search(
     import tensorflow as tf
 
     advance, state = as_rows(step, memory, state, beam_size)
-    return search_beams(advance, state, limits, tf.reduce_max(limits), beam_size, length_penalty)
+    options = (beam_size, length_penalty, no_repeat_ngram, n_best)
+    return search_beams(advance, state, limits, tf.reduce_max(limits), *options)
 
 
 def as_rows(step: Callable, memory: Any, state: Any, beam_size: int) -> tuple[Advance, Any]:
@@ -82,6 +86,8 @@ def search_beams(
     steps: int | Tensor,
     beam_size: int,
     length_penalty: float,
+    no_repeat_ngram: int | None = None,
+    n_best: int | None = None,
 ) -> Hypotheses:
     """Keep the `beam_size` likeliest continuations at each step; those that end leave the beam.
 
@@ -93,6 +99,8 @@ def search_beams(
         limits: `(batch,)`: the most tokens for each row. The last can only be the end token.
         steps: At least the highest limit. XLA needs it to follow from shapes alone.
         length_penalty: α, 0 or more.
+        no_repeat_ngram: No run of this many tokens may come twice in a hypothesis.
+        n_best: Return so many for each row, the best first. One that was not found scores -inf.
     """
     import tensorflow as tf
 
@@ -102,11 +110,11 @@ def search_beams(
     def can_improve(index: Tensor, beams: _Beams, state: Any, best: Hypotheses) -> Tensor:
         # Log probabilities only fall, so the longest length gives the highest possible score.
         ceiling = tf.reduce_max(beams.log_probabilities, axis=1) / penalty(limits)
-        return tf.reduce_any(ceiling > best.scores)
+        return tf.reduce_any(ceiling > best.scores[:, -1])
 
     def take_step(index: Tensor, beams: _Beams, state: Any, best: Hypotheses) -> tuple:
         logits, state = advance(beams.last, beams.parents, state, index)
-        beams = _extend(beams, logits, index, must_end=index + 1 >= limits)
+        beams = _extend(beams, logits, index, index + 1 >= limits, no_repeat_ngram)
         ended = beams.last == END
         scores = tf.where(ended, beams.log_probabilities / penalty(index + 1), _IMPOSSIBLE)
         still_open = tf.where(ended, _IMPOSSIBLE, beams.log_probabilities)
@@ -124,21 +132,29 @@ def search_beams(
         tf.zeros([batch, beam_size], tf.int32),
         tf.one_hot(tf.zeros([batch], tf.int32), beam_size, 0.0, _IMPOSSIBLE),
     )
-    nothing = Hypotheses(tf.fill([batch, steps], PAD), tf.fill([batch], _IMPOSSIBLE))
+    kept = n_best or 1
+    nothing = Hypotheses(tf.fill([batch, kept, steps], PAD), tf.fill([batch, kept], _IMPOSSIBLE))
     start = (tf.constant(0), first, state, nothing)
     body = take_step if tf.executing_eagerly() else keeping_shapes
-    return tf.while_loop(can_improve, body, start)[3]
+    best = tf.while_loop(can_improve, body, start)[3]
+    return best if n_best else Hypotheses(best.ids[:, 0], best.scores[:, 0])
 
 
-def _extend(beams: _Beams, logits: Tensor, index: Tensor, must_end: Tensor) -> _Beams:
+def _extend(
+    beams: _Beams, logits: Tensor, index: Tensor, must_end: Tensor, no_repeat_ngram: int | None
+) -> _Beams:
     """The likeliest one-token continuations of each row's hypotheses."""
     import tensorflow as tf
 
     batch, beam_size = tf.shape(beams.last)[0], beams.last.shape[1]
     logits = tf.cast(logits, tf.float32)
     # Enough for each beam to fill the next one, even if the markers before the end token lead.
-    top, tokens = _top_tokens(logits, beam_size + END)
-    highest = tf.reduce_max(top, 1, keepdims=True)  # A slice would make XLA sort for `top_k`.
+    allowed = (
+        _without_repeats(logits, beams.ids, index, no_repeat_ngram) if no_repeat_ngram else logits
+    )
+    top, tokens = _top_tokens(allowed, beam_size + END)
+    # A slice would make XLA sort for `top_k`.
+    highest = tf.reduce_max(logits if no_repeat_ngram else top, 1, keepdims=True)
     log_total = highest + tf.math.log(tf.reduce_sum(tf.exp(logits - highest), 1, keepdims=True))
     count = tokens.shape[1]
     top, tokens, end = (
@@ -156,6 +172,21 @@ def _extend(beams: _Beams, logits: Tensor, index: Tensor, must_end: Tensor) -> _
     ids = tf.gather(beams.ids, parents, batch_dims=1)
     ids = tf.where(tf.range(tf.shape(ids)[2]) == index, last[..., None], ids)
     return _Beams(ids, last, parents, log_probabilities)
+
+
+def _without_repeats(logits: Tensor, ids: Tensor, index: Tensor, size: int) -> Tensor:
+    """Forbid each token that has already followed a hypothesis's last `size - 1` tokens."""
+    import tensorflow as tf
+
+    steps = tf.shape(ids)[2]
+    ids = tf.reshape(ids, [-1, steps])
+    repeats = (ids > END) & (tf.range(steps) >= size - 1)
+    for back in range(1, size):
+        earlier = tf.pad(ids, [[0, 0], [back, 0]])[:, :steps]
+        repeats &= earlier == tf.gather(ids, tf.maximum(index - back, 0), axis=1)[:, None]
+    rows = tf.broadcast_to(tf.range(tf.shape(ids)[0])[:, None], tf.shape(ids))
+    places = tf.stack([rows, ids], axis=-1)
+    return tf.tensor_scatter_nd_add(logits, places, tf.where(repeats, _IMPOSSIBLE, 0.0))
 
 
 def _top_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -177,12 +208,22 @@ def _top_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _better(best: Hypotheses, ids: Tensor, scores: Tensor) -> Hypotheses:
-    """For each row, the better of `best` and the top of `(batch, beams)` new scores."""
+    """For each row, the top of `best` and of `(batch, beams)` new scores. Ties go to `best`."""
     import tensorflow as tf
 
-    top_ids = tf.gather(ids, tf.argmax(scores, axis=1), batch_dims=1)
-    top_scores = tf.reduce_max(scores, axis=1)
-    wins = top_scores > best.scores
-    return Hypotheses(
-        tf.where(wins[:, None], top_ids, best.ids), tf.where(wins, top_scores, best.scores)
-    )
+    top, places = tf.math.top_k(tf.concat([best.scores, scores], axis=1), best.scores.shape[1])
+    return Hypotheses(tf.gather(tf.concat([best.ids, ids], axis=1), places, batch_dims=1), top)
+
+
+def distinct(texts: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The first `count` different texts of each row, and their scores. Then "" and `NOT_FOUND`.
+
+    Different tokens can spell one text.
+    """
+    import tensorflow as tf
+
+    order = tf.range(tf.shape(scores)[1])
+    repeats = (texts[:, :, None] == texts[:, None, :]) & (order[:, None] > order)
+    unwanted = tf.reduce_any(repeats, axis=2) | (scores == _IMPOSSIBLE)
+    scores, places = tf.math.top_k(tf.where(unwanted, NOT_FOUND, scores), count)
+    return tf.gather(tf.where(unwanted, "", texts), places, batch_dims=1), scores

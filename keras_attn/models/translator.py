@@ -13,9 +13,15 @@ from keras_attn.explain import text_models, translation
 from keras_attn.explain.protocol import TranslatorMaps
 from keras_attn.layers.core import checks
 from keras_attn.models.base import TextModel, real_tokens
-from keras_attn.models.checks import check_backend, check_rows
+from keras_attn.models.checks import check_backend, check_rows, weights_part
 from keras_attn.models.heads import NextToken
-from keras_attn.models.search import Advance, Hypotheses, as_rows, search_beams
+from keras_attn.models.search import NOT_FOUND, Advance, Hypotheses, as_rows, distinct, search_beams
+from keras_attn.models.search_options import (
+    BEAM_SIZE,
+    LENGTH_PENALTY,
+    SearchOptions,
+    search_options,
+)
 from keras_attn.ops.fast.xla import round_up
 from keras_attn.ops.masks import real_lengths
 from keras_attn.ops.sizes import pad_axis
@@ -25,7 +31,6 @@ from keras_attn.text.inputs import as_strings
 from keras_attn.text.tokenizer import END, START, Tokenizer, as_tensor
 from keras_attn.training.losses import as_column
 
-BEAM_SIZE, LENGTH_PENALTY = 4, 0.6
 _SEARCH_TOKENS = 6000  # Source tokens times beams in one batch.
 _BATCHES_BEFORE_COMPILING = 8  # Fewer would not win back the time.
 _NARROW_TOKENS = 200
@@ -90,13 +95,20 @@ class Translator(TextModel):
         raise NotImplementedError
 
     def dataset(
-        self, sources: Any, targets: Any, *, batch_tokens: int | None = None, shuffle: bool = True
+        self,
+        sources: Any,
+        targets: Any,
+        *,
+        batch_tokens: int | None = None,
+        shuffle: bool = True,
+        sample_weight: Any = None,
     ) -> Any:
         """Batches of `((source, target so far), next tokens)`, grouped by length.
 
         Args:
             batch_tokens: The size of a batch in tokens of the longer side. The default, 1,800,
                 shrinks for a small corpus, so that an epoch still takes many steps.
+            sample_weight: How much each pair counts in the loss. It is a batch's third part.
         """
         sources, targets = as_strings(sources, "sources"), as_strings(targets, "targets")
         check_rows(sources=sources, targets=targets)
@@ -105,8 +117,9 @@ class Translator(TextModel):
         lengths = np.maximum(source.row_lengths(), target.row_lengths() + 1)
         if batch_tokens is None:
             batch_tokens = int(np.clip(lengths.sum() // 200, 256, 1800))
+        inputs = (source, _framed(target, START, last=False))
         return length_batches(
-            ((source, _framed(target, START, last=False)), _framed(target, END, last=True)),
+            (inputs, _framed(target, END, last=True), *weights_part(sample_weight, sources)),
             lengths,
             max_rows=checks.size("batch_tokens", batch_tokens),
             max_tokens=batch_tokens,
@@ -120,19 +133,31 @@ class Translator(TextModel):
         length_penalty: float = LENGTH_PENALTY,
         *,
         max_length: int | None = None,
+        no_repeat_ngram: int | None = None,
+        n_best: int | None = None,
         jit_compile: bool | str = "auto",
-    ) -> list[str]:
+    ) -> list[Any]:
         """The translation of each text. The other arguments are those of `search`.
 
         Args:
+            n_best: Give each text a list of so many different translations, the best first, or
+                fewer if the search ends with fewer. The beam is at least this wide.
             jit_compile: Whether XLA compiles the search, which takes seconds for each shape of
                 batch. "auto" does for a Transformer, once a shape has come eight times.
         """
+        options = (beam_size, length_penalty, max_length, no_repeat_ngram, n_best)
+        found = self.scored_translations(texts, *options, jit_compile=jit_compile)
+        return [[text for text, _ in row] if n_best else row[0][0] for row in found]
+
+    def scored_translations(
+        self, texts: Any, *search: Any, jit_compile: bool | str = "auto", **named: Any
+    ) -> list[list[tuple[str, float]]]:
+        """As `translate`, but each text always gets a list of `(translation, score)`."""
         checks.option("jit_compile", jit_compile, ("auto", True, False))
-        options = (jit_compile, *search_options(beam_size, length_penalty, max_length))
+        options = search_options(*search, **named)
         source, lengths = self._sources(as_strings(texts))
-        budget = _SEARCH_TOKENS // beam_size
-        return as_strings(self._predict_rows(self._translate, source, lengths, budget, *options))
+        budget = _SEARCH_TOKENS // options.beam_size
+        return self._predict_rows(self._translate, source, lengths, budget, jit_compile, options)
 
     def explain(
         self,
@@ -141,9 +166,10 @@ class Translator(TextModel):
         length_penalty: float = LENGTH_PENALTY,
         *,
         max_length: int | None = None,
+        no_repeat_ngram: int | None = None,
     ) -> Any:
         """What `translate` gives each text, aligned with its words, to show, save or plot."""
-        options = search_options(beam_size, length_penalty, max_length)
+        options = search_options(beam_size, length_penalty, max_length, no_repeat_ngram).arguments
         texts = as_strings(texts)
         check_backend()
         explain_batch = functools.partial(translation.explain_batch, self, options)
@@ -155,6 +181,8 @@ class Translator(TextModel):
         beam_size: int = BEAM_SIZE,
         length_penalty: float = LENGTH_PENALTY,
         max_length: int | None = None,
+        no_repeat_ngram: int | None = None,
+        n_best: int | None = None,
     ) -> Hypotheses:
         """Beam search from `(batch, steps)` ids that close with the end token. Works in a graph.
 
@@ -163,13 +191,25 @@ class Translator(TextModel):
             length_penalty: α in `((5 + length) / 6)^α`, by which scores are divided.
             max_length: The most tokens in a translation, before its end token. The default is
                 20 more than twice its source's. An empty source gives an empty translation.
+            no_repeat_ngram: No run of this many tokens may come twice in a translation.
+            n_best: Return so many hypotheses for each row, along a new axis after the batch.
         """
-        search_options(beam_size, length_penalty, max_length)
+        search_options(beam_size, length_penalty, max_length, no_repeat_ngram, n_best)
         tokens = real_lengths(real_tokens(source)) - 1
         limits = ops.where(tokens > 0, max_length or 2 * tokens + 20, 0) + 1
         steps = (max_length or 2 * ops.shape(source)[1] + 18) + 1
         advance, state = self._start_search(source, steps, beam_size)
-        return search_beams(advance, state, limits, steps, beam_size, length_penalty)
+        options = (beam_size, length_penalty, no_repeat_ngram, n_best)
+        return search_beams(advance, state, limits, steps, *options)
+
+    def spell(self, found: Hypotheses, n_best: int | None) -> tuple[Tensor, Tensor]:
+        """`(batch, n_best or 1)` different texts and their scores. Works in a graph."""
+        import tensorflow as tf
+
+        if not n_best:
+            return self.tokenizer.detokenize(found.ids)[:, None], found.scores[:, None]
+        texts = self.tokenizer.detokenize(tf.reshape(found.ids, (-1, tf.shape(found.ids)[2])))
+        return distinct(tf.reshape(texts, tf.shape(found.scores)), found.scores, n_best)
 
     def compute_loss(
         self,
@@ -187,17 +227,23 @@ class Translator(TextModel):
     def _start_search(self, source: Tensor, steps: Any, beam_size: int) -> tuple[Advance, Any]:
         return as_rows(self.step, *self.start(source, steps), beam_size)
 
-    def _translate(self, source: Tensor, jit_compile: bool | str, *options: Any) -> Tensor:
+    def _translate(self, source: Tensor, jit_compile: bool | str, options: SearchOptions) -> list:
         """One batch, compiled if `jit_compile` says so, or once its shape has come often."""
         shape = _rounded_shape(source)
         if jit_compile == "auto":
             often = next(self._batches_seen(shape, options)) > _BATCHES_BEFORE_COMPILING
             jit_compile = often and self.compiles_search
         if jit_compile:
-            best = self.compiled_search(source, *options)
+            best = self.compiled_search(source, *options.arguments)
         else:
-            best = self._as_graph(self.search, source, *options)
-        return self._as_graph(self.tokenizer.detokenize, best.ids)
+            best = self._as_graph(self.search, source, *options.arguments)
+        texts, scores = (
+            x.numpy().tolist() for x in self._as_graph(self.spell, best, options.n_best)
+        )
+        return [
+            [(text.decode(), score) for text, score in zip(*row, strict=True) if score != NOT_FOUND]
+            for row in zip(texts, scores, strict=True)
+        ]
 
     def compiled_search(self, source: Tensor, *options: Any) -> Hypotheses:
         """`search` as one XLA program for each of a few shapes."""
@@ -234,19 +280,6 @@ class Translator(TextModel):
         table = ops.cast(table, dtype_of(features))
         logits = ops.matmul(ops.reshape(features, (-1, self.width)), ops.transpose(table))
         return widen(ops.reshape(logits, (*ops.shape(features)[:-1], table.shape[0])))
-
-
-def search_options(
-    beam_size: int = BEAM_SIZE,
-    length_penalty: float = LENGTH_PENALTY,
-    max_length: int | None = None,
-) -> tuple:
-    """The arguments of `search`, checked."""
-    return (
-        checks.size("beam_size", beam_size),
-        checks.non_negative("length_penalty", length_penalty),
-        checks.optional_size("max_length", max_length),
-    )
 
 
 def _rounded_shape(source: Tensor) -> tuple[Any, Any]:

@@ -91,4 +91,4 @@ ACTIVATIONS = {
     "swish": "silu",
 }
 # Keys of a config that change what a model computes, each with the one value that we follow.
-REQUIRED = {"position_embedding_type": "absolute", "is_decoder": False, "auto_map": None}
+REQUIRED = {"position_embedding_type": "absolute", "is_decoder": False}

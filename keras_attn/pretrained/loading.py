@@ -88,6 +88,11 @@ def _read_config(path: Path) -> tuple[Family, dict[str, Any], int]:
 
     if not (family := FAMILIES.get(config.get("model_type", ""))):
         raise refusal("model_type", FAMILIES)
+    if config.get("auto_map"):
+        raise ValueError(
+            f"{path}: auto_map says that this model has code of its own, which is never run here. "
+            "Take a model that needs no `trust_remote_code`."
+        )
     for key, value in REQUIRED.items():
         if (config.get(key) or value) != value:
             raise refusal(key, [value])

@@ -10,7 +10,8 @@ import keras
 from keras_attn.layers.bidirectional_encoder import without_cudnn
 from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.models.base import TextModel
-from keras_attn.models.translator import Translator, search_options
+from keras_attn.models.search_options import search_options
+from keras_attn.models.translator import Translator
 from keras_attn.ops import backend
 from keras_attn.serving.endpoints import Endpoints
 from keras_attn.serving.keras_models import keras_endpoints
@@ -32,6 +33,8 @@ def export(
     beam_size: int | None = None,
     length_penalty: float | None = None,
     max_length: int | None = None,
+    no_repeat_ngram: int | None = None,
+    n_best: int | None = None,
 ) -> Path:
     """Write `model` as the next numbered SavedModel under `base_dir`, and return its path.
 
@@ -48,10 +51,12 @@ def export(
             By default one is made up.
         input_signature: For your own model, a `keras.InputSpec` or a nest of them for each
             argument of its call. A functional or sequential model needs none.
-        beam_size, length_penalty, max_length: For a translator, as in `translate`.
+        beam_size, length_penalty, max_length, no_repeat_ngram, n_best: For a translator, as in
+            `translate`.
     """
     _check_arguments(model, base_dir, xla)
     options = {"beam_size": beam_size, "length_penalty": length_penalty, "max_length": max_length}
+    options |= {"no_repeat_ngram": no_repeat_ngram, "n_best": n_best}
     search: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if search and not isinstance(model, Translator):
         raise ValueError(f"`{next(iter(search))}` is for translators, and '{model.name}' is none.")

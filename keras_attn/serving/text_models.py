@@ -8,6 +8,7 @@ from keras_attn.explain.translation import for_replay
 from keras_attn.explain.weights import traced_weights
 from keras_attn.models.base import TextModel
 from keras_attn.models.classifier_base import Classifier
+from keras_attn.models.search_options import SearchOptions
 from keras_attn.models.translator import Translator
 from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor, Tensors, at_least_one, widen
@@ -25,7 +26,7 @@ _WARMUP = {
 }
 
 
-def text_endpoints(model: TextModel, warmup: Any, search: tuple) -> Endpoints:
+def text_endpoints(model: TextModel, warmup: Any, search: SearchOptions) -> Endpoints:
     """`serving_default` and `explain`. `search` holds the options of a translator's search."""
     import tensorflow as tf
 
@@ -100,18 +101,23 @@ def _weighed_tokens(model: Classifier, ids: Tensor, found: dict[str, Any]) -> Te
     }
 
 
-def _translate(model: Translator, request: Tensors, explain: bool, search: tuple) -> Tensors:
+def _translate(
+    model: Translator, request: Tensors, explain: bool, search: SearchOptions
+) -> Tensors:
     import tensorflow as tf
 
     ids, _ = model.source_ids(valid_start(request["text"], _byte_limit(model)))
     source = ids.to_tensor(PAD)
     compiled = backend.server_has_xla() and model.compiles_search
-    best = (model.compiled_search if compiled else model.search)(source, *search)
-    outputs = {"translation": model.tokenizer.detokenize(best.ids), "score": best.scores}
+    best = (model.compiled_search if compiled else model.search)(source, *search.arguments)
+    texts, scores = model.spell(best, search.n_best)
+    outputs = {"translation": texts[:, 0], "score": scores[:, 0]}
+    if search.n_best:
+        outputs |= {"translations": texts, "scores": scores}
     if not explain:
         return outputs
 
-    chosen, so_far = for_replay(best.ids)
+    chosen, so_far = for_replay(best.ids[:, 0] if search.n_best else best.ids)
     _, found = traced_weights(model, (source, so_far))
     layers = widen(tf.stack(model.attention_maps(found).alignment))
     return {

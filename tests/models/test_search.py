@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from scipy.special import log_softmax
 
-from keras_attn.models.search import beam_search
+from keras_attn.models.search import NOT_FOUND, beam_search, distinct
 
 START, END, WORDS, SIZE, STATES = 2, 3, (4, 5, 6), 7, 211
 
@@ -108,3 +108,33 @@ def test_in_a_large_vocabulary_the_search_keeps_the_likeliest_tokens(size):
     assert found == [[*pair, END] for pair in best.T]
     logs = log_softmax(logits, axis=-1)
     np.testing.assert_allclose(scores, logs[..., END:].max(-1).sum(0) + logs[1, :, END], 1e-5)
+
+
+def searched(tables, limit, **options):
+    state, limits = tf.zeros(len(tables), tf.int32), tf.fill([len(tables)], limit)
+    return beam_search(step, tables, state, limits, beam_size=120, length_penalty=2.0, **options)
+
+
+@pytest.mark.parametrize("size", [None, 1, 2, 3])
+def test_the_best_few_without_repeats_are_those_of_an_exhaustive_search(size):
+    def repeats(words):
+        runs = [words[start : start + size] for start in range(len(words) - size + 1)]
+        return len(set(runs)) < len(runs)
+
+    tables = random_tables(6)
+    tables[..., WORDS[0]] += 3  # So that the likeliest hypotheses repeat it.
+    every = [words for n in range(5) for words in itertools.product(WORDS, repeat=n)]
+    allowed = [[*words, END] for words in every if not (size and repeats(words))]
+    ids, scores = searched(tables, 5, n_best=4, no_repeat_ngram=size)
+    for table, found, found_scores in zip(tables, ids.numpy(), scores, strict=True):
+        best = sorted(allowed, key=lambda tokens: -score(table, tokens, 2.0))[:4]
+        assert [np.trim_zeros(row, "b").tolist() for row in found] == best
+        np.testing.assert_allclose(found_scores, [score(table, x, 2.0) for x in best], rtol=1e-4)
+
+
+def test_a_text_that_two_hypotheses_spell_counts_once():
+    texts = tf.constant([["a", "a", "b", "c"], ["", "x", "y", "z"]])
+    scores = tf.constant([[-1, -2, -3, -4], [0, -np.inf, -np.inf, -np.inf]], tf.float32)
+    texts, scores = distinct(texts, scores, 2)
+    assert texts.numpy().tolist() == [[b"a", b"b"], [b"", b""]]
+    assert scores.numpy().tolist() == [[-1, -3], [0, NOT_FOUND]]

@@ -50,6 +50,8 @@ def columns_by_name(path: Path, header: Row, sample: list[Row], request: Request
     named = named_columns(names, request)
     positions = _chosen_columns(path, header, named, request)
     for index, role in enumerate(request.roles):
+        if request.ignores_answers and role in request.answers:
+            continue
         free = [position for position in named[index] if position not in positions]
         if positions[index] is None and len(free) > 1:
             problem = f"several columns could be the {role.name}: {_listing(names, free)}."
@@ -57,14 +59,17 @@ def columns_by_name(path: Path, header: Row, sample: list[Row], request: Request
         if positions[index] is None and free:
             positions[index] = free[0]
 
+    unplaced, taken_up = _unplaced(positions, request), positions
+    if request.ignores_answers:
+        unplaced, taken_up = unplaced[:-1], [*positions, *named[-1]]
     spare = [
         index
         for index, name in enumerate(names)
-        if index not in positions and not _is_filler(name, _column(sample, index))
+        if index not in taken_up and not _is_filler(name, _column(sample, index))
     ]
-    if positions.count(None) == 1 and len(spare) == 1 and sample:
-        role = request.roles[positions.index(None)]
-        positions[positions.index(None)] = spare[0]
+    if len(unplaced) == len(spare) == 1 and sample:
+        role = request.roles[unplaced[0]]
+        positions[unplaced[0]] = spare[0]
         taken = f"no column is named {role.name}, so {excerpt(names[spare[0]])} is taken for it."
         warn(path, f"{taken} To be sure of the column, give {role.option}.")
     _require(path, header, positions, request)
@@ -78,7 +83,8 @@ def columns_by_content(path: Path, sample: list[Row], request: Request) -> Posit
     positions = _chosen_columns(path, (line, first), [[] for _ in request.roles], request)
     columns = {i: _column(sample, i) for i in range(len(first)) if i not in positions}
     spare = [index for index, cells in columns.items() if any(cells)]
-    wanted = positions.count(None)
+    unplaced = _unplaced(positions, request)
+    wanted = len(unplaced)
     if len(spare) > wanted:
         spare = [index for index in spare if not _is_bookkeeping(columns[index])]
     if len(spare) > wanted:  # What a few rows spill is no column.
@@ -87,7 +93,7 @@ def columns_by_content(path: Path, sample: list[Row], request: Request) -> Posit
     if wanted == len(spare) == 2 and not request.is_parallel:
         order = _text_then_label(columns[spare[0]], columns[spare[1]])
     if order is None or 0 < wanted < len(spare):
-        options = " and ".join(role.option for role in request.roles)
+        options = " and ".join(dict.fromkeys(role.option for role in request.roles))
         raise refusal(
             path,
             line,
@@ -95,10 +101,16 @@ def columns_by_content(path: Path, sample: list[Row], request: Request) -> Posit
             f"the names {', '.join(request.names)}, or choose columns with {options}. "
             f"If the cells are cut wrongly, give {SEPARATOR_OPTION}.",
         )
-    spare = [spare[index] for index in order]
-    positions = [spare.pop(0) if spare and at is None else at for at in positions]
+    for role_index, index in zip(unplaced, order, strict=False):
+        positions[role_index] = spare[index]
     _require(path, (line, first), positions, request)
     return positions
+
+
+def _unplaced(positions: Positions, request: Request) -> list[int]:
+    """Return the indices of the roles whose columns are still to be guessed."""
+    pairs = enumerate(zip(request.roles, positions, strict=True))
+    return [index for index, (role, at) in pairs if at is None and request.may_guess(role)]
 
 
 def _chosen_columns(path: Path, header: Row, named: list[list[int]], request: Request) -> Positions:
@@ -123,7 +135,11 @@ def _chosen_columns(path: Path, header: Row, named: list[list[int]], request: Re
 
 
 def _require(path: Path, header: Row, positions: Positions, request: Request) -> None:
+    has_answers = any(at is not None for at in positions[request.input_count :])
     for role, position in zip(request.roles, positions, strict=True):
+        if position is None and has_answers and role in request.answers:
+            problem = f"it has some of the label columns, but not {role.chosen!r}."
+            raise refusal(path, header[0], f"{problem} Give it all of them, or none.")
         if position is None and not request.may_lack(role):
             raise refusal(
                 path,

@@ -29,10 +29,11 @@ def read_delimited(file: TextFile, request: Request) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
     declared = _SEP_LINE.fullmatch(next(file.lines(), ""))
     separator = _find_separator(file, request.separator or (declared and declared[1]), request)
-    if separator is None and request.is_test and len(request.roles) == 2:
+    if separator is None and request.is_test and request.input_count == 1:
         # Each line is an input with no answer, and blank ones before the last keep their place.
         texts = "".join(file.lines()).rstrip().split("\n")
-        return ((line, [text, ""]) for line, text in enumerate(texts, start=1))
+        unknown = [""] * len(request.answers)
+        return ((line, [text, *unknown]) for line, text in enumerate(texts, start=1))
     quote = request.quote
     if quote is None:
         is_csv = declared or separator in (",", ";")

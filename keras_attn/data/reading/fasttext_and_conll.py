@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 from itertools import groupby, islice
 
+from keras_attn.data.reading.label_lists import as_cell
 from keras_attn.data.reading.messages import Row, refusal
+from keras_attn.data.reading.request import LABEL_SEPARATOR_OPTION, Request
 from keras_attn.data.reading.textfile import TextFile
 
 # fastText's own scripts write ` , ` after the label.
@@ -16,17 +18,21 @@ def is_fasttext(first_line: str) -> bool:
     return bool(_LABEL.search(first_line))
 
 
-def read_fasttext(file: TextFile) -> Iterator[Row]:
+def read_fasttext(file: TextFile, request: Request) -> Iterator[Row]:
     """Yield each line's text and label."""
     for line, text in enumerate(file.lines(), start=1):
         labels = _LABEL.findall(text)
-        if len(labels) > 1:
-            raise refusal(file.path, line, "this line has several labels. Keep one for each text.")
+        if len(labels) > 1 and not (request.takes_lists or request.ignores_answers):
+            cure = f"To allow that, give , as {LABEL_SEPARATOR_OPTION}."
+            raise refusal(file.path, line, f"this line has several labels. {cure}")
         if labels and re.search("[,;]", labels[0]):
             problem = "a separator follows the label. Put a space there, or give the file a header."
             raise refusal(file.path, line, problem)
         if text.strip():
-            yield line, [_LABEL.sub("", text), "".join(labels)]
+            yield (
+                line,
+                [_LABEL.sub("", text), as_cell(labels) if request.takes_lists else "".join(labels)],
+            )
 
 
 def is_conll(file: TextFile) -> bool:

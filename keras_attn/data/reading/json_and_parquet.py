@@ -9,8 +9,9 @@ from typing import Any
 
 from keras_attn.data.reading import messages
 from keras_attn.data.reading.columns import SAMPLE_ROWS, columns_by_name
+from keras_attn.data.reading.label_lists import as_cell
 from keras_attn.data.reading.messages import Place, Row, excerpt, refusal
-from keras_attn.data.reading.request import Request, name_key
+from keras_attn.data.reading.request import LABEL_SEPARATOR_OPTION, Request, Role, name_key
 from keras_attn.data.reading.textfile import TextFile, open_bytes
 
 Record = tuple[Place, dict[str, Any]]
@@ -85,8 +86,18 @@ def read_records(path: Path, items: Iterator[tuple[Place, Any]], request: Reques
         raise refusal(path, None, messages.TOO_WIDE)
     rows = [(place, [str(record.get(key) or "") for key in keys]) for place, record in sample]
     positions = columns_by_name(path, (sample[0][0], keys), rows, request)
+    wanted = [
+        (role, None if at is None else keys[at])
+        for role, at in zip(request.roles, positions, strict=True)
+    ]
     for record in chain(sample, records):
-        yield record[0], ["" if at is None else _cell(path, record, keys[at]) for at in positions]
+        yield (
+            record[0],
+            [
+                "" if key is None else _cell(path, record, key, role, request)
+                for role, key in wanted
+            ],
+        )
 
 
 def _fields(path: Path, place: Place, item: Any) -> dict[str, Any]:
@@ -102,13 +113,26 @@ def _fields(path: Path, place: Place, item: Any) -> dict[str, Any]:
     return flat
 
 
-def _cell(path: Path, record: Record, key: str) -> str:
+def _cell(path: Path, record: Record, key: str, role: Role, request: Request) -> str:
     place, fields = record
     if key not in fields:
         key = next((other for other in fields if name_key(other) == name_key(key)), key)
     value = fields.get(key)
-    if isinstance(value, list | dict):
-        raise refusal(path, place, f"{key!r} holds several values. Give each record one string.")
+    if not isinstance(value, list | dict):
+        return _as_string(value)
+    cure = "Give each record one string."
+    if (
+        role.name == "label"
+        and isinstance(value, list)
+        and not any(isinstance(x, list | dict) for x in value)
+    ):
+        if request.label_separator:
+            return as_cell(list(map(_as_string, value)))
+        cure = f"To let a text have several labels, give , as {LABEL_SEPARATOR_OPTION}."
+    raise refusal(path, place, f"{key!r} holds several values. {cure}")
+
+
+def _as_string(value: Any) -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if value is None or value != value:  # NaN

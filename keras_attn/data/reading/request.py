@@ -1,11 +1,16 @@
 """What a reader wants from a file, and the names that people give those columns."""
 
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from keras_attn.data.reading.messages import Row
 
 SEPARATOR_OPTION, QUOTE_OPTION = "separator= (--separator)", "quote= (--quote)"
+LABEL_SEPARATOR_OPTION = "label_separator= (--label-separator)"
+
+Columns: TypeAlias = str | int | Sequence[str | int]
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,13 @@ class Precedent:
     names: dict[str, str] = field(default_factory=dict)  # Each role's `column_key`.
     labels: set[str] = field(default_factory=set)
     is_spaced: bool = False  # A space follows its commas, as in prose.
+    label_columns: list[str] = field(default_factory=list)  # Their names, as written.
+    has_marks: bool | None = None  # Its several label columns hold yes or no, and not names.
 
 
 @dataclass
 class Request:
-    """The columns to read, and how. The last is the answer, which a test file may lack."""
+    """The columns to read, and how. The last are the `answers`, which a test file may lack."""
 
     roles: tuple[Role, ...]
     encoding: str | None = None
@@ -49,6 +56,8 @@ class Request:
     quote: str | None = None
     is_test: bool = False
     precedent: Precedent = field(default_factory=Precedent)
+    label_separator: str | None = None
+    ignores_answers: bool = False  # They only help to tell which column is which.
 
     def __post_init__(self) -> None:
         try:
@@ -66,10 +75,31 @@ class Request:
         if separator is not None and not is_text:
             wanted = "text such as ';' or '|||', with no quote or line break"
             raise ValueError(f"separator must be {wanted}. Received: {separator!r}")
+        between = self.label_separator
+        if between is not None and not (isinstance(between, str) and between):
+            raise ValueError(f"label_separator must be text such as ','. Received: {between!r}")
 
     @property
     def names(self) -> list[str]:
-        return [role.name for role in self.roles]
+        return list(dict.fromkeys(role.name for role in self.roles))
+
+    @property
+    def answers(self) -> tuple[Role, ...]:
+        """The last role, or the several columns of labels."""
+        return tuple(role for role in self.roles if role.name == self.roles[-1].name)
+
+    @property
+    def input_count(self) -> int:
+        return len(self.roles) - len(self.answers)
+
+    @property
+    def takes_lists(self) -> bool:
+        """Whether a text may have several labels."""
+        return self.label_separator is not None or len(self.answers) > 1
+
+    @property
+    def is_text_and_label(self) -> bool:
+        return [role.name for role in self.roles] == ["text", "label"]
 
     @property
     def is_parallel(self) -> bool:
@@ -81,7 +111,11 @@ class Request:
         return any(isinstance(role.chosen, int) for role in self.roles)
 
     def may_lack(self, role: Role) -> bool:
-        return self.is_test and role is self.roles[-1]
+        return self.is_test and role.name == self.roles[-1].name
+
+    def may_guess(self, role: Role) -> bool:
+        """Whether a column that is left over may be taken for `role`."""
+        return len(self.answers) == 1 or role not in self.answers
 
     def may_be_table(self, rows: list[Row]) -> bool:
         """Whether rows that look like sentences with commas could be a table all the same."""
@@ -90,9 +124,24 @@ class Request:
 
     def remember(self, names: list[str]) -> None:
         """Note each role's column, for later files. A number could as well be a label there."""
+        if not self.precedent.label_columns:
+            self.precedent.label_columns = [name.strip() for name in names[self.input_count :]]
         for role, key in zip(self.roles, map(column_key, names), strict=True):
             if key and not key.isdecimal():
                 self.precedent.names.setdefault(role.name, key)
+
+
+def text_roles(text: str | int | None, pair: str | int | None, *, pairs: bool) -> list[Role]:
+    """Return the role of a classifier's text, or those of its two."""
+    return [_FIRST.at(text), PAIR.at(pair)] if pairs else [TEXT.at(text)]
+
+
+def labelled_roles(
+    text: str | int | None, pair: str | int | None, label: Columns | None
+) -> tuple[Role, ...]:
+    """Return the roles in a classifier's file, from the columns that the user chose."""
+    columns: Sequence = label if isinstance(label, list | tuple) and label else [label]
+    return (*text_roles(text, pair, pairs=pair is not None), *map(LABEL.at, columns))
 
 
 def name_key(name: str) -> str:
@@ -117,6 +166,8 @@ LABEL = Role(
     "labels labelname labeltext category categories class classname sentiment polarity intent "
     "topic tag target kategorie catégorie categoría 标签 类别 分类",
 )
+_FIRST = Role("text", f"{TEXT.synonyms} text1 texta sentence1 sentencea question1 premise first")
+PAIR = Role("pair", "textpair text2 textb sentence2 sentenceb question2 hypothesis second")
 ASPECT = Role("aspect", "aspectterm term entity")
 SOURCE = Role(
     "source",

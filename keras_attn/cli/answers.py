@@ -1,0 +1,96 @@
+"""A saved text model's answers for a new file, as the rows of a table."""
+
+import argparse
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_attn.cli.own_corpus import read_split
+from keras_attn.cli.report import as_line
+from keras_attn.data.reading.request import ASPECT, LABEL, SOURCE, TARGET, Request, text_roles
+from keras_attn.data.splits import ASPECT_MARK
+
+COLUMN_FLAGS = ("text", "pair", "aspect", "source")
+SEARCH_FLAGS = ("beam_size", "length_penalty", "n_best", "no_repeat_ngram")
+_ROWS_AT_ONCE = 1024  # Enough to group by length, and few enough for the bar to move.
+
+
+def load_text_model(path: Path) -> Any:
+    """The model in a `.keras` file, or in the folder of an example's run."""
+    path = path / "model.keras" if (path / "model.keras").is_file() else path
+    cure = "Give the model.keras that classify.py, aspect.py or translate.py wrote."
+    if not path.is_file():
+        raise FileNotFoundError(f"{path}: there is no such file. {cure}")
+    try:
+        model = keras.saving.load_model(path, compile=False)
+    except Exception as error:  # Keras passes on whatever its zip, JSON and HDF5 readers raise.
+        raise ValueError(f"{path}: Keras cannot open this ({str(error)[:200]}). {cure}") from None
+    if not (hasattr(model, "classify") or hasattr(model, "translate")):
+        raise ValueError(f"{path}: this model neither classifies nor translates texts. {cure}")
+    return model
+
+
+def read_inputs(model: Any, args: argparse.Namespace) -> list[Any]:
+    """Every record of `args.file`, in the form that `model` takes."""
+    if hasattr(model, "translate"):
+        roles = [SOURCE.at(args.text_column if args.source_column is None else args.source_column)]
+        used, answer = ["text_column", "source_column", *SEARCH_FLAGS], TARGET
+    else:
+        roles = text_roles(args.text_column, args.pair_column, pairs=model.pairs)
+        roles += [ASPECT.at(args.aspect_column)] * model.takes_aspects
+        used, answer = [f"{role.name}_column" for role in roles], LABEL
+    for name in (*(f"{role}_column" for role in COLUMN_FLAGS), *SEARCH_FLAGS):
+        if name not in used and getattr(args, name) is not None:
+            flag = f"--{name}".replace("_", "-")
+            raise ValueError(f"{flag} is not for the kind of model in {args.model}. Leave it out.")
+    form = (args.encoding, args.separator, args.quote)
+    request = Request((*roles, answer), *form, is_test=True, ignores_answers=True)
+    request.precedent.labels.update(getattr(model, "labels", []))
+    return read_split([args.file], request).inputs
+
+
+def answer_rows(model: Any, inputs: list[Any], **search: Any) -> Iterator[list[Any]]:
+    """A header, then each input beside its answer. A progress bar follows the work."""
+    if hasattr(model, "translate"):
+        yield ["source", "translation", "score"]
+        yield from _in_parts(lambda part: _translations(model, part, search), inputs)
+    else:
+        second = ["aspect"] * model.takes_aspects + ["text_pair"] * model.pairs
+        answer = ["labels"] if model.multi_label else ["label", "probability"]
+        yield ["text", *second, *answer, *(f"p({label})" for label in model.labels)]
+        yield from _in_parts(lambda part: _classes(model, part), inputs)
+
+
+def _in_parts(rows_of: Callable, inputs: list[Any]) -> Iterator[list[Any]]:
+    bar, doubts = keras.utils.Progbar(len(inputs), unit_name="text"), []
+    bar.update(0)
+    for start in range(0, len(inputs), _ROWS_AT_ONCE):
+        part = inputs[start : start + _ROWS_AT_ONCE]
+        with warnings.catch_warnings(record=True) as caught:
+            rows = list(rows_of(part))
+        doubts += [(start, warning.message) for warning in caught]
+        yield from rows
+        bar.add(len(part))
+    if doubts:  # Each part would repeat the warning of texts that are cut.
+        others = f" {len(doubts) - 1:,} more warnings followed." if doubts[1:] else ""
+        warnings.warn(f"from record {doubts[0][0] + 1:,}: {doubts[0][1]}{others}", stacklevel=2)
+
+
+def _classes(model: Any, inputs: list[Any]) -> Iterator[list[Any]]:
+    if model.takes_aspects:
+        probabilities = model.probabilities(*zip(*inputs, strict=True))
+        inputs = [(text.replace(ASPECT_MARK, aspect), aspect) for text, aspect in inputs]
+    else:
+        probabilities = model.probabilities(inputs)
+    for item, answer, row in zip(inputs, model.answers(probabilities), probabilities, strict=True):
+        numbers = [round(float(x), 6) for x in row]
+        best = [] if model.multi_label else [max(numbers)]
+        yield [*([item] if isinstance(item, str) else item), as_line(answer), *best, *numbers]
+
+
+def _translations(model: Any, sources: list[str], search: dict[str, Any]) -> Iterator[list[Any]]:
+    for source, found in zip(sources, model.scored_translations(sources, **search), strict=True):
+        yield from ([source, translation, round(score, 6)] for translation, score in found)

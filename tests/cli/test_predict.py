@@ -1,0 +1,106 @@
+"""examples/predict.py, in this process, on models with random weights."""
+
+import csv
+import os
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+from exporting import with_random_weights
+from light_models import TOKENIZER
+from tiny_encoders import tiny_encoder
+
+from keras_attn import AspectClassifier, RecurrentTranslator, TextClassifier
+from keras_attn.cli import answers
+from keras_attn.cli.spreadsheets import as_text
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "predict.py"
+
+
+@pytest.fixture
+def predict(tmp_path, monkeypatch):
+    def run(content, *flags, model="model.keras"):
+        Path("new").write_text(content, "utf-8")
+        with (
+            mock.patch.dict(os.environ),
+            mock.patch.object(sys, "argv", ["", model, "new", *flags]),
+        ):
+            runpy.run_path(str(SCRIPT), run_name="__main__")
+        assert Path("answers.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+        with open("answers.csv", encoding="utf-8-sig", newline="") as file:
+            return list(csv.reader(file))
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def saved(kind, *corpus):
+    model = with_random_weights(kind.for_corpus(*corpus, encoder=tiny_encoder()))
+    model.save("model.keras")
+    return model
+
+
+def test_every_record_gets_its_label_and_probabilities_in_order(predict, monkeypatch, capsys):
+    monkeypatch.setattr(answers, "_ROWS_AT_ONCE", 2)
+    model, texts = saved(TextClassifier, ["a", "b"], ["=up", "down"]), ["=1+1", "", 'a,\n"好"']
+    header, *rows = predict('id,review,date\n1,=1+1,May\n2,,May\n3,"a,\n""好""",May\n', model=".")
+    assert header == ["text", "label", "probability", "p(=up)", "p(down)"]
+    assert [row[0] for row in rows] == ["'=1+1", *texts[1:]]
+    expected = np.array(model(model.encode(texts)[0].to_tensor()))
+    assert [row[1] for row in rows] == [["'=up", "down"][best] for best in expected.argmax(1)]
+    found = np.array([row[2:] for row in rows], float)
+    np.testing.assert_allclose(found, np.c_[expected.max(1), expected], atol=1e-5)
+    out, err = capsys.readouterr()
+    assert "3/3" in out
+    assert err.splitlines() == ["warning: new: kept 1 row that lacks a text (line 3)."]
+
+
+def test_pairs_aspects_and_several_labels_have_their_own_columns(predict):
+    model = saved(TextClassifier, [("a", "b")] * 2, [["x", "y"], []])
+    model.thresholds.assign([0, 0])
+    model.save("model.keras")
+    header, row = predict("hypothesis\tpremise\nbad\tgood\n")
+    assert header == ["text", "text_pair", "labels", "p(x)", "p(y)"]
+    assert row[:3] == ["good", "bad", "x, y"]
+    saved(AspectClassifier, ["a", "b"], ["a", "b"], ["x", "y"])
+    header, row = predict("good $T$\nfood\n\n")
+    assert (header[:3], row[:2]) == (["text", "aspect", "label"], ["good food", "food"])
+
+
+def test_a_translator_writes_a_row_for_each_of_its_best_translations(predict):
+    with_random_weights(RecurrentTranslator(TOKENIZER, width=4, units=2)).save("model.keras")
+    header, *rows = predict("good\n\nbad\n", "--n-best", "5", "--no-repeat-ngram", "1")
+    assert header == ["source", "translation", "score"]
+    assert [row[0] for row in rows] == ["good"] * 5 + [""] + ["bad"] * 5
+    assert len({row[1] for row in rows[:5]}) == 5
+    assert rows[:5] == sorted(rows[:5], key=lambda row: -float(row[2]))
+
+
+def test_a_mistake_is_named_and_overwrites_nothing(predict, capsys):
+    saved(TextClassifier, ["a", "b"], ["up", "down"])
+    keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]).save("other.keras")
+    Path("answers.csv").write_text("earlier")
+    for content, flags, model, message in [
+        ("good", [], "absent.keras", "absent.keras: there is no such file"),
+        ("good", [], "new", "new: Keras cannot open this"),
+        ("good", [], "other.keras", "neither classifies nor translates"),
+        ("good", ["--out", "./new"], "model.keras", "would overwrite new"),
+        ("good", ["--out", "."], "model.keras", "--out is a folder"),
+        ("good", ["--n-best", "2"], "model.keras", "--n-best is not for the kind of model"),
+        ("", [], "model.keras", "the file is empty"),
+    ]:
+        with pytest.raises(SystemExit):
+            predict(content, *flags, model=model)
+        assert message in capsys.readouterr().err
+        assert (Path("answers.csv").read_text(), Path("new").read_text()) == ("earlier", content)
+
+
+def test_only_what_a_spreadsheet_would_change_gets_an_apostrophe():
+    changed = ["=A1", "+1", "- so so", "@me", " =1", "\tx", "＝1", "007", "1/2", "1e5", "1" * 16]
+    assert list(map(as_text, changed)) == [f"'{cell}" for cell in changed]
+    kept = ["", "a=1", "5 stars", "-1", "0", "27", "好"]
+    assert list(map(as_text, kept)) == kept
