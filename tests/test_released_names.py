@@ -16,6 +16,7 @@ RELEASED = {
         read_pairs __version__
         attention_rollout explain_model
         BidirectionalEncoder PositionBias RelativePositionBias TransformerStack
+        load_pretrained
     """,
     "keras_attn.testing": "OPTIONAL_RULES RULES check_layer check_padding",
     "keras_attn.cli.flags": """

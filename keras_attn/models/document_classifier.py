@@ -7,6 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_attn.explain.protocol import ClassifierMaps
+from keras_attn.layers.bidirectional_encoder import RNNS
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.hierarchical import HierarchicalAttention
@@ -58,7 +59,7 @@ class DocumentClassifier(WholeTextClassifier):
         super().__init__(
             tokenizer, labels, width, units, dropout, token_dropout, max_length, **kwargs
         )
-        if encoder not in (None, "gru", "lstm"):
+        if encoder not in (None, *RNNS):
             raise ValueError(
                 '`encoder` must be "gru", "lstm" or None. A `DocumentClassifier` takes no '
                 f"pretrained encoder, but a `TextClassifier` does. Received: {encoder=}"

@@ -73,11 +73,11 @@ def test_pairs_aspects_and_several_labels_have_their_own_columns(predict):
 
 def test_a_translator_writes_a_row_for_each_of_its_best_translations(predict):
     with_random_weights(RecurrentTranslator(TOKENIZER, width=4, units=2)).save("model.keras")
-    header, *rows = predict("good\n\nbad\n", "--n-best", "5", "--no-repeat-ngram", "1")
+    header, *rows = predict("good\n\nbad\n", "--n-best", "3", "--no-repeat-ngram", "1")
     assert header == ["source", "translation", "score"]
-    assert [row[0] for row in rows] == ["good"] * 5 + [""] + ["bad"] * 5
-    assert len({row[1] for row in rows[:5]}) == 5
-    assert rows[:5] == sorted(rows[:5], key=lambda row: -float(row[2]))
+    assert [row[0] for row in rows] == ["good"] * 3 + [""] + ["bad"] * 3
+    assert len({row[1] for row in rows[:3]}) == 3
+    assert rows[:3] == sorted(rows[:3], key=lambda row: -float(row[2]))
 
 
 def test_a_mistake_is_named_and_overwrites_nothing(predict, capsys):

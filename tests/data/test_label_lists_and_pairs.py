@@ -45,7 +45,7 @@ def test_lists_in_json_and_parquet_keep_a_separator_inside_a_label(tmp_path):
     table.to_parquet(tmp_path / "parquet")
     for name in ("json", "parquet"):
         assert read_labelled(tmp_path / name, **IN_ONE_CELL)[1] == table["labels"].tolist()
-        with pytest.raises(ValueError, match="several values.*give , as label_separator="):
+        with pytest.raises(ValueError, match=r"several values.*give , as label_separator="):
             read_labelled(tmp_path / name)
 
 

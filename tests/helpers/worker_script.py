@@ -80,9 +80,13 @@ def disagree(about):
         Path(f"{about}.txt").write_text(str(error))
 
 
+def no_graph_rewriting():
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+
+
 def save_time():
     """For the examples that follow: the thinnest Transformer, no graph rewriting, no export."""
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    no_graph_rewriting()
     keras_attn.TransformerTranslator.sizes["narrow"]["num_layers"] = 1
     keras_attn.export = lambda model, folder, **search: None
 

@@ -87,7 +87,7 @@ def test_a_missing_damaged_or_foreign_file_is_named(tmp_path, name, content, mes
 
 def test_a_file_is_not_looked_up_as_a_name(tmp_path):
     write_checkpoint(tmp_path)
-    with pytest.raises(ValueError, match="is a file. Give the folder"):
+    with pytest.raises(ValueError, match=r"is a file. Give the folder"):
         load_pretrained(tmp_path / "config.json")
 
 
