@@ -23,6 +23,8 @@ ANY_BACKEND = [
     for name in (
         "layers/test_contract.py",
         "layers/test_backends.py",
+        "layers/test_combinations.py",
+        "layers/test_packing.py",
         "ops/test_fast_paths.py",
         "saved/test_saved_files.py",
     )

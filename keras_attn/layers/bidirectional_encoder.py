@@ -17,7 +17,7 @@ from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops import backend
 from keras_attn.ops.masks import clear_masked, real_lengths, real_positions, zero_masked
-from keras_attn.ops.tensors import Shape, Tensor, at_least_one
+from keras_attn.ops.tensors import Shape, Tensor, at_least_one, widen
 
 RNNS = {"gru": keras.layers.GRU, "lstm": keras.layers.LSTM}
 
@@ -86,6 +86,8 @@ class BidirectionalEncoder(WeightedLayer):
     ) -> Tensor:
         inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
         real = mask = self._inputs_mask(inputs, mask, inputs_mask)
+        if backend.on("tensorflow") and backend.suits_ragged_work(inputs):
+            return with_mask(self._encode_real_tokens(inputs, mask), mask)
         batch, steps, _ = ops.shape(inputs)
         if backend.is_shape_only(inputs):
             return ops.zeros(self.compute_output_shape(inputs.shape), self.compute_dtype)
@@ -97,6 +99,14 @@ class BidirectionalEncoder(WeightedLayer):
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return (*inputs_shape[:2], 2 * self.units)
+
+    def _encode_real_tokens(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
+        from keras_attn.ops.fast.recurrence import Weights, both_ways  # It needs TensorFlow.
+
+        cells = (self.rnn.forward_layer.cell, self.rnn.backward_layer.cell)
+        weights = (Weights(cell.kernel, cell.recurrent_kernel, cell.bias) for cell in cells)
+        encoded = both_ways(self.cell, widen(inputs), mask, *weights)
+        return ops.cast(encoded, self.compute_dtype)
 
     def _encode(self, inputs: Tensor, mask: Tensor | None, training: bool | None) -> Tensor:
         if backend.is_exporting() or backend.server_has_xla():  # The server may have no GPU.

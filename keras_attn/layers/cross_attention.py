@@ -2,12 +2,17 @@
 
 from typing import Any, Self
 
+from keras import ops
+
+from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.core.multi_head import MultiHeadLayer
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.query import QueryAttention
+from keras_attn.layers.core.steps import SEQUENCE, Steps
 from keras_attn.layers.weights.from_keras import to_cross_attention
 from keras_attn.ops.attention import Attended, Operands
+from keras_attn.ops.masks import real_lengths, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor, split_heads
 
 
@@ -21,6 +26,8 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
     Args:
         num_heads, key_dim, **kwargs: Those of `MultiHeadLayer`, and of every attention layer.
     """
+
+    packs = True
 
     def __init__(self, num_heads: int, key_dim: int | None = None, **kwargs: Any) -> None:
         super().__init__(num_heads, key_dim, **kwargs)
@@ -61,3 +68,35 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
         scaled = operands._replace(query=query * self.query_scale)
         attended = self._run(self._recipe(), scaled, weights_shape)
         return self._project_output(attended, operands.query), attended
+
+    def _call_packed(self, *arguments: Any) -> Tensor | None:
+        query, query_mask, key, value, mask, training = arguments
+        if len(query.shape) == 2 or query.shape[1] == 1:
+            return None
+        query = self._as_input("query", query, self.query_width, SEQUENCE)
+        checks.same_axes("query", query.shape[:1], "value", value.shape[:1], "batch size")
+        queries = Steps.of(query, checks.padding_mask("query_mask", query_mask, query))
+        values = Steps.of(value, mask)
+        if not (self._packing_pays(queries) or self._packing_pays(values)):
+            return None
+        queries = queries.packed()
+        return queries.give_back(self._attend_packed(queries, values.packed(), training, key))
+
+    def _attend_packed(
+        self, queries: Steps, values: Steps, training: bool | None, key: Tensor | None = None
+    ) -> Tensor:
+        """The packed output. Any separate `key` is still padded."""
+        asking, asked = queries.packing, values.packing
+        assert asking
+        assert asked
+        value = ops.cast(values.x, self.compute_dtype)
+        operands = Operands(
+            ops.cast(queries.x, self.compute_dtype),
+            *self._project_memory(value if key is None else asked.pack(key), value, None),
+            queries_from=asking.mask,
+            keys_from=asked.mask,
+            seed=self._draw_seed(training),
+        )
+        output, _ = self._read(operands, None, None)
+        # A query with no key must not come out as the bias.
+        return zero_masked(output, asking.pick(ops.expand_dims(real_lengths(asked.mask), 1)) > 0)

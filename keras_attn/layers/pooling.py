@@ -78,7 +78,7 @@ class AttentionPooling(LearnedQueryAttention):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        inputs, mask, _, _ = self._as_steps(inputs, self.width, mask, inputs_mask)
+        inputs, mask, *_ = self._as_steps(inputs, self.width, mask, inputs_mask)
         batch, steps, _ = ops.shape(inputs)
         shape = (batch, steps) if self.groups == 1 else (batch, self.groups, steps)
         wanted = shape if return_attention_scores else None

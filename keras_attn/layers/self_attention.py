@@ -13,8 +13,9 @@ from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.steps import GRID, SEQUENCE, Steps, refuse_grid
 from keras_attn.layers.position_bias import PositionBias
 from keras_attn.layers.weights.from_keras import to_self_attention
-from keras_attn.ops import loops
+from keras_attn.ops import backend, loops
 from keras_attn.ops.attention import Attended, Operands, Recipe, weigh
+from keras_attn.ops.fast.paths import is_long_and_causal
 from keras_attn.ops.masks import clear_masked, mask_or_ones, real_lengths, real_positions
 from keras_attn.ops.positions import BASE, alibi, rotate
 from keras_attn.ops.tensors import Shape, Tensor, grouped_matmul, linear, split_heads, widen
@@ -104,27 +105,16 @@ class MultiHeadSelfAttention(MultiHeadLayer):
     ) -> Any:
         steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
         self._check_order(steps, use_causal_mask)
-        x, positions = clear_masked(steps.x, steps.mask), steps.positions()
-        batch, length, _ = ops.shape(x)
-        pairs = (x.shape[0], self.num_heads, x.shape[1], x.shape[1])
-        query, key, value = self._project(x, positions)
-        operands = Operands(
-            query,
-            key,
-            value,
-            query_mask=steps.mask,
-            key_mask=steps.mask,
-            query_segments=steps.segments,
-            key_segments=steps.segments,
-            causal_offset=0 if use_causal_mask else None,
-            seed=self._draw_seed(training),
-            **self._placement(positions, length, None if steps.segments is None else positions),
-            **checks.pairwise(attention_mask, attention_bias, pairs),
+        pairs = (steps.x.shape[0], self.num_heads, steps.x.shape[1], steps.x.shape[1])
+        pairwise = checks.pairwise(attention_mask, attention_bias, pairs)
+        whole = return_attention_scores or attention_mask is not None or attention_bias is not None
+        if not whole and self._packs(steps, use_causal_mask):
+            steps = steps.packed()
+        output, weights = self._attend(
+            steps, use_causal_mask, training, return_attention_scores, **pairwise
         )
-        shape = (batch, self.num_heads, length, length) if return_attention_scores else None
-        attended = self._run(self._recipe(), operands, shape)
-        output = steps.give_back(self._project_output(attended, x))
-        return (output, attended.weights) if return_attention_scores else output
+        output = steps.give_back(output)
+        return (output, weights) if return_attention_scores else output
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return (*inputs_shape[:-1], self.output_dim or inputs_shape[-1])
@@ -191,6 +181,35 @@ class MultiHeadSelfAttention(MultiHeadLayer):
                 "`layer(query, value)`, as Keras's layer is called, use `MultiHeadCrossAttention`."
             )
 
+    def _packs(self, steps: Steps, causal: bool) -> bool:
+        """Packing would turn flash attention off, which needs fixed lengths."""
+        flash = causal and is_long_and_causal(steps.x.shape[1], self.num_heads)
+        return not flash and self._packing_pays(steps)
+
+    def _attend(
+        self, steps: Steps, causal: bool, training: Any, weights: bool = False, **pairwise: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output for steps that may be packed, and the weights if they are wanted."""
+        x, packing = clear_masked(steps.x, steps.mask), steps.packing
+        placed = self.rotary or self.window or self.position_bias is not None
+        positions = steps.positions() if placed else None
+        batch, length, _ = ops.shape((steps.padded or steps).x)
+        operands = Operands(
+            *self._project(x, positions),
+            query_mask=steps.mask,
+            key_mask=steps.mask,
+            queries_from=packing and packing.mask,
+            query_segments=steps.segments,
+            key_segments=steps.segments,
+            causal_offset=0 if causal else None,
+            seed=self._draw_seed(training),
+            **self._placement(positions, length, None if steps.segments is None else positions),
+            **pairwise,
+        )
+        shape = (batch, self.num_heads, length, length) if weights else None
+        attended = self._run(self._recipe(), operands, shape)
+        return self._project_output(attended, x), attended.weights
+
     def _step(
         self, x: Tensor, cache: Cache, index: int | Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Cache]:
@@ -247,8 +266,7 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         self, inputs: Tensor, positions: Tensor, few_steps: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
         def split(x: Tensor | None) -> list[Any]:
-            ends = [self._widths[0], self._widths[0] + self._widths[1]]
-            return [None] * 3 if x is None else ops.split(x, ends, axis=-1)
+            return [None] * 3 if x is None else backend.split(x, self._widths, axis=-1)
 
         # Split and scale whichever is smaller: the product, or the weights.
         scale = self.query_scale

@@ -50,7 +50,7 @@ class StructuredSelfAttention(LearnedQueryAttention):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        inputs, mask, _, _ = self._as_steps(inputs, self.width, mask, inputs_mask)
+        inputs, mask, *_ = self._as_steps(inputs, self.width, mask, inputs_mask)
         batch, steps, _ = ops.shape(inputs)
         attended = self._pool(inputs, mask, 1, training, (batch, self.hops, steps))
         output, weights = ops.squeeze(attended.context, 2), attended.weights

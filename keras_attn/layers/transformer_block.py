@@ -10,10 +10,11 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import child_seed
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import is_ours, register
 from keras_attn.layers.core.caches import Cache, run_step
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.layers.core.steps import GRID, SEQUENCE
+from keras_attn.layers.core.steps import GRID, SEQUENCE, Steps
+from keras_attn.layers.core.sublayers import made_order
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.cross_attention import MultiHeadCrossAttention
 from keras_attn.layers.parts.dropout import QuickDropout
@@ -164,18 +165,23 @@ class TransformerBlock(WeightedLayer):
     ) -> Any:
         steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
         self.self_attention._check_order(steps, self.causal)
-        prepared = self._prepare_memory(memory, memory_mask, inputs.shape[0])
+        pairwise = {"attention_mask": attention_mask, "attention_bias": attention_bias}
+        if not return_attention_scores and self._packs(steps, **pairwise):
+            steps, memory = steps.packed(), self._pack_memory(memory, memory_mask, inputs.shape[0])
+            return steps.give_back(self._call_packed(steps, memory, training))
+
         options = {"return_attention_scores": return_attention_scores, "training": training}
         attend_to_self = functools.partial(
             self.self_attention,
             mask=steps.mask,
-            attention_mask=attention_mask,
-            attention_bias=attention_bias,
             segment_ids=steps.segments,
             use_causal_mask=self.causal,
+            **pairwise,
             **options,
         )
-        output, *weights = self._forward(steps.x, steps.mask, attend_to_self, prepared, **options)
+        prepared = self._prepare_memory(memory, memory_mask, inputs.shape[0])
+        read = self._reader(prepared, query_mask=steps.mask, **options)
+        output, *weights = self._forward(steps.x, steps.mask, attend_to_self, read, training)
         output = steps.give_back(output)
         if not return_attention_scores:
             return output
@@ -211,11 +217,13 @@ class TransformerBlock(WeightedLayer):
     def branch(self, x: Tensor, cache: Cache, index: Tensor, seen: Tensor) -> tuple[Tensor, Cache]:
         """A step of beam search. The arguments are those of `MultiHeadSelfAttention.branch`."""
         step = functools.partial(self.self_attention.branch, cache=cache, index=index, seen=seen)
-        return self._forward(x, None, step, cache.get("memory"), training=False)
+        read = self._reader(cache.get("memory"), training=False)
+        return self._forward(x, None, step, read, training=False)
 
     def _step(self, x: Tensor, cache: Cache, index: Any, mask: Any) -> tuple[Tensor, Cache]:
         step = functools.partial(self.self_attention.step, cache=cache, index=index, mask=mask)
-        y, cache = self._forward(x, mask, step, cache.get("memory"), training=False)
+        read = self._reader(cache.get("memory"), query_mask=mask, training=False)
+        y, cache = self._forward(x, mask, step, read, training=False)
         return with_mask(y, mask), cache
 
     def compute_output_shape(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> Shape:
@@ -227,19 +235,17 @@ class TransformerBlock(WeightedLayer):
         return {**super().get_config(), "activation": activation}
 
     def _forward(
-        self, x: Tensor, mask: Any, attend_to_self: Callable, memory: Any, **options: Any
+        self, x: Tensor, mask: Any, attend_to_self: Callable, read_memory: Callable, training: Any
     ) -> tuple[Any, ...]:
         """The output, then whatever else the attentions return: weights, or a cache."""
-        before = functools.partial(self._before, training=options["training"])
-        add = functools.partial(self._add_and_norm, training=options["training"])
+        before = functools.partial(self._before, training=training)
+        add = functools.partial(self._add_and_norm, training=training)
         x, of_memory = clear_masked(x, mask), []
 
         y, *of_self = _as_tuple(attend_to_self(before(self.self_norm, x)))
         x = add(self.self_norm, x, y)
         if self.cross_attention:
-            query = before(self.memory_norm, x)
-            read = self.memory_attention.attend(query, memory, query_mask=mask, **options)
-            y, *of_memory = _as_tuple(read)
+            y, *of_memory = _as_tuple(read_memory(before(self.memory_norm, x)))
             x = add(self.memory_norm, x, y)
         y = self.feed_forward(before(self.feed_forward_norm, x))
         x = add(self.feed_forward_norm, x, y)
@@ -253,15 +259,42 @@ class TransformerBlock(WeightedLayer):
         x = x + ops.cast(self.branch_dropout(y, training=training), self.compute_dtype)
         return x if self.norm_first else ops.cast(norm(x, training=training), self.compute_dtype)
 
+    def _packs(self, steps: Steps, **pairwise: Tensor | None) -> bool:
+        """Whether to work on real tokens alone. A user's own part may need them in their rows."""
+        if any(x is not None for x in pairwise.values()):
+            return False
+        ours = all(is_ours(x) and x.activity_regularizer is None for x in made_order(self))
+        return ours and self.self_attention._packs(steps, self.causal)
+
+    def _call_packed(self, steps: Steps, memory: Any, training: bool | None) -> Tensor:
+        """The packed output, from packed inputs."""
+
+        def attend_to_self(x: Tensor) -> Any:
+            x = ops.cast(x, self.self_attention.compute_dtype)
+            return self.self_attention._attend(steps._replace(x=x), self.causal, training)
+
+        def read_memory(x: Tensor) -> Tensor:
+            return self.memory_attention._attend_packed(steps._replace(x=x), memory, training)
+
+        x = ops.cast(steps.x, self.compute_dtype)
+        return self._forward(x, None, attend_to_self, read_memory, training)[0]
+
+    def _reader(self, prepared: Any, **options: Any) -> Callable:
+        return lambda query: self.memory_attention.attend(query, prepared, **options)
+
+    def _pack_memory(self, memory: Tensor | None, mask: Tensor | None, batch: Any) -> Steps | None:
+        self._check_memory(memory, mask)
+        if memory is None:
+            return None
+        return Steps.of(*self.memory_attention._checked_memory(memory, mask, batch)).packed()
+
     def _prepare_memory(self, memory: Tensor | None, mask: Tensor | None, batch: Any) -> Any:
-        self._check_memory(memory)
-        if memory is None and mask is not None:
-            raise ValueError("`memory_mask` came with no `memory`. For the inputs, pass `mask`.")
+        self._check_memory(memory, mask)
         if memory is None:
             return None
         return self.memory_attention._prepare_as_memory(memory, mask, batch)
 
-    def _check_memory(self, memory: Any) -> None:
+    def _check_memory(self, memory: Any, mask: Any = None) -> None:
         if self.cross_attention and memory is None:
             raise ValueError(
                 "A block with `cross_attention=True` needs a `memory`: call `block(x, memory)`, "
@@ -272,6 +305,8 @@ class TransformerBlock(WeightedLayer):
                 "This block was given a `memory` but has no cross-attention. "
                 "Make it with `cross_attention=True`."
             )
+        if memory is None and mask is not None:
+            raise ValueError("`memory_mask` came with no `memory`. For the inputs, pass `mask`.")
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:

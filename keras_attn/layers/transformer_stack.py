@@ -6,10 +6,11 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import child_seed
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import is_ours, register
 from keras_attn.layers.core.caches import Cache
 from keras_attn.layers.core.masking import mask_of, with_mask
-from keras_attn.layers.core.steps import GRID, SEQUENCE
+from keras_attn.layers.core.recording import current_record
+from keras_attn.layers.core.steps import GRID, SEQUENCE, Steps
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.transformer_block import TransformerBlock
 from keras_attn.ops.masks import zero_masked
@@ -80,14 +81,17 @@ class TransformerStack(WeightedLayer):
     ) -> Any:
         x = self._as_input("inputs", inputs, self.width, SEQUENCE, GRID)
         mask, weights = self._inputs_mask(x, mask, inputs_mask), []
+        steps = Steps.of(x, mask, segment_ids)
+        pairwise = {"attention_mask": attention_mask, "attention_bias": attention_bias}
+        if not return_attention_scores and self._packs(steps, **pairwise):
+            return self._call_packed(steps, memory, memory_mask, training)
         for block in self.blocks:
             x = block(
                 x,
                 memory,
                 mask=mask,
                 memory_mask=memory_mask,
-                attention_mask=attention_mask,
-                attention_bias=attention_bias,
+                **pairwise,
                 segment_ids=segment_ids,
                 return_attention_scores=return_attention_scores,
                 training=training,
@@ -139,6 +143,24 @@ class TransformerStack(WeightedLayer):
     @classmethod
     def _object_keys(cls) -> tuple[str, ...]:
         return (*cls.config_keys, *_BLOCK_OPTIONS)
+
+    def _packs(self, steps: Steps, **pairwise: Tensor | None) -> bool:
+        """Whether to pack once for all blocks, which are then not called, nor heard, as layers."""
+        return current_record() is None and all(
+            is_ours(block)
+            and block.activity_regularizer is None
+            and block._packs(steps, **pairwise)
+            for block in self.blocks
+        )
+
+    def _call_packed(self, steps: Steps, memory: Any, memory_mask: Any, training: Any) -> Tensor:
+        first = self.blocks[0]
+        first.self_attention._check_order(steps, first.causal)
+        memory = first._pack_memory(memory, memory_mask, steps.x.shape[0])
+        steps = steps.packed()
+        for block in self.blocks:
+            steps = steps._replace(x=block._call_packed(steps, memory, training))
+        return steps.give_back(self._finish(steps.x, None, training))
 
     def _finish(self, x: Tensor, mask: Tensor | None, training: bool | None) -> Tensor:
         if not self.norm:

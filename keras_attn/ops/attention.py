@@ -26,6 +26,7 @@ class Recipe:
 
     Attributes:
         score: A function from `scores`.
+        skips_hidden: The score also takes `wanted=`, a mask of the pairs that it must compute.
         align: A function from `alignment`.
         window: Keys further than this from a query's centre are hidden.
         ordered: Each query's centre is the one before it, or one more.
@@ -43,6 +44,7 @@ class Recipe:
     softcap: float | None = None
     dropout: float = 0.0
     return_weights: bool = False
+    skips_hidden: bool = False
 
 
 class Operands(NamedTuple):
@@ -64,6 +66,8 @@ class Operands(NamedTuple):
             (0) or after (1) its query's centre.
         query_segments, key_segments: Shaped like the masks. A query sees only keys of its own.
         key_positions: `(batch, keys)`, in place of the count of real keys before each.
+        queries_from, keys_from: Where tokens come packed, each as a row of one step: the masks
+            that they were packed from. Only the path of groups takes these.
     """
 
     query: Tensor
@@ -81,6 +85,8 @@ class Operands(NamedTuple):
     query_segments: Tensor | None = None
     key_segments: Tensor | None = None
     key_positions: Tensor | None = None
+    queries_from: Tensor | None = None
+    keys_from: Tensor | None = None
 
 
 class Attended(NamedTuple):
@@ -112,6 +118,7 @@ def fields_in_use(recipe: Recipe, operands: Operands) -> set[str]:
 
 def attend(recipe: Recipe, operands: Operands) -> Attended:
     """Weigh the values by each query's alignment with the keys that it can see."""
+    assert operands.queries_from is None, "No path took these packed tokens."
     weights, kept, active, statistics = weigh(recipe, operands)
     dtype = dtype_of(operands.value)
     statistics = None if statistics is None else zero_masked(statistics, active)
@@ -130,13 +137,14 @@ def weigh(
     recipe: Recipe, operands: Operands
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """The weights before and after dropout, the active queries, and the statistics."""
-    scores = widen(recipe.score(operands.query, operands.key, *operands.parameters))
-    if recipe.softcap:
-        scores = recipe.softcap * ops.tanh(scores / recipe.softcap)
-
     distances = None if operands.centres is None else _distances(operands)
     in_window = None if recipe.window is None else ops.abs(distances) <= recipe.window
     visible = all_of(visible_keys(operands), in_window)
+
+    options = {"wanted": _of_real_queries(visible, operands)} if recipe.skips_hidden else {}
+    scores = widen(recipe.score(operands.query, operands.key, *operands.parameters, **options))
+    if recipe.softcap:
+        scores = recipe.softcap * ops.tanh(scores / recipe.softcap)
     for bias in _biases(operands, distances, visible):
         scores = scores + ops.cast(bias, dtype_of(scores))
     if visible is not None:
@@ -176,6 +184,11 @@ def active_queries(operands: Operands, visible: Tensor | None, heads: int) -> Te
     return None if active is None else ops.broadcast_to(active, (batch, heads, queries))
 
 
+def _of_real_queries(visible: Tensor | None, operands: Operands) -> Tensor | None:
+    real = operands.query_mask
+    return all_of(visible, None if real is None else ops.expand_dims(real, (1, 3)))
+
+
 def _biases(operands: Operands, distances: Tensor | None, visible: Tensor | None) -> Iterator[Any]:
     if (table := operands.distance_bias) is not None:
         apart = ops.cast(ops.squeeze(distances, 1), "int32")
@@ -184,8 +197,7 @@ def _biases(operands: Operands, distances: Tensor | None, visible: Tensor | None
         found = ops.take(ops.reshape(table, (-1, table.shape[2])), rows, axis=0)
         yield ops.transpose(found, (0, 3, 1, 2))
     if (bias := operands.attention_bias) is not None:
-        real = operands.query_mask
-        used = all_of(visible, None if real is None else ops.expand_dims(real, (1, 3)))
+        used = _of_real_queries(visible, operands)
         yield bias if used is None else ops.where(used, bias, 0.0)  # Padding may hold NaN.
 
 

@@ -1,10 +1,11 @@
-"""What `keras.ops` cannot say. In `ops` and `layers`, only this and `loops` name a backend."""
+"""What `keras.ops` cannot say. Besides this, only `loops` and `recurrence` name a backend."""
 
 import contextlib
 import contextvars
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -104,6 +105,11 @@ def is_exporting() -> bool:
     return save_context.in_save_context()
 
 
+def is_exporting_for_any_runtime() -> bool:
+    """Whether this is Keras's own export, which may be for TFLite or ONNX and their few ops."""
+    return is_exporting() and server_has_xla() is None
+
+
 def can_compile() -> bool:
     """Whether compiling with XLA adds anything: not off TensorFlow, nor inside compiled code."""
     if not on("tensorflow"):
@@ -139,6 +145,24 @@ def allows_data_dependent_shapes(x: Tensor) -> bool:
     return not x.is_meta if on("torch") else can_compile()
 
 
+def suits_ragged_work(x: Tensor) -> bool:
+    """Whether shapes that follow from the values of `x` are both allowed here and cheap."""
+    if gpu_visible() or server_has_xla() or not allows_data_dependent_shapes(x):
+        return False
+    if on("torch"):
+        import torch
+
+        return not (torch.jit.is_tracing() or torch.compiler.is_compiling())
+    return not is_exporting_for_any_runtime()
+
+
+def traced_once(function: Callable, settings: Any, tensors: Tensors) -> Tensors:
+    """`function(settings, tensors)`. In a graph, all calls that are alike share one trace."""
+    if not is_tracing():
+        return function(settings, tensors)
+    return run_shared(function, settings, tensors, xla=False)
+
+
 def run_shared(function: Callable, settings: Any, tensors: Tensors, *, xla: bool) -> Tensors:
     """Call the `shared_graph` that takes just what is known of these tensors."""
     signature = tuple((name, tuple(x.shape), dtype_of(x)) for name, x in tensors.items())
@@ -159,6 +183,15 @@ def shared_graph(function: Callable, settings: Any, signature: Signature, *, xla
     specs = {name: tf.TensorSpec(shape, dtype) for name, shape, dtype in signature}
     options = {"jit_compile": True} if xla else {"experimental_attributes": {"_noinline": True}}
     return tf.function(bound, input_signature=[specs], autograph=False, **options)
+
+
+def split(x: Tensor, sizes: Sequence[Any], axis: int = 0) -> list[Tensor]:
+    """Parts of these sizes, which may be tensors. `ops.split` takes ten times as long to call."""
+    if not on("tensorflow"):
+        return ops.split(x, [*itertools.accumulate(sizes[:-1])], axis)
+    import tensorflow as tf
+
+    return tf.split(x, list(sizes), axis, num=len(sizes))
 
 
 def uniform(shape: Shape, seed: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from keras_attn.ops.backend import has_fixed_shapes, is_shape_only, on
-from keras_attn.ops.tensors import Tensor, Tensors
+from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
 
 _TURNS_AT_ONCE = 2  # One turn's single-threaded steps overlap the next; more only cost memory.
 
@@ -65,6 +65,35 @@ def branch(condition: Tensor, yes: Callable, no: Callable) -> Any:
     return tf.cond(condition, yes, no)
 
 
+def move(x: Tensor, there: Tensor, back: Tensor, *, zeros: bool = True) -> Tensor:
+    """`x[there]`, where no entry is taken twice. With `zeros`, an index past the end gives those.
+
+    The gradient is the same move by the inverse indices `back`, far quicker than a scatter.
+    """
+
+    def take(x: Tensor, indices: Tensor) -> Tensor:
+        if zeros:
+            x = ops.concatenate([x, ops.zeros((1, *x.shape[1:]), dtype_of(x))])
+        return x.index_select(0, indices) if on("torch") else tf.gather(x, indices)
+
+    if on("torch"):
+        return take(x, there)
+    import tensorflow as tf
+
+    def gradient(above: Tensor) -> Tensor:
+        # Copies, as a second derivative cannot reach into the graph of the forward pass.
+        return move(tf.convert_to_tensor(above), *tf.identity_n([back, there]), zeros=zeros)
+
+    return tf.custom_gradient(lambda x: (take(x, there), gradient))(x)
+
+
+def add_at(total: Tensor, places: Tensor, parts: Tensor) -> Tensor:
+    """`total`, with `parts` added at these places of its first axis, which may repeat."""
+    import tensorflow as tf
+
+    return tf.tensor_scatter_nd_add(total, places[:, None], parts)
+
+
 def with_gradient(function: Callable, gradient: Callable, tensors: Tensors) -> Tensors:
     """`function(tensors)`, into which TensorFlow does not look for a derivative.
 
@@ -107,7 +136,8 @@ def taped(function: Callable, tensors: Tensors, above: Tensors) -> Tensors:
         tape.watch(_floats(tensors))
         results = function(tensors)
     results = {name: results[name] for name in above}
-    return tape.gradient(results, _floats(tensors), above, unconnected_gradients="zero")
+    found = tape.gradient(results, _floats(tensors), above, unconnected_gradients="zero")
+    return tf.nest.map_structure(tf.convert_to_tensor, found)  # A gather's gradient is sparse.
 
 
 def _floats(tensors: Tensors) -> Tensors:

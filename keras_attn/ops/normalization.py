@@ -5,7 +5,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_attn.ops.tensors import Tensor, dtype_of, widen
+from keras_attn.ops.tensors import Tensor, dtype_of, sizes_for_reshape, widen
 
 
 def normalize(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
@@ -33,7 +33,7 @@ def normalize(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
 
     rows = widen(ops.reshape(x, (-1, width)))
     gamma, beta = (ops.cast(weight, dtype_of(rows)) * 1 for weight in (gamma, beta))
-    return ops.cast(ops.reshape(of_rows(rows, gamma, beta), ops.shape(x)), dtype_of(x))
+    return ops.cast(ops.reshape(of_rows(rows, gamma, beta), sizes_for_reshape(x)), dtype_of(x))
 
 
 def rms_normalize(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:

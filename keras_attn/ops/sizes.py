@@ -37,6 +37,16 @@ def even_parts(total: Size, most: Size) -> tuple[Size, Size]:
     return count, parts_needed(total, count)
 
 
+def rounded_count(count: Tensor, most: Size, per_doubling: int = 8, least_step: int = 8) -> Tensor:
+    """`count` rounded up to one of few sizes, but to no more than `most`.
+
+    oneDNN takes milliseconds to make its kernel for a new shape, which is more than most products.
+    """
+    steps = ops.convert_to_tensor([least_step * 2**power for power in range(24)], "int32")
+    step = ops.max(ops.where(steps <= count // per_doubling, steps, least_step))
+    return ops.minimum((count + step - 1) // step * step, most)
+
+
 def pad_axis(x: Tensor, axis: int, size: Size) -> Tensor:
     """`x` with zeros appended along `axis`, up to `size`."""
     missing = size - ops.shape(x)[axis]

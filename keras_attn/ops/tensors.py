@@ -30,6 +30,14 @@ def widen(x: Tensor) -> Tensor:
     return ops.cast(x, wide_dtype(dtype_of(x)))
 
 
+def sizes_for_reshape(x: Tensor) -> Shape:
+    """`ops.shape(x)`, but with -1 for a lone unknown size, which spares a graph several ops."""
+    known = tuple(x.shape)
+    if known.count(None) != 1 or 0 in known or known[-1] is None:
+        return ops.shape(x)
+    return tuple(-1 if size is None else size for size in known)
+
+
 def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ kernel + bias` over the last axis, in the dtype of `x`.
 
@@ -40,7 +48,7 @@ def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
     product = ops.matmul(ops.reshape(x, (-1, kernel.shape[0])), ops.cast(kernel, dtype))
     if bias is not None:
         product = ops.add(product, ops.cast(bias, dtype))  # Unlike `+`, this is `BiasAdd`.
-    return ops.reshape(product, (*ops.shape(x)[:-1], kernel.shape[1]))
+    return ops.reshape(product, (*sizes_for_reshape(x)[:-1], kernel.shape[1]))
 
 
 def at_least_one(x: Tensor, axis: int = 1) -> Tensor:
@@ -56,14 +64,17 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
     """`(batch, steps, heads * width)` to `(batch, heads, steps, width)`."""
     if heads == 1:
         return ops.expand_dims(x, 1)
-    batch, steps, width = ops.shape(x)
+    batch, steps, width = sizes_for_reshape(x)
+    if x.shape[1] == 1:
+        return ops.reshape(x, (batch, heads, 1, width // heads))
     return ops.transpose(ops.reshape(x, (batch, steps, heads, width // heads)), (0, 2, 1, 3))
 
 
 def merge_heads(x: Tensor) -> Tensor:
     """`(batch, heads, steps, width)` to `(batch, steps, heads * width)`."""
-    batch, heads, steps, width = ops.shape(x)
-    return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (batch, steps, heads * width))
+    batch, heads, steps, width = sizes_for_reshape(x)
+    by_step = x if x.shape[2] == 1 else ops.transpose(x, (0, 2, 1, 3))
+    return ops.reshape(by_step, (batch, steps, heads * width))
 
 
 def grouped_matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -73,9 +84,9 @@ def grouped_matmul(left: Tensor, right: Tensor) -> Tensor:
         left: `(batch, heads, rows, inner)`.
         right: `(batch, groups, inner, columns)`; `groups` divides `heads`.
     """
+    if left.shape[1] == right.shape[1]:
+        return ops.matmul(left, right)
     batch, heads, rows, inner = ops.shape(left)
     _, groups, _, columns = ops.shape(right)
-    if heads == groups:
-        return ops.matmul(left, right)
     stacked = ops.reshape(left, (batch, groups, heads // groups * rows, inner))
     return ops.reshape(ops.matmul(stacked, right), (batch, heads, rows, columns))

@@ -3,11 +3,12 @@ import numpy as np
 import pytest
 import reference as ref
 import tensorflow as tf
-from harness import MaskProbe, assert_close, bits, built, normal
+from harness import MaskProbe, arrays, assert_all_close, assert_close, bits, built, normal
 
 import keras_attn
 from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.ops import backend
+from keras_attn.testing import backends
 
 MASK = bits("11111", "11000", "00111", "10101", "00000", "01000", "01101")
 
@@ -27,6 +28,43 @@ def test_real_steps_are_encoded_as_if_there_were_no_padding(kind, cell, gpu, mon
     output = layer(x, mask=MASK)
     assert_close(output, expected)
     assert_close(MaskProbe()(output), MASK)
+
+
+@pytest.mark.parametrize(("cell", "use_bias"), [("lstm", True), ("gru", True), ("gru", False)])
+def test_a_graph_on_a_cpu_has_the_gradients_of_keras_s_own_rnn(cell, use_bias):
+    layer = built(BidirectionalEncoder(2, cell=cell, use_bias=use_bias), padded_inputs())
+
+    def by_keras(x, mask):
+        return layer.rnn(tf.where(mask[..., None], x, 0), mask=mask)
+
+    def gradients(encode, x, mask):
+        return backends.differentiate(lambda x: [encode(*x, mask=mask)], [x], layer.weights)
+
+    specs = [tf.TensorSpec((None, None, 3)), tf.TensorSpec((None, None), tf.bool)]
+    graph = tf.function(lambda x, mask: gradients(layer, x, mask), specs, autograph=False)
+    x = padded_inputs().astype("float32")
+    assert_all_close(graph(x, MASK), arrays(gradients(by_keras, x, MASK)))
+    for batch, steps in [(7, 5), (0, 5), (7, 0)]:
+        found = arrays(graph(x[:batch, :steps], np.zeros((batch, steps), bool)))
+        assert found[0].shape == (batch, steps, 4)
+        assert not any(x.any() for x in found)
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_second_derivatives_are_those_of_keras_s_own_rnn(cell):
+    x = tf.constant(normal(7, 5, 3))
+    layer = built(BidirectionalEncoder(2, cell=cell), x)
+
+    def penalty(encode):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = tf.sin(encode(x, mask=tf.constant(MASK)))
+            size = tf.square(inner.gradient(y, x))
+        return outer.gradient(size, layer.weights)
+
+    found = tf.function(lambda: penalty(layer), autograph=False)()
+    assert_all_close(found, arrays(penalty(layer.rnn)), 1e-4)
 
 
 def test_on_a_gpu_the_rnn_gets_only_right_padding_and_no_empty_row(monkeypatch):

@@ -12,7 +12,7 @@ import reference as ref
 from harness import arrays, assert_close, built, normal
 
 import keras_attn as ka
-from keras_attn.ops.fast import bands, paths
+from keras_attn.ops.fast import bands, packing, paths
 from keras_attn.testing import backends
 
 BACKEND = keras.backend.backend()
@@ -153,6 +153,18 @@ def test_in_bands(seed, paths_taken):
     with as_if_long():
         assert_right(drawn, *with_gradients(drawn))
     assert paths_taken[0] == "bands"
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="JAX needs fixed shapes")
+@seeds(10)
+def test_packed(seed, paths_taken):
+    """Every other batch is taken to be long, so that its groups run in blocks or bands."""
+    drawn = dataclasses.replace(draw(700 + seed), bias=None)
+    long = as_if_long() if seed % 2 else contextlib.nullcontext()
+    with long, mock.patch.dict(packing.LEAST_WORK, eagerly=0):
+        assert_right(drawn, *with_gradients(drawn))
+    assert paths_taken[0] == "groups"
+    assert bool({"blocks", "bands"} & set(paths_taken)) == seed % 2
 
 
 @on_tensorflow

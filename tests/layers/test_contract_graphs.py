@@ -53,9 +53,10 @@ def test_a_graph_with_xla_gives_the_eager_outputs_and_gradients(case, forced):
 
 # One case for each path through the core. The export runs every layer as a graph with no XLA.
 @each(CASES, "mlp", "predictive", "straight_through", "self_window_grouped_rotary", "bahdanau_gru")
-def test_a_graph_without_xla_gives_the_eager_outputs_and_gradients(case, forced):
+def test_a_graph_on_a_cpu_gives_the_eager_outputs_and_gradients(case, forced):
     case.check("graph")
-    assert forced == [False]
+    # Additive scores have a branch for long inputs, which XLA compiles.
+    assert forced == [case in (CASES["mlp"], CASES["predictive"])]
 
 
 @each(CASES, *PRINCIPAL, "gate", "location", "mlp", "multi_additive", "memory_linear")

@@ -27,9 +27,11 @@ def test_units_is_the_width_of_each_direction(encoder, width):
 def test_empty_sentences_cost_no_encoder_rows(monkeypatch):
     documents = normal(2, 3, 2, 7)
     layer, rows = built(HierarchicalAttention(2), documents), []
-    rnn = layer.word_level.encoder.rnn.forward_layer
-    loop = rnn.inner_loop
-    monkeypatch.setattr(rnn, "inner_loop", lambda **kw: rows.append(len(kw["mask"])) or loop(**kw))
+    encoder = layer.word_level.encoder
+    encode = encoder._encode_real_tokens
+    monkeypatch.setattr(
+        encoder, "_encode_real_tokens", lambda x, mask: rows.append(len(mask)) or encode(x, mask)
+    )
     layer(documents, mask=np.stack([bits("10", "00", "11"), bits("00", "01", "00")]))
     assert rows == [3]
 

@@ -44,9 +44,9 @@ def test_auto_chooses_xla_when_a_gpu_is_visible(case, jit_compile, compiled):
 
 @pytest.mark.parametrize(
     ("score", "length", "compiled"),
-    [("concat", 256, True), ("concat", 64, False), ("concat", None, False), ("dot", 256, False)],
+    [("concat", 256, True), ("concat", 64, False), ("concat", None, True), ("dot", 256, False)],
 )
-def test_on_a_cpu_auto_compiles_only_long_fixed_additive_scores(
+def test_on_a_cpu_auto_compiles_only_additive_scores_that_may_be_long(
     monkeypatch, score, length, compiled
 ):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: [])

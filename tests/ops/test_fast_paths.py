@@ -52,7 +52,7 @@ def small_sizes():
     with (
         mock.patch.dict(paths.LIMITS, dict.fromkeys(paths.LIMITS, paths.Limits(48, 48, BLOCK))),
         mock.patch.object(bands, "band_size", return_value=BLOCK),
-        mock.patch.multiple(chunks, _QUERIES=BLOCK, _CHUNK_SIZE=300),
+        mock.patch.multiple(chunks, _QUERIES=BLOCK, _KEYS=2, _CALL_SIZE=100),
         mock.patch.object(flash, "_SIDE", BLOCK),
     ):
         yield
@@ -229,6 +229,34 @@ def test_additive_scores_in_compiled_chunks(name, queries, paths_taken):
         graph = as_graph(kind, tensors, known="qk")
     assert paths_taken[0] == "chunks"
     assert_same(graph(tensors), with_gradients(attend, kind.recipe, tensors))
+
+
+@on_tensorflow
+def test_chunks_have_one_shape_at_any_lengths_and_skip_what_no_query_sees(monkeypatch):
+    import tensorflow as tf
+
+    calls, shapes, run_shared = tf.Variable(0), set(), backend.run_shared
+
+    def counted(function, settings, tensors, xla):
+        if function is chunks._scores:
+            shapes.add(tuple(tuple(x.shape) for x in tensors.values()))
+            calls.assign_add(1)
+        return run_shared(function, settings, tensors, xla=xla)
+
+    monkeypatch.setattr(backend, "run_shared", counted)
+    kind = KINDS["additive with weights"]
+    graph = as_graph(Kind(kind.recipe), make_tensors(Kind(kind.recipe), 1, 2, 2))
+    assert shapes == {((4, BLOCK, WIDTH), (4, 2, WIDTH), (WIDTH,))}
+
+    def calls_for(real):
+        tensors = make_tensors(Kind(kind.recipe), 2, 16, 16)
+        tensors["query_mask"] = tensors["key_mask"] = tf.constant([np.arange(16) < real] * 2)
+        calls.assign(0)
+        graph(tensors)
+        return int(calls)
+
+    # A row is 4 by 8 chunks, of which 2 by 4 are real, and a call takes 4. One more gives shapes.
+    assert calls_for(16) - calls_for(8) == 2 * (32 - 8) // 4
 
 
 @on_tensorflow

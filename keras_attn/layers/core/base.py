@@ -66,7 +66,7 @@ class MaskedLayer(SublayerOwner):
         mask = first_given(*map(kwargs.get, ("mask", "query_mask", "inputs_mask")))
         args, kwargs = keras.tree.map_structure(_as_dense, (args, kwargs))
         try:
-            with lengths_up_to(1):  # Every path gives the same shapes.
+            with lengths_up_to(0):  # Every path gives the same shapes.
                 outputs = keras.Operation.compute_output_spec(self, *args, **kwargs)
         except ValueError as error:  # Keras buries the cause under advice on shape inference.
             raise (error.__context__ or error) from None

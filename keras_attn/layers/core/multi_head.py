@@ -8,7 +8,9 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import AttentionLayer
 from keras_attn.layers.core.projection import Projection, own_weight
+from keras_attn.layers.core.steps import Steps
 from keras_attn.ops.attention import Attended, Recipe
+from keras_attn.ops.fast.packing import packing_pays
 from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.normalization import rms_normalize
 from keras_attn.ops.tensors import Tensor, merge_heads
@@ -84,6 +86,10 @@ class MultiHeadLayer(AttentionLayer):
 
     def _recipe(self, **choices: Any) -> Recipe:
         return super()._recipe(softcap=self.softcap, **choices)
+
+    def _packing_pays(self, steps: Steps) -> bool:
+        """Whether to leave the padding of this input out. XLA would compile for every batch."""
+        return self.jit_compile is not True and packing_pays(steps.x, steps.mask)
 
     def _normed(self, name: str, heads: Tensor) -> Tensor:
         """The heads of "query" or "key", after any `qk_norm`."""

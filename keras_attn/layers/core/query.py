@@ -1,11 +1,12 @@
 """The call that all query layers share, and its two halves: `prepare` and `attend`."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import AttentionLayer
+from keras_attn.layers.core.base import is_ours
 from keras_attn.layers.core.masking import first_given, mask_of, with_mask
 from keras_attn.layers.core.steps import GRID, SEQUENCE, STEP, flatten_grid, refuse_grid
 from keras_attn.ops.attention import Attended, Operands
@@ -53,6 +54,9 @@ class QueryAttention(AttentionLayer):
     head_axis: int | None = None
     """The size of the weights' axis of heads or groups, if they have one."""
 
+    packs: ClassVar[bool] = False
+    """Whether the layer can work on real tokens alone."""
+
     def build(
         self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None
     ) -> None:
@@ -91,6 +95,11 @@ class QueryAttention(AttentionLayer):
             )
         if use_causal_mask and len(value.shape) == 4:
             refuse_grid("`use_causal_mask`")
+        pairwise = use_causal_mask or attention_mask is not None or attention_bias is not None
+        if self.packs and is_ours(self) and not (pairwise or return_attention_scores):
+            memory = self._keys_and_values(value, key, value_mask, key_mask)
+            if (output := self._call_packed(query, query_mask, *memory, training)) is not None:
+                return output
         return self.attend(
             query,
             self.prepare(value, key, value_mask, key_mask=key_mask),
@@ -113,17 +122,7 @@ class QueryAttention(AttentionLayer):
     ) -> Prepared:
         """Do the work on keys and values that no query changes. The layer must be built."""
         self._require_built("prepare")
-        value, mask = self._memory("value", value, value_mask, self.value_width)
-        if key is None:
-            checks.tensor("value", value, self.key_width, SEQUENCE, GRID)
-            key_mask = checks.padding_mask("key_mask", key_mask, value)
-        else:
-            key, key_mask = self._memory("key", key, key_mask, self.key_width)
-            checks.same_axes("key", key.shape[:-1], "value", value.shape[:-1], "all but width")
-        mask = all_of(mask, key_mask)
-        if len(value.shape) == 4:
-            self._check_grid()
-            value, key, mask = map(flatten_grid, (value, key, mask))
+        key, value, mask = self._keys_and_values(value, key, value_mask, key_mask)
         value = clear_masked(value, mask)
         key = value if key is None else clear_masked(key, mask)
         return Prepared(*self._project_memory(key, value, mask), mask)
@@ -173,9 +172,30 @@ class QueryAttention(AttentionLayer):
 
     def _prepare_as_memory(self, memory: Tensor, mask: Tensor | None, batch: Any) -> Prepared:
         """`prepare` for an enclosing layer, whose errors speak of `memory` and `memory_mask`."""
+        memory, mask = self._checked_memory(memory, mask, batch)
+        return self.prepare(memory, value_mask=mask)
+
+    def _checked_memory(self, memory: Tensor, mask: Any, batch: Any) -> tuple[Tensor, Any]:
         memory, mask = self._memory("memory", memory, mask, self.value_width)
         checks.same_axes("inputs", (batch,), "memory", memory.shape[:1], "batch size")
-        return self.prepare(memory, value_mask=mask)
+        return memory, mask
+
+    def _keys_and_values(
+        self, value: Tensor, key: Tensor | None, value_mask: Any, key_mask: Any
+    ) -> tuple[Tensor | None, Tensor, Tensor | None]:
+        """The key if there is one, the value, and their one mask: checked, and in a line."""
+        value, mask = self._memory("value", value, value_mask, self.value_width)
+        if key is None:
+            checks.tensor("value", value, self.key_width, SEQUENCE, GRID)
+            key_mask = checks.padding_mask("key_mask", key_mask, value)
+        else:
+            key, key_mask = self._memory("key", key, key_mask, self.key_width)
+            checks.same_axes("key", key.shape[:-1], "value", value.shape[:-1], "all but width")
+        mask = all_of(mask, key_mask)
+        if len(value.shape) == 4:
+            self._check_grid()
+            value, key, mask = map(flatten_grid, (value, key, mask))
+        return key, value, mask
 
     def _memory(self, name: str, x: Tensor, mask: Any, width: int) -> tuple[Tensor, Tensor | None]:
         checks.not_ragged(name, x)
@@ -229,6 +249,10 @@ class QueryAttention(AttentionLayer):
         self, operands: Operands, position: int | Tensor | None, weights_shape: Shape | None
     ) -> tuple[Tensor, Attended]:
         """Project `operands.query`, still `(batch, queries, width)`, and run the core."""
+        raise NotImplementedError
+
+    def _call_packed(self, *arguments: Any) -> Tensor | None:
+        """The output of a layer that `packs`, or None where that would not pay."""
         raise NotImplementedError
 
     def _check_grid(self) -> None:

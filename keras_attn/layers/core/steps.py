@@ -6,6 +6,7 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import with_mask
+from keras_attn.ops.fast.packing import Packing
 from keras_attn.ops.masks import mask_or_ones, real_positions, segment_positions
 from keras_attn.ops.tensors import Shape, Tensor
 
@@ -21,12 +22,15 @@ class Steps(NamedTuple):
         x: `(batch, steps, width)`. A grid is read row by row.
         mask, segments: `(batch, steps)`, or None.
         grid: The batch size, height and columns of a grid, else None.
+        packing, padded: Once it is `packed`, where its tokens came from.
     """
 
     x: Tensor
     mask: Tensor | None
     segments: Tensor | None
     grid: Shape | None
+    packing: Packing | None = None
+    padded: "Steps | None" = None
 
     @classmethod
     def of(cls, x: Tensor, mask: Tensor | None, segment_ids: Any = None) -> "Steps":
@@ -36,8 +40,15 @@ class Steps(NamedTuple):
             return cls(x, mask, segments, None)
         return cls(flatten_grid(x), flatten_grid(mask), flatten_grid(segments), ops.shape(x)[:3])
 
+    def packed(self) -> "Steps":
+        """The real tokens alone, each as a row of one step, and so with no mask."""
+        packing = Packing(mask_or_ones(self.mask, self.x))
+        return Steps(packing.pack(self.x), None, packing.pick(self.segments), None, packing, self)
+
     def positions(self) -> Tensor:
         """For each step, the number of real steps before it in its own text."""
+        if self.packing and self.padded:
+            return self.packing.pick(self.padded.positions())
         mask = mask_or_ones(self.mask, self.x)
         if self.segments is None:
             return real_positions(mask)
@@ -45,6 +56,8 @@ class Steps(NamedTuple):
 
     def give_back(self, y: Tensor) -> Tensor:
         """A new `(batch, steps, width)` in the input's form, with its mask."""
+        if self.packing and self.padded:
+            return self.padded.give_back(self.packing.unpack(y))
         if self.grid is None:
             return with_mask(y, self.mask)
         mask = None if self.mask is None else ops.reshape(self.mask, self.grid)

@@ -17,10 +17,11 @@ from keras_attn.ops.fast.blocks import attend_in_blocks
 from keras_attn.ops.fast.chunks import IN_CHUNKS
 from keras_attn.ops.fast.flash import attend_flash, suits_flash
 from keras_attn.ops.fast.fused import attend_fused, suits_fused
+from keras_attn.ops.fast.groups import attend_in_groups
 from keras_attn.ops.fast.xla import attend_compiled
 from keras_attn.ops.scores import dot_scores
 from keras_attn.ops.sizes import Size, larger
-from keras_attn.ops.tensors import Tensors
+from keras_attn.ops.tensors import Tensor, Tensors
 
 
 class Limits(NamedTuple):
@@ -71,11 +72,13 @@ class Route:
     Attributes:
         compiles: Whether XLA compiles the core.
         may_compile: Whether the kernels written for XLA on a CPU may be used.
+        longest: What lengths unknown when tracing are taken to be at most, from `lengths_up_to`.
     """
 
     paths: tuple[Path, ...]
     compiles: bool
     may_compile: bool
+    longest: int | None = None
 
     def __call__(self, recipe: Recipe, operands: Operands) -> Attended:
         used = fields_in_use(recipe, operands)
@@ -96,7 +99,7 @@ def route_for(operands: Operands, jit_compile: bool | str) -> Route:
     # A stock TF Serving has XLA turned off.
     allowed = not backend.is_exporting() if jit_compile == "auto" else bool(jit_compile)
     wanted = allowed and (jit_compile != "auto" or backend.gpu_visible())
-    return Route(PATHS, wanted and backend.can_compile(), allowed)
+    return Route(PATHS, wanted and backend.can_compile(), allowed, _longest.get())
 
 
 @contextlib.contextmanager
@@ -112,35 +115,67 @@ def lengths_up_to(longest: int) -> Iterator[None]:
         _longest.reset(token)
 
 
-def _lengths(operands: Operands) -> tuple[Size, Size]:
+def is_inferring_shapes() -> bool:
+    """Whether only the shapes of the results matter, which `lengths_up_to(0)` says."""
+    return _longest.get() == 0
+
+
+def is_long_and_causal(length: int | None, heads: int) -> bool:
+    """Whether a graph fixes a length at which causal self-attention would take the flash path."""
+    return backend.is_tracing() and (length or 0) ** 2 * heads > LIMITS["causal scores"].row
+
+
+def _lengths(route: Route, operands: Operands) -> tuple[Size, Size]:
     _, queries, keys = layout.sizes_of(operands).values()
-    if (longest := _longest.get()) is None:
+    if route.longest is None:
         return queries, keys
-    return operands.query.shape[2] or longest, operands.key.shape[2] or longest
+    return operands.query.shape[2] or route.longest, operands.key.shape[2] or route.longest
 
 
 def _cpu_graph() -> bool:
     return backend.is_tracing() and not backend.gpu_visible()
 
 
+def _run_groups(route: Route, recipe: Recipe, operands: Operands) -> Attended:
+    sides = (x for x in (operands.queries_from, operands.keys_from) if x is not None)
+    if None not in (lengths := [mask.shape[1] for mask in sides]):
+        route = dataclasses.replace(route, longest=max(lengths))
+    return attend_in_groups(route, recipe, operands)
+
+
 def _bands_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
     if recipe.window is None or operands.query.shape[2] == 1:
         return False
-    return bands_pay(recipe, *_lengths(operands)) is not False  # A tensor decides when it runs.
+    return (
+        bands_pay(recipe, *_lengths(route, operands)) is not False
+    )  # A tensor decides when it runs.
 
 
 def _chunks_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
-    """Only for lengths that the graph fixes: rounding others up costs more than XLA gains."""
     has_xla = route.may_compile or backend.has_fixed_shapes()
     if recipe.score not in IN_CHUNKS or not (has_xla and _cpu_graph()):
         return False
-    queries, keys = operands.query.shape[2] or 0, operands.key.shape[2] or 0
-    units, heads = operands.parameters[0].shape
-    return heads == 1 and queries > 1 and queries * keys * units > LIMITS["hidden layer"].row
+    one_query, heads = operands.query.shape[2] == 1, operands.parameters[0].shape[1]
+    return (
+        heads == 1
+        and not one_query
+        and _long_for_chunks(operands, *_lengths(route, operands)) is not False
+    )
+
+
+def _long_for_chunks(operands: Operands, queries: Size, keys: Size) -> bool | Tensor:
+    return queries > LIMITS["hidden layer"].row // operands.query.shape[3] // larger(keys, 1)
 
 
 def _run_chunks(route: Route, recipe: Recipe, operands: Operands) -> Attended:
-    return route(dataclasses.replace(recipe, score=IN_CHUNKS[recipe.score]), operands)
+    in_chunks = dataclasses.replace(recipe, score=IN_CHUNKS[recipe.score], skips_hidden=True)
+    _, queries, keys = layout.sizes_of(operands).values()
+    long = _long_for_chunks(operands, queries, keys)
+    if isinstance(long, bool) or backend.has_fixed_shapes():
+        return route(in_chunks, operands)
+    # A short input has no need of the paths for long ones.
+    short = dataclasses.replace(route, longest=1)
+    return loops.branch(long, lambda: route(in_chunks, operands), lambda: short(recipe, operands))
 
 
 def _flash_pays(route: Route, recipe: Recipe, operands: Operands) -> bool:
@@ -164,9 +199,9 @@ def _limits_in_pairs(recipe: Recipe, operands: Operands) -> Limits | None:
 
 
 def _blocks_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
-    if backend.is_exporting() and backend.server_has_xla() is None:
-        return False  # Keras's export may be for TFLite, whose built-in ops lack these loops.
-    limits, (queries, keys) = _limits_in_pairs(recipe, operands), _lengths(operands)
+    if backend.is_exporting_for_any_runtime():  # TFLite's built-in ops lack these loops.
+        return False
+    limits, (queries, keys) = _limits_in_pairs(recipe, operands), _lengths(route, operands)
     if limits is None or operands.query.shape[2] == 1:
         return False
     return not (isinstance(queries, int) and isinstance(keys, int)) or queries * keys > limits.row
@@ -205,9 +240,13 @@ _DOT_GRADIENT = _MASKS | _WINDOW_AND_DROPOUT | _SEGMENTS | {"attention_mask"}
 _SCORING = {"score", "parameters", "softcap", "distance_bias", "align", "gaussian"}
 _BANDED = _MASKS | _WINDOW_AND_DROPOUT | _SCORING
 # For the paths that cut or pad each tensor as `layout.AXES` says, and leave the rest to the core.
-_BY_LAYOUT = _BANDED | _SEGMENTS | {"attention_mask", "attention_bias", "return_weights"}
+_BY_LAYOUT = (
+    _BANDED | _SEGMENTS | {"attention_mask", "attention_bias", "return_weights", "skips_hidden"}
+)
+_PACKED = _BANDED - {"query_mask", "key_mask"} | _SEGMENTS | {"queries_from", "keys_from"}
 
 PATHS = (
+    Path("groups", _PACKED, lambda *x: x[2].queries_from is not None, _run_groups),
     Path("fused", _MASKS | {"attention_mask"}, lambda *x: suits_fused(x[2]), attend_fused),
     Path("bands", _BANDED, _bands_pay, attend_in_bands),
     Path("chunks", _BY_LAYOUT, _chunks_pay, _run_chunks),

@@ -1,0 +1,134 @@
+"""Attention over packed tokens: rows of like length form a group, padded to its own longest."""
+
+import itertools
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_attn.ops import backend, loops
+from keras_attn.ops.attention import Attended, Core, Operands, Recipe
+from keras_attn.ops.fast import layout
+from keras_attn.ops.masks import real_lengths
+from keras_attn.ops.noise import vary_seed
+from keras_attn.ops.sizes import rounded_count
+from keras_attn.ops.tensors import Tensor, Tensors
+
+# Where the groups part, in eighths of the rows from the longest down. Long rows are the few.
+_EIGHTHS = (1, 3, 5)
+
+
+class _Side(NamedTuple):
+    """The queries or the keys of a group, each `(rows, steps)`.
+
+    Attributes:
+        tokens: Which token stands in each slot. Padding repeats the one before it.
+    """
+
+    tokens: Tensor
+    mask: Tensor
+
+
+def attend_in_groups(core: Core, recipe: Recipe, operands: Operands) -> Attended:
+    """`attend` for packed operands. The result is packed too."""
+    plan = core, recipe
+    return Attended(**backend.traced_once(_in_groups, plan, layout.by_name(operands)))
+
+
+def _in_groups(plan: tuple[Core, Recipe], tensors: Tensors) -> Tensors:
+    tensors = dict(tensors)
+    of_queries, of_keys = tensors.pop("queries_from"), tensors.pop("keys_from", None)
+    rows = _rows_of_groups(of_queries, of_queries if of_keys is None else of_keys)
+    queries = _Slots(of_queries, ops.shape(tensors["query"])[0], rows)
+    keys = queries if of_keys is None else _Slots(of_keys, ops.shape(tensors["key"])[0], rows)
+    slots = {"q": queries, "k": keys}
+
+    groups = [{"key_mask": side.mask} for side in slots["k"].sides]
+    for name, x in tensors.items():
+        axes = layout.AXES.get(name, "")
+        if axes.startswith("b"):
+            parts = slots["q" if "q" in axes else "k"].spread(x)
+        else:
+            parts = [layout.trim(name, x, {"k": ops.shape(g["key_mask"])[1]}) for g in groups]
+        for group, part in zip(groups, parts, strict=True):
+            group[name] = part
+    if "seed" in tensors:
+        for number, group in enumerate(groups):
+            group["seed"] = vary_seed(tensors["seed"], stream=3, step=number)
+
+    contexts = [backend.traced_once(_context, plan, group)["context"] for group in groups]
+    return {"context": queries.collect(contexts)}
+
+
+def _context(plan: tuple[Core, Recipe], tensors: Tensors) -> Tensors:
+    core, recipe = plan
+    return {"context": core(recipe, layout.operands_from(tensors)).context}
+
+
+def _rows_of_groups(queries: Tensor, keys: Tensor) -> list[Tensor]:
+    pairs = ops.multiply(*(ops.cast(real_lengths(mask), "float32") for mask in (queries, keys)))
+    order, batch = ops.cast(ops.argsort(-pairs), "int32"), ops.shape(pairs)[0]
+    ends = [(batch * eighths + 7) // 8 for eighths in _EIGHTHS]
+    return [order[start:end] for start, end in itertools.pairwise([0, *ends, batch])]
+
+
+class _Slots:
+    """Moves the packed queries, or keys, into the groups and back.
+
+    A head's vector is the unit that moves, so that no tensor needs transposing.
+    """
+
+    def __init__(self, mask: Tensor, tokens: Tensor, rows: list[Tensor]) -> None:
+        lengths = real_lengths(mask)
+        starts = ops.cumsum(lengths) - lengths
+        self._tokens = tokens
+        self._routes: dict[int, tuple[Tensor, Tensor]] = {}
+        self.sides = []
+        for group in rows:
+            start, length = (ops.expand_dims(ops.take(x, group, 0), 1) for x in (starts, lengths))
+            longest = rounded_count(ops.max(length, initial=0), ops.shape(mask)[1], 4, 4)
+            steps = ops.arange(longest, dtype="int32")
+            own = ops.maximum(start + ops.minimum(steps, length - 1), 0)
+            self.sides.append(_Side(own, steps < length))
+
+    def spread(self, x: Tensor) -> list[Tensor]:
+        """`(tokens, heads, 1, width)` to each group's `(rows, heads, steps, width)`.
+
+        Or `(tokens, 1)` integers to `(rows, steps)`.
+        """
+        if len(x.shape) == 2:
+            return [ops.take(ops.reshape(x, (-1,)), side.tokens, 0) for side in self.sides]
+        _, heads, _, width = x.shape
+        there, back = self._route(heads)
+        lines = loops.move(ops.reshape(x, (-1, width)), there, back)
+        shapes = [ops.shape(side.mask) for side in self.sides]
+        parts = backend.split(lines, [rows * heads * steps for rows, steps in shapes])
+        return [
+            ops.reshape(part, (rows, heads, steps, width))
+            for part, (rows, steps) in zip(parts, shapes, strict=True)
+        ]
+
+    def collect(self, parts: list[Tensor]) -> Tensor:
+        """The inverse of `spread`."""
+        _, heads, _, width = parts[0].shape
+        there, back = self._route(heads)
+        lines = ops.concatenate([ops.reshape(part, (-1, width)) for part in parts])
+        packed = loops.move(lines, back, there)
+        return ops.reshape(packed, (self._tokens, heads, 1, width))
+
+    def _route(self, heads: int) -> tuple[Tensor, Tensor]:
+        """For each slot, its vector or else the count of vectors; and for each vector, its slot."""
+        if heads not in self._routes:
+            count = self._tokens * heads
+            each = ops.reshape(ops.arange(heads, dtype="int32"), (heads, 1))
+            there = ops.concatenate(
+                [
+                    ops.reshape(ops.where(mask, tokens * heads + each, count), (-1,))
+                    for tokens, mask in ((ops.expand_dims(x, 1) for x in s) for s in self.sides)
+                ]
+            )
+            # Counted back from the end, so that a vector with no slot points past it.
+            slots = ops.shape(there)[0]
+            from_end = (slots - ops.arange(slots, dtype="int32")) * ops.cast(there < count, "int32")
+            back = slots - ops.cast(ops.segment_sum(from_end, there, count + 1), "int32")[:-1]
+            self._routes[heads] = there, back
+        return self._routes[heads]
