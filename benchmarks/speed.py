@@ -10,6 +10,37 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from typing import Any
+
+WAYS = ("Keras graph", "Keras XLA", "PyTorch", "ours", "ours, any length")
+HEADINGS = (*WAYS, "speed-up", "at any length")
+
+
+def cells(times: dict[str, Any]) -> list[str]:
+    """Each way's time, and our two beside the better of Keras's."""
+    peer = min(times[way].median for way in WAYS[:2])
+    each = [times[way].in_milliseconds() if way in times else "" for way in WAYS]
+    return [*each, *(f"{peer / times[way].median:.2f}×" for way in WAYS[3:])]
+
+
+def padded_rows() -> Iterator[list[str]]:
+    from workloads.padded import bahdanau, block, compare, encoder, log_normal, uniform
+
+    works: dict[str, tuple[Callable, Any]] = {
+        "block, questions: B64 T64 D128": (partial(block, 64, 64, 128, 512), log_normal(2.45, 0.5)),
+        "block, reviews: B32 T512 D128": (partial(block, 32, 512, 128, 512), log_normal(5.2, 0.62)),
+        "block, sentences: B64 T36 D256": (partial(block, 64, 36, 256, 1024), log_normal(2.9, 0.5)),
+        "block, no padding: B32 T128 D256": (partial(block, 32, 128, 256, 1024), None),
+        "Bahdanau: B16 T128 U256": (partial(bahdanau, 16, 128, 256), None),
+        "Bahdanau, padded": (partial(bahdanau, 16, 128, 256), uniform(128)),
+        "BiLSTM: B32 T200 D128 U64": (partial(encoder, "lstm", 32, 200, 128, 64), None),
+        "BiLSTM, padded": (partial(encoder, "lstm", 32, 200, 128, 64), uniform(200)),
+        "BiGRU: B32 T200 D128 U64": (partial(encoder, "gru", 32, 200, 128, 64), None),
+    }
+    yield ["work", "real tokens", *HEADINGS]
+    for name, (make, lengths) in works.items():
+        share, times = compare(make(), lengths)
+        yield [name, f"{share:.0%}", *cells(times)]
 
 
 def layer_rows() -> Iterator[list[str]]:
@@ -21,15 +52,22 @@ def layer_rows() -> Iterator[list[str]]:
         "causal B1 T4096 D512 H8": partial(layers.multi_head, 1, 4096, 512, 8, causal=True),
         "`window=64` B1 T4096 D256 H4": partial(layers.multi_head, 1, 4096, 256, 4, window=64),
         "`LocalAttention(64)` B1 T4096 D256": partial(layers.local, 1, 4096, 256),
-        "Bahdanau B16 Q128 K128 U256": partial(layers.bahdanau, 16, 128, 256),
     }
-    ways = ("Keras graph", "Keras XLA", "PyTorch", "ours", "ours, any length")
-    yield ["work", *ways, "speed-up", "at any length"]
+    yield ["work", *HEADINGS]
     for name, make in works.items():
-        times = layers.compare(make())
-        peer = min(times[way].median for way in ways[:2])
-        cells = [times[way].in_milliseconds() if way in times else "" for way in ways]
-        yield [name, *cells, *(f"{peer / times[way].median:.2f}×" for way in ways[3:])]
+        yield [name, *cells(layers.compare(make()))]
+
+
+def overhead_rows() -> Iterator[list[str]]:
+    from workloads import overheads
+
+    yield ["work", "Keras", "PyTorch", "ours", "speed-up"]
+    eager = {way: x.median for way, x in overheads.eager_calls(8, 32, 64).items()}
+    each = (f"{1e3 * eager[way]:.1f} ms" for way in ("Keras", "PyTorch", "ours"))
+    yield ["an eager call on (8, 32, 64)", *each, f"{eager['Keras'] / eager['ours']:.2f}×"]
+    peer, ours = overheads.first_steps().values()
+    waits = f"{peer:.1f} s", "", f"{ours:.1f} s", f"{peer / ours:.2f}×"
+    yield ["the first step of `fit`, six blocks", *waits]
 
 
 def growth_rows() -> Iterator[list[str]]:
@@ -99,6 +137,9 @@ def decoding_rows() -> Iterator[list[str]]:
 
 # The rows of each table, and whether oneDNN is on.
 NAMES: dict[str, tuple[Callable[[], Iterable[list[str]]], bool]] = {
+    "padded": (padded_rows, True),
+    "padded-without-onednn": (padded_rows, False),
+    "overheads": (overhead_rows, True),
     "layers": (layer_rows, True),
     "layers-without-onednn": (layer_rows, False),
     "growth": (growth_rows, True),

@@ -123,7 +123,12 @@ def bahdanau(batch: int, length: int, units: int) -> Work:
         weights = [*of_query.weights, *of_key.weights, *attention.weights]
         for weight, value in zip(weights, ours.get_weights(), strict=True):
             weight.assign(value.reshape(weight.shape))
-        return Way(lambda query, value: attention([of_query(query), value, of_key(value)]), weights)
+
+        def call(query: Any, value: Any, mask: Any = None) -> Any:
+            masks = None if mask is None else [mask, mask]
+            return attention([of_query(query), value, of_key(value)], mask=masks)
+
+        return Way(call, weights)
 
     return Work([shape, shape], Way(ours, ours.weights), with_keras)
 

@@ -54,5 +54,6 @@ def all_close(results: dict[str, Any]) -> None:
     expected, *_ = results.values()
     for name, tensors in results.items():
         for got, wanted in zip(tensors, expected, strict=True):
-            tolerance = 1e-3 * float(np.abs(wanted).max())
-            np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance, err_msg=name)
+            # Not entry by entry: rounding may flip a ReLU, and with it one token's gradient.
+            error = np.linalg.norm(np.subtract(got, wanted)) / np.linalg.norm(wanted)
+            np.testing.assert_array_less(error, 1e-3, err_msg=name)
