@@ -35,7 +35,7 @@ class _Cell(NamedTuple):
             output, the new state, and what `backward` needs.
         backward: From that and the gradients of the output and the new state; to those of the
             two products, or one for both, and that of the state.
-        kept, slopes: How many tensors `forward` keeps, and how many products `backward` tells apart.
+        kept, slopes: How many tensors `forward` keeps, and how many slopes `backward` gives.
     """
 
     forward: Callable[..., tuple[Tensor, Tensor, tuple[Tensor, ...]]]
@@ -123,7 +123,7 @@ def both_ways(
 
 
 def _one_way(cell: _Cell, tokens: Tensor, counts: Tensor, weights: Weights) -> Tensor:
-    """An output for each of `tokens`. Those past the sum of `counts` only fill up, and get zeros."""
+    """An output for each of `tokens`. Those past the sum of `counts` are filling, and get zeros."""
     kernel, recurrent, bias = (None if x is None else tf.cast(x, tokens.dtype) for x in weights)
     tensors = {"kernel": recurrent, "counts": counts}
     if bias is not None and len(bias.shape) == 2:
