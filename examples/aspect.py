@@ -3,9 +3,7 @@
 With no flags it learns from generated restaurant reviews, and needs no network.
 """
 
-import os
-
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
+import keras_attn_quiet  # noqa: F401  Keeps harmless lines of TensorFlow's log off the screen.
 
 import keras
 

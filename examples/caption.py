@@ -4,9 +4,8 @@ The digits come with scikit-learn, so this needs no network.
 """
 
 import argparse
-import os
 
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
+import keras_attn_quiet  # noqa: F401  Keeps harmless lines of TensorFlow's log off the screen.
 
 import keras
 import numpy as np
@@ -25,6 +24,7 @@ from keras_attn import (
     explain_images,
 )
 from keras_attn.cli import flags, report
+from keras_attn.cli.devices import show_device
 from keras_attn.cli.runs import save_model
 
 DIGITS, SIDE = 4, 8  # Each 8 x 8 digit lies somewhere in a band of its own.
@@ -80,6 +80,7 @@ def main() -> None:
     flags.add_run_flags(parser, "caption")
     args = parser.parse_args()
     flags.make_out_folder(parser, args)
+    show_device()
     keras.utils.set_random_seed(args.seed)
 
     # No handwritten digit is in two of the three parts.

@@ -4,9 +4,7 @@ With no flags it learns which package of Python's standard library a paragraph o
 comes from, and needs no network.
 """
 
-import os
-
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
+import keras_attn_quiet  # noqa: F401  Keeps harmless lines of TensorFlow's log off the screen.
 
 import keras
 

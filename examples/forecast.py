@@ -6,11 +6,10 @@ so this needs no network.
 
 import argparse
 import math
-import os
 import warnings
 from pathlib import Path
 
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
+import keras_attn_quiet  # noqa: F401  Keeps harmless lines of TensorFlow's log off the screen.
 
 import keras
 import numpy as np
@@ -28,6 +27,7 @@ from keras_attn import (
 )
 from keras_attn.atomic_files import replacing
 from keras_attn.cli import flags
+from keras_attn.cli.devices import show_device
 from keras_attn.cli.runs import save_model
 from keras_attn.data.series import etth1, made_up_series, read_series
 from keras_attn.data.windows import (
@@ -178,6 +178,7 @@ def main() -> None:
         if any(np.isnan(part).all() for part in parts):
             raise ValueError("the part that trains, validates or tests is empty. Cut the gap out.")
     flags.make_out_folder(parser, args)
+    show_device()
     print(f"{rows:,} rows of {len(mean)} columns, with {np.isnan(series).sum():,} empty cells")
     print(f"Forecasting {horizon} steps from the last {steps}, with a season of {season}")
 

@@ -4,9 +4,7 @@ The model comes from classify.py, aspect.py or translate.py, or from `model.save
 any form that they read, or has a text on each line.
 """
 
-import os
-
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
+import keras_attn_quiet  # noqa: F401  Keeps harmless lines of TensorFlow's log off the screen.
 
 from keras_attn.cli import answers, flags
 from keras_attn.cli.spreadsheets import write_csv

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import keras_attn_quiet  # noqa: F401  Keeps harmless lines of TensorFlow's log off the screen.
+
 import keras
 import numpy as np
 import safetensors.numpy
@@ -16,6 +18,7 @@ from keras import ops
 
 from keras_attn import TransformerBlock, assign_weights, attention_weights, explain_heads
 from keras_attn.cli import flags
+from keras_attn.cli.devices import show_device
 from keras_attn.data.hugging_face import model_folder, read_tokenizer
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
@@ -144,6 +147,7 @@ def main() -> None:
     if min(args.tokens, args.temperature, args.seed) < 0:
         parser.error("--tokens, --temperature and --seed must be at least 0")
     flags.make_out_folder(parser, args)
+    show_device("Running")
     try:
         model, tokenizer = load(args.model)
     except (OSError, ValueError, safetensors.SafetensorError) as error:

@@ -3,11 +3,10 @@
 With no flags it learns to put dates from sixteen languages into English, and needs no network.
 """
 
-import os
 from types import SimpleNamespace
 from typing import Any
 
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
+import keras_attn_quiet  # noqa: F401  Keeps harmless lines of TensorFlow's log off the screen.
 
 import keras
 

@@ -55,6 +55,18 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-rule", action="store_true", help="Check every layer against every rule."
     )
+    parser.addoption("--gpu", action="store_true", help="Let the tests use the GPU.")
+
+
+def pytest_configure(config):
+    """Many tests are about what a layer does on a CPU, so a GPU is hidden unless asked for."""
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        return
+    # Otherwise the first worker claims most of the card's memory, and float32 errs by a thousandth.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 
 def pytest_ignore_collect(collection_path):

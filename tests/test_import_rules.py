@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "pretrained": "ops layers text data training",
     "models": "ops layers text data explain training pretrained",
     "serving": "ops layers text data explain models",
-    "cli": "data training",
+    "cli": "ops data training",
 }
 # These only re-export, so that released programs find what has moved.
 RELEASED_PATHS = {"models/runs.py", "text/flags.py", "text/report.py", "text/splits.py"}

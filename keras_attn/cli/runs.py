@@ -13,6 +13,7 @@ from typing import Any
 import keras
 
 from keras_attn.atomic_files import replacing
+from keras_attn.cli.devices import show_device
 from keras_attn.cli.flags import data_flags, fail, saving
 from keras_attn.data.splits import Corpus
 from keras_attn.training import checkpoints, workers
@@ -51,6 +52,8 @@ class Run:
         if (replicas := self._strategy.num_replicas_in_sync) > 1:
             several = "MultiWorker" if workers.has_peers(self._strategy) else ""
             _say(f"Training on {replicas} devices with {several}MirroredStrategy.")
+        else:
+            show_device()
 
     @contextmanager
     def scope(self) -> Iterator[None]:

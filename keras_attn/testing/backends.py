@@ -1,12 +1,14 @@
-"""Gradients and graphs, which each backend gives in its own way."""
+"""Gradients, graphs and exact products, which each backend gives in its own way."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor
 
 
@@ -97,3 +99,50 @@ def ragged(x: np.ndarray) -> Tensor:
     import tensorflow as tf
 
     return tf.RaggedTensor.from_tensor(x)
+
+
+def without_tf32() -> contextlib.AbstractContextManager:
+    """Inside the block, a GPU multiplies float32 in full. By default it errs by a thousandth."""
+    if backend.on("jax"):
+        import jax
+
+        return jax.default_matmul_precision("highest")
+    return _without_tf32_on_torch() if backend.on("torch") else _without_tf32_on_tensorflow()
+
+
+@contextlib.contextmanager
+def _without_tf32_on_tensorflow() -> Iterator[None]:
+    from tensorflow import config
+
+    def switch(enabled: bool) -> None:
+        if before and backend.gpu_visible():  # What XLA has compiled keeps the old setting.
+            backend.shared_graph.cache_clear()
+        config.experimental.enable_tensor_float_32_execution(enabled)
+
+    before = config.experimental.tensor_float_32_execution_enabled()
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(before)
+
+
+@contextlib.contextmanager
+def _without_tf32_on_torch() -> Iterator[None]:
+    from torch.backends import cuda, cudnn
+
+    exact: Any
+    try:
+        name, exact = "allow_tf32", False
+        before = [(owner, getattr(owner, name)) for owner in (cuda.matmul, cudnn)]
+    except RuntimeError:  # The program has used the newer switches, and the two do not mix.
+        name, exact = "fp32_precision", "ieee"
+        owners = (cuda.matmul, *(getattr(cudnn, part) for part in ("conv", "rnn")))
+        before = [(owner, getattr(owner, name)) for owner in owners]
+    for owner, _ in before:
+        setattr(owner, name, exact)
+    try:
+        yield
+    finally:
+        for owner, value in before:
+            setattr(owner, name, value)

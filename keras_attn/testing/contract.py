@@ -9,6 +9,7 @@ import keras
 
 from keras_attn.layers.core import checks
 from keras_attn.testing import keras_rules, optional_rules, rules
+from keras_attn.testing.backends import without_tf32
 from keras_attn.testing.case import Case, Layout
 from keras_attn.testing.compare import NotApplicable, own_message
 
@@ -38,7 +39,7 @@ def check_layer(
     """Hold a layer to the contract.
 
     Shapes leave out the batch axis. An axis that can be padded is "queries", "keys" or "steps".
-    The defaults describe a query layer such as `LuongAttention`.
+    The defaults describe a query layer such as `LuongAttention`. TF32 is off while the rules run.
 
     Args:
         make: Returns a new layer that is not built. If it takes `dropout`, `seed` or
@@ -70,7 +71,8 @@ def check_layer(
     checked, broken = [], {}
     for name in (name for name in _CHECKS if name in only and name not in skip):
         try:
-            _CHECKS[name](case)
+            with without_tf32():
+                _CHECKS[name](case)
         except NotApplicable:
             continue
         except Exception as error:  # One rule's failure must not hide what the others find.

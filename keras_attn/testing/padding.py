@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.ops.tensors import Tensor
+from keras_attn.testing.backends import without_tf32
 from keras_attn.testing.compare import own_message
 from keras_attn.testing.leaks import find_leak
 from keras_attn.testing.padded_inputs import SAY_WHERE, Input, mark_as_given, mark_padding
@@ -41,6 +42,11 @@ def check_padding(
             names the layer or operation at which the mask was lost, and the cure.
         ValueError: The batch has no padding, or the model cannot be checked.
     """
+    with without_tf32():
+        _check(model, inputs, real_steps, tolerance)
+
+
+def _check(model: keras.Layer, inputs: Any, real_steps: Any, tolerance: float | None) -> None:
     structure, batch = _named_inputs(model, inputs)
     with keras.StatelessScope():  # It builds a new model, and Keras refuses what does not fit.
         model(_packed(structure, [ops.convert_to_tensor(x.array) for x in batch]), training=False)

@@ -1,6 +1,7 @@
 """A wheel and an install from git each work in a new process, away from the checkout."""
 
 import email
+import json
 import os
 import shutil
 import subprocess
@@ -68,6 +69,7 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     for name in ("pyproject.toml", "setup.cfg", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
+    shutil.copy(ROOT / "keras_attn_quiet.py", folder)
     shutil.copytree(ROOT / "keras_attn", folder / "keras_attn")
     git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "All", "--no-gpg-sign"]):
@@ -92,8 +94,16 @@ def install_and_run(source, folder, script, first=""):
     return subprocess.check_output(command, cwd=folder, env=environment, text=True)
 
 
+def requirements(wheel, place):
+    archive = zipfile.ZipFile(wheel)
+    (name,) = (name for name in archive.namelist() if name.endswith(".dist-info/METADATA"))
+    lines = email.message_from_bytes(archive.read(name)).get_all("Requires-Dist")
+    return [x for x in map(Requirement, lines) if not x.marker or x.marker.evaluate(place)]
+
+
 def test_the_wheel_holds_every_file_of_the_package(wheel):
     files = [x for x in ROOT.glob("keras_attn/**/*.*") if "__pycache__" not in x.parts]
+    files.append(ROOT / "keras_attn_quiet.py")
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     assert packed == {x.relative_to(ROOT).as_posix() for x in files if x.name[0] != "."}
     assert "keras_attn/py.typed" in packed
@@ -109,13 +119,25 @@ def test_the_wheel_holds_every_file_of_the_package(wheel):
     ],
 )
 def test_tensorflow_text_is_required_only_where_it_has_a_wheel(wheel, platform, machine, has_wheel):
-    archive = zipfile.ZipFile(wheel)
-    (name,) = (name for name in archive.namelist() if name.endswith(".dist-info/METADATA"))
-    lines = email.message_from_bytes(archive.read(name)).get_all("Requires-Dist")
     place = {"sys_platform": platform, "platform_machine": machine, "extra": ""}
-    needed = {x.name for x in map(Requirement, lines) if not x.marker or x.marker.evaluate(place)}
+    needed = {x.name for x in requirements(wheel, place)}
     assert ("tensorflow-text" in needed) == has_wheel
     assert {"keras", "tensorflow"} <= needed
+
+
+def test_the_gpu_extra_brings_cuda_where_tensorflow_has_it(wheel):
+    def extras(platform):
+        place = {"sys_platform": platform, "platform_machine": "", "extra": "gpu"}
+        return {extra for x in requirements(wheel, place) for extra in x.extras}
+
+    assert (extras("linux"), extras("darwin")) == ({"and-cuda"}, set())
+
+
+def test_installing_replaces_nothing_that_is_here(wheel):
+    """In CI this also runs among Colab's versions."""
+    command = [*PIP, "install", "--no-index", "--dry-run", "--report", "-", wheel]
+    planned = json.loads(subprocess.check_output(command))["install"]
+    assert {x["metadata"]["name"] for x in planned} <= {"keras-attn"}
 
 
 def test_the_wheel_imports_no_heavy_library_and_trains_a_text_model(wheel, tmp_path):

@@ -12,6 +12,7 @@ from layer_cases import CASES, VARIANTS, each
 
 import keras_attn as ka
 from keras_attn.ops.fast import paths
+from keras_attn.testing.rules import values
 
 BACKEND = keras.backend.backend()
 
@@ -106,6 +107,32 @@ def test_a_recurrent_decoders_steps_equal_the_equations(case):
     for t in range(3):
         y, state = layer.step(x[:, t], state, prepared, t)
         assert_close(y, expected[:, t])
+
+
+@pytest.fixture
+def tf32(monkeypatch):
+    """Products keep ten bits of each factor while the backend's own switch allows, as on a GPU."""
+    module = importlib.import_module(BACKEND)
+    if BACKEND == "torch":
+        monkeypatch.setattr(module.backends.cuda.matmul, "allow_tf32", True)
+    is_on = {
+        "tensorflow": lambda: module.config.experimental.tensor_float_32_execution_enabled(),
+        "jax": lambda: module.config.jax_default_matmul_precision is None,
+        "torch": lambda: module.backends.cuda.matmul.allow_tf32,
+    }[BACKEND]
+
+    def rounded(x):
+        return keras.ops.cast(keras.ops.cast(x, "float16"), "float32") if is_on() else x
+
+    exact = keras.ops.matmul
+    monkeypatch.setattr(keras.ops, "matmul", lambda *factors: exact(*map(rounded, factors)))
+
+
+@pytest.mark.usefixtures("tf32")
+def test_the_contract_turns_tf32_off_and_back_on():
+    assert CASES["general"].check("values") == ["values"]
+    with pytest.raises(AssertionError, match="entries are wrong"):
+        values(CASES["general"])
 
 
 def test_attention_weights_are_read_out_of_a_model():

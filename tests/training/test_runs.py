@@ -1,11 +1,13 @@
 """What the examples do with `--out` and `--resume`, and how they read `TF_CONFIG`."""
 
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import keras
 import pytest
+import tensorflow as tf
 from light_models import LABELS, TEXTS, SmallClassifier
 
 from keras_attn.cli import flags
@@ -61,6 +63,25 @@ def test_an_unfinished_run_is_kept_where_it_can_be_resumed(capsys):
     assert f"checkpoint is kept in {Path('out/earlier/1')}." in capsys.readouterr().err
     run = start("--seed", "5", "--resume", "--out", "out/earlier/1")
     assert run.checkpoint.read_text() == "halfway"
+
+
+def test_a_run_says_which_device_it_trains_on(capsys, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [])
+    monkeypatch.setattr(shutil, "which", {}.get)
+    start()
+    assert capsys.readouterr().err.endswith("Training on the CPU.\n")
+
+    monkeypatch.setattr(shutil, "which", {"nvidia-smi": "nvidia-smi"}.get)
+    start()
+    assert 'pip install ".[gpu]"' in capsys.readouterr().err
+
+    card = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [card])
+    details = {card: {"device_name": "Tesla T4"}}
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", details.get)
+    start()
+    assert capsys.readouterr().err.endswith("Training on the GPU (Tesla T4).\n")
 
 
 def test_resuming_nothing_starts_anew(capsys):
