@@ -1,4 +1,4 @@
-"""Every code block of the README and the manual. docs/contributing.md says what is checked."""
+"""Every code block of the README and the manual. tests/README.md says what is checked."""
 
 import argparse
 import itertools
@@ -7,6 +7,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,11 +19,13 @@ from unittest import mock
 
 import keras
 import pytest
+from tiny_encoders import write_checkpoint
 
 from keras_attn.data.corpora.loaders import LOADERS
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "tests/README.md"]
+ENCODER = Path("sentence-transformers/all-MiniLM-L6-v2")
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 PLACEHOLDER = re.compile(r"\b[A-Z]+\b(?!-)|\.\.\.|[…|]")
 
@@ -159,6 +162,9 @@ def check_command(command):
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
 def test_the_python_runs(page):
+    shutil.copytree(ROOT / "docs/tickets", "docs/tickets")
+    ENCODER.parent.mkdir()
+    write_checkpoint(ENCODER)  # A folder of that name is read in place of the download.
     run_python(page)
 
 
