@@ -22,6 +22,7 @@ from keras_attn.models.search_options import (
     SearchOptions,
     search_options,
 )
+from keras_attn.ops import backend
 from keras_attn.ops.fast.xla import round_up
 from keras_attn.ops.masks import real_lengths
 from keras_attn.ops.sizes import pad_axis
@@ -175,6 +176,7 @@ class Translator(TextModel):
         explain_batch = functools.partial(translation.explain_batch, self, options)
         return text_models.explain(explain_batch, texts, *self._sources(texts))
 
+    @backend.without_autograph
     def search(
         self,
         source: Tensor,

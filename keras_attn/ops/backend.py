@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 from keras import ops
@@ -15,6 +15,7 @@ from keras_attn.ops.tensors import Shape, Tensor, Tensors, dtype_of
 
 Signature = tuple[tuple[str, Shape, str], ...]
 """The name, shape and dtype of each argument of a compiled function."""
+Function = TypeVar("Function", bound=Callable)
 
 _eager_switch = threading.RLock()
 _server_xla: contextvars.ContextVar[bool | None] = contextvars.ContextVar("xla", default=None)
@@ -69,6 +70,15 @@ def functions_run_eagerly() -> Iterator[None]:
             yield
         finally:
             tf.config.run_functions_eagerly(before)
+
+
+def without_autograph(function: Function) -> Function:
+    """Keep AutoGraph out of a method that users call in a `tf.function`. It would only warn."""
+    if not on("tensorflow"):
+        return function
+    import tensorflow as tf
+
+    return tf.autograph.experimental.do_not_convert(function)
 
 
 def current_graph() -> Any:

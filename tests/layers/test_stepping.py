@@ -59,12 +59,15 @@ def test_steps_equal_the_full_pass_under_mixed_precision(case, dtype, tolerance)
 
 @each(CACHED, "block_decoder")
 @pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
-def test_steps_run_in_a_loop_with_tensors_for_the_index_and_the_sizes(case, jit_compile):
+def test_steps_run_in_a_loop_with_tensors_for_the_index_and_the_sizes(
+    case, jit_compile, monkeypatch
+):
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")  # What AutoGraph warns of now raises.
     layer, (tensors, masks) = case.layer(), case.batch(np.nan)
     arguments = [*tensors, *masks.values()]
     specs = [tf.TensorSpec((None, None, *x.shape[2:]), x.dtype) for x in arguments]
 
-    @tf.function(input_signature=specs, jit_compile=jit_compile, autograph=False)
+    @tf.function(input_signature=specs, jit_compile=jit_compile)
     def loop(x, memory, mask, memory_mask):
         batch, steps = tf.shape(x)[0], tf.shape(x)[1]
 

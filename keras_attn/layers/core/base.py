@@ -12,6 +12,7 @@ from keras_attn.layers.core.owner import SublayerOwner, serialize, sublayers_con
 from keras_attn.layers.core.recording import gives_weights, recordable
 from keras_attn.layers.core.steps import GRID, SEQUENCE, Steps
 from keras_attn.layers.core.sublayers import set_symbolic_mask
+from keras_attn.ops import backend
 from keras_attn.ops.fast.paths import lengths_up_to
 from keras_attn.ops.tensors import Tensor
 
@@ -51,6 +52,8 @@ class MaskedLayer(SublayerOwner):
         for name in ("call", "attend"):
             if name in vars(cls) and not cls.lists_sublayers and gives_weights(vars(cls)[name]):
                 setattr(cls, name, recordable(vars(cls)[name]))
+        for name in vars(cls).keys() & {"prepare", "attend", "init_cache", "step", "branch"}:
+            setattr(cls, name, backend.without_autograph(vars(cls)[name]))
 
     def __init__(self, **kwargs: Any) -> None:
         checks.no_call_options(self, kwargs)
