@@ -37,16 +37,21 @@ def read_labelled(
     Args:
         path: A file, or a folder that holds a folder of `.txt` files for each class.
         text_column: A name, or a position from 0. By default it is found by its name or content.
-        label_column: Likewise. With a list of columns, each text gets a list of labels: the names
-            of the columns that hold a 1, or else the labels that those columns hold.
-        pair_column: That of a second text. Each text is then a `(first, second)` tuple.
-        label_separator: What parts the labels in one cell. Each text then gets a list of labels.
+        label_column: A name or position. With a list of columns, each text gets a list of labels:
+            the names of the columns that hold a 1, or else the labels that those columns hold.
+        pair_column: The column of a second text. Each text is then a `(first, second)` tuple.
+        label_separator: The text between labels in one cell. Each text then gets a list of labels.
         encoding: By default UTF-8, or else a guess.
-        separator: What parts the cells, such as `"|||"`. By default a comma, semicolon or tab.
+        separator: The text between cells, such as `"|||"`. By default a comma, semicolon or tab.
         quote: The character around cells, or `"none"` if quotes are only text. By default `"`.
 
     Raises:
-        ValueError: The file is empty, malformed or ambiguous. The message gives the cure.
+        ValueError: The file is empty, malformed or ambiguous. The message gives the fix.
+
+    Example:
+        >>> _ = Path("reviews.csv").write_text("text,label\\nHot and fresh,good\\nCold,bad")
+        >>> keras_attn.read_labelled("reviews.csv")
+        (['Hot and fresh', 'Cold'], ['good', 'bad'])
     """
     roles = labelled_roles(text_column, pair_column, label_column)
     request = Request(roles, encoding, separator, quote, label_separator=label_separator)
@@ -72,8 +77,13 @@ def read_pairs(
         path: A table of pairs; or, with `target_path`, the sources, one to a line.
         target_path: The targets, one to a line.
         source_column: A name, or a position from 0. By default it is found by its name or order.
-        target_column: Likewise.
+        target_column: The same, for the targets.
         encoding, separator, quote: As in `read_labelled`.
+
+    Example:
+        >>> _ = Path("pairs.csv").write_text("source,target\\nA dog,Ein Hund")
+        >>> keras_attn.read_pairs("pairs.csv")
+        (['A dog'], ['Ein Hund'])
     """
     roles = (SOURCE.at(source_column), TARGET.at(target_column))
     request, first = Request(roles, encoding, separator, quote), Path(path).expanduser()

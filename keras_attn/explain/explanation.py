@@ -17,7 +17,12 @@ class _Shown:
     """Shows itself in a notebook, as a page and as a plot."""
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained page, and any folders that lead to it."""
+        """Write one self-contained page, and any folders that lead to it.
+
+        A matrix of more than 300 steps a side is drawn in blocks, whose keys are summed and whose
+        queries are averaged. Beyond 120, only some steps are labelled, and the deepest colour
+        starts at the median of the rows' largest weights. A large stack is reduced to about 4 MB.
+        """
         path = Path(path).expanduser()
         if path.is_dir():
             raise ValueError(f"`path` is a folder. Name a file, as in {path / 'attention.html'}")
@@ -50,15 +55,17 @@ class Explanation(_Shown):
 
     Attributes:
         prediction: The label, the list of labels, or the translation.
-        tokens: The input's words.
+        tokens: The input's words. Punctuation at either end of a word is a token of its own, and so
+            is each piece of a script without spaces. A translator's tokens end with `<end>`.
         weights: `(tokens,)`; `(rows, tokens)` with hops, groups or episodes; or
-            `(target tokens, tokens)`. For an image, `(tokens, rows, columns)`; from
-            `explain_heads`, `(layers, heads, tokens, tokens)`.
-        probability: That of a classifier's likeliest label.
+            `(target tokens, tokens)`. For a document, a word's weight times its sentence's. For an
+            image, `(tokens, rows, columns)`. From `explain_heads`,
+            `(layers, heads, tokens, tokens)`.
+        probability: The probability of a classifier's likeliest label.
         target_tokens: The words of a translation.
-        sentences, sentence_weights: Those of a document.
+        sentences, sentence_weights: A document's sentences, and their weights.
         layers: From `explain_model`, the weights of each layer by name, without padding.
-            `weights` and `tokens` are then those of the last.
+            `weights` and `tokens` are then those of the last layer.
     """
 
     prediction: Any

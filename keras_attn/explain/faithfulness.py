@@ -40,9 +40,20 @@ def faithfulness(
 
     Args:
         model: A `TextClassifier`, `DocumentClassifier` or `AspectClassifier`.
+        texts: Strings, as the model's `classify` takes them.
         aspects: For an `AspectClassifier`. An aspect's own words are never deleted.
-        share: Of each text's words; rounded to the nearest count, and at least one.
-        seed: For the random deletions.
+        share: The share of each text's words to delete, rounded to a count of at least one.
+        seed: Seeds the random deletions.
+
+    Returns:
+        The mean fall in probability after deleting the most attended words (`attention`), as many
+        at random (`random`), or those with the largest gradient times input (`gradient`); and the
+        number of texts that had a word to delete (`texts`).
+
+    Example:
+        >>> model = keras_attn.TextClassifier.for_corpus(["good food", "bad food"], ["up", "down"])
+        >>> keras_attn.faithfulness(model, ["good food", ""], share=0.5).texts
+        1
     """
     share = checks.positive("share", checks.non_negative("share", share, below=1))
     random = np.random.default_rng(checks.seed(seed))

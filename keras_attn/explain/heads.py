@@ -19,11 +19,16 @@ def explain_heads(tokens: Any, weights: Any, *, titles: Any = None) -> Explanati
         tokens: For each row of the batch, a list that names every step, or every real step.
         weights: `(batch, heads, steps, steps)` for each layer, from first to last: a list, or the
             dict of `attention_weights`; or one such array. Masked steps are left out, and so are
-            weights of other kinds, such as a pooling's.
+            weights of other kinds, such as a pooling's. Of several shapes, the commonest is drawn.
         titles: A heading for each row, such as its text.
 
     Returns:
         Explanations whose `weights` are `(layers, heads, tokens, tokens)`.
+
+    Example:
+        >>> weights = [np.full((1, 4, 2, 2), 0.5)] * 3
+        >>> keras_attn.explain_heads([["the", "cat"]], weights)[0].weights.shape
+        (3, 4, 2, 2)
     """
     named = [] if isinstance(tokens, str) else list(tokens)
     batch = _stacked(weights, named).swapaxes(0, 1)

@@ -23,6 +23,11 @@ def explain_images(
             values; or `(batch, steps, rows, columns)`.
         grid: The rows and columns of the feature map that the layer attended over.
         tokens: For each image, what the model produced at each step.
+
+    Example:
+        >>> images, weights = np.zeros((1, 32, 48, 3)), np.full((1, 2, 4 * 6), 1 / 24)
+        >>> keras_attn.explain_images(images, weights, grid=(4, 6), tokens=[["a", "dog"]])[0].tokens
+        ['a', 'dog']
     """
     pictures = as_pictures(images)
     maps = _maps(ops.convert_to_numpy(weights), len(pictures), grid)

@@ -69,21 +69,36 @@ def explain_model(
 ) -> Explanations:
     """Draw each attention layer of any Keras model, to show, save as a page, or plot.
 
+    A warning names the layers that have no view, such as attention along one axis of a grid.
+
     Args:
         model, inputs, batch_size: As in `attention_weights`.
         tokens: For each row, a name for each key, or for each that is not padding. A document's
-            may be a list for each sentence. Without them, the keys are numbered from 0.
+            may be a list for each sentence. Without them, the keys are numbered from 0. Tokens
+            that fit no layer are refused.
         query_tokens: The same for the queries, such as a decoder's.
         series: `(batch, steps)` or `(batch, steps, channels)`, drawn as lines with the weights
-            beneath. NaN is a gap. Fewer keys than steps are taken for equal patches.
+            beneath. NaN is a gap. Fewer keys than steps are taken for equal patches. A model that
+            runs each channel as a row of its batch, as PatchTST does, gets weights for each.
         images: `(batch, height, width)`, with or without 1 or 3 channels, to lie under the weights.
+            One, two or five keys more than the grid has are taken for a class token and the tokens
+            after it. A decoder gets an overlay for each query, up to 64.
         channels: A name for each channel of `series`.
         patch: The (length, stride) in steps of the patches of `series`, if they overlap.
         grid: The (rows, columns) of the patches of `images`, if they are not square.
         titles: A heading for each row.
 
     Returns:
-        An explanation for each row, whose `layers` has each layer's weights without padding.
+        A sequence with an explanation for each row, whose `layers` has each layer's weights without
+        padding. The sequence, an item and a slice each have `save_html(path)` and `plot()`.
+
+    Example:
+        >>> embedding = keras.layers.Embedding(100, 8, mask_zero=True)
+        >>> model = keras.Sequential([embedding, keras_attn.AttentionPooling(name="pool")])
+        >>> shown = keras_attn.explain_model(model, np.array([[7, 9, 0]]), tokens=[["a", "film"]])
+        >>> shown.save_html("attention.html")
+        >>> shown[0].layers["pool"].shape
+        (2,)
     """
     if series is None and (channels is not None or patch is not None):
         raise ValueError("`channels` and `patch` describe `series`. Pass that too.")

@@ -20,10 +20,14 @@ def attention_rollout(weights: Any) -> np.ndarray:
     Args:
         weights: The self-attention of each layer, from first to last, as `(batch, heads, steps,
             steps)` or `(batch, steps, steps)`: a list, or the dict of `attention_weights`. Weights
-            that are not square, such as a pooling's, are passed over.
+            that are not square, such as a pooling's, are skipped.
 
     Returns:
         `(batch, steps, steps)`, outputs by inputs. A row sums to 1, or to 0 if it was masked.
+
+    Example:
+        >>> keras_attn.attention_rollout([np.full((1, 2, 2), 0.5)]).tolist()
+        [[[0.75, 0.25], [0.25, 0.75]]]
     """
     layers = square_layers(weights, ranks=(3, 4))
     if len({(len(x), x.shape[-1]) for x in layers.values()}) > 1:

@@ -42,8 +42,16 @@ def attention_weights(
     It reads this library's layers, Keras's, keras-hub's, and any other whose call takes
     `return_attention_scores`. A warning names the attention layers that it could not read.
 
+    Only the outermost layers have entries: a `TransformerBlock` has one, and the attention inside
+    it has none. Models, stacks and your own layers that hold ours are looked into.
+
+    A layer from another library runs twice, because asking Keras's multi-head layers for weights
+    changes their output at padded steps. Threads may call this at once. If a layer lies inside a
+    `tf.function`, the batch runs again with `tf.config.run_functions_eagerly` on, which slows other
+    threads meanwhile.
+
     Args:
-        model: Any Keras model or layer. It is left as it was.
+        model: Any Keras model or layer. It is left as it was, but is built if it never was.
         inputs: Arrays, as the model's call takes them, or a dataset, as `predict` takes it.
         batch_size: Run this many rows of the arrays at a time. None runs them all at once.
 
@@ -52,6 +60,12 @@ def attention_weights(
         the names that lead from `model` to the layer, joined by "/"; later uses add ":1", ":2".
         A value is what `return_attention_scores` gives, in NumPy arrays. Batches of different
         lengths are padded with zeros at the end.
+
+    Example:
+        >>> embedding = keras.layers.Embedding(100, 8, mask_zero=True)
+        >>> model = keras.Sequential([embedding, keras_attn.AttentionPooling(name="pool")])
+        >>> keras_attn.attention_weights(model, np.array([[7, 9, 0]]))["pool"].shape
+        (1, 3)
     """
     parts, counts = [], []
     for one in passes(model, inputs, batch_size):

@@ -13,11 +13,17 @@ class BahdanauAttention(ScoredAttention):
     """Scores `wᵀ tanh(W q + U k + b)` (Bahdanau, Cho and Bengio 2015, appendix A.1.2).
 
     `layer(query, value)` gives `(batch, queries, value width)`, and weights
-    `(batch, queries, keys)`. `QueryAttention` describes the call.
+    `(batch, queries, keys)`. The paper has no bias b.
 
     Args:
         units: The width of the hidden layer. None means the key's width.
-        **kwargs: `gate`, and the options of every attention layer.
+
+    Example:
+        >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
+        >>> layer = keras_attn.BahdanauAttention(16)
+        >>> context, weights = layer(query, value, return_attention_scores=True)
+        >>> context.shape, weights.shape
+        ((None, 5, 12), (None, 5, 7))
     """
 
     def __init__(self, units: int | None, **kwargs: Any) -> None:

@@ -54,8 +54,9 @@ class _BothWays(WeightedLayer):
 
 @register
 class BidirectionalEncoder(WeightedLayer):
-    """`(batch, steps, width)` to `(batch, steps, 2 * units)`: forwards, then backwards.
+    """An LSTM or a GRU that runs in both directions.
 
+    It maps `(batch, steps, width)` to `(batch, steps, 2 * units)`, with the forward states first.
     Padding may lie anywhere and a row may be empty, also where cuDNN runs the RNN.
 
     Args:
@@ -63,7 +64,11 @@ class BidirectionalEncoder(WeightedLayer):
         cell: "lstm" or "gru".
 
     Call arguments:
-        mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
+        mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
+
+    Example:
+        >>> keras_attn.BidirectionalEncoder(16, cell="gru")(keras.Input((5, 8))).shape
+        (None, 5, 32)
     """
 
     def __init__(self, units: int, *, cell: str = "lstm", **kwargs: Any) -> None:

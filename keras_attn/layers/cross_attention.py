@@ -21,10 +21,14 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
     """Heads `softmax(Q Kᵀ / √key_dim) V`, joined and projected (Vaswani et al. 2017, 3.2).
 
     `layer(query, value)` gives `(batch, queries, query width)`, and weights
-    `(batch, heads, queries, keys)`. `QueryAttention` describes the call.
+    `(batch, heads, queries, keys)`.
 
-    Args:
-        num_heads, key_dim, **kwargs: Those of `MultiHeadLayer`, and of every attention layer.
+    Example:
+        >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
+        >>> layer = keras_attn.MultiHeadCrossAttention(num_heads=2)
+        >>> context, weights = layer(query, value, return_attention_scores=True)
+        >>> context.shape, weights.shape
+        ((None, 5, 8), (None, 2, 5, 7))
     """
 
     packs = True

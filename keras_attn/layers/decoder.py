@@ -38,8 +38,8 @@ class AttentionDecoder(WeightedLayer):
     "luong" (Luong, Pham and Manning 2015) steps first, fed its own last output:
     `h_t = cell([y_t; h̃_(t-1)])`, `c_t = attend(h_t)`; the output is `h̃_t = tanh(W [c_t; h_t])`.
 
-    The weights are the attention layer's own, with one query for each step. Dropout on them,
-    seeds and XLA are that layer's settings.
+    The output is `(batch, steps, its width)`. The weights are the attention layer's own, with one
+    query for each step. `dropout`, `seed`, `alignment` and `jit_compile` are set on that layer.
 
     Args:
         cell: A Keras RNN cell, such as `keras.layers.GRUCell` or `StackedRNNCells`.
@@ -54,10 +54,18 @@ class AttentionDecoder(WeightedLayer):
         inputs: `(batch, steps, width)`.
         memory: `(batch, keys, width)`, or an image's `(batch, height, columns, width)`.
         initial_state: The cell's state, or a whole state from `return_state`. Default zeros.
-        mask, inputs_mask: Two names for the `(batch, steps)` padding mask.
+        mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
         memory_mask: The memory's padding mask.
-        position: The index of the first step, for monotonic local attention.
+        position: For monotonic local attention, the number of steps before `initial_state`.
         return_attention_scores: Also return the weights.
+
+    Example:
+        >>> inputs, memory = keras.Input((5, 8)), keras.Input((7, 12))
+        >>> cell, attention = keras.layers.GRUCell(16), keras_attn.LuongAttention()
+        >>> decoder = keras_attn.AttentionDecoder(cell, attention, style="luong")
+        >>> output, weights = decoder(inputs, memory, return_attention_scores=True)
+        >>> output.shape, weights.shape
+        ((None, 5, 16), (None, 5, 7))
     """
 
     def __init__(
@@ -146,7 +154,7 @@ class AttentionDecoder(WeightedLayer):
         return self.attention._prepare_as_memory(memory, memory_mask, None)
 
     def initial_state(self, batch: int | Tensor, given: Any = None) -> State:
-        """A whole state: what is `given`, and zeros for the rest."""
+        """The first state for `step`: the parts that are `given`, and zeros for the rest."""
         widths = cells.state_widths(self.cell)
         whole = [*widths, cells.output_width(self.cell)] if self.style == "luong" else widths
         state = [] if given is None else keras.tree.flatten(given)

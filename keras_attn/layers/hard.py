@@ -39,15 +39,21 @@ def collect_samples() -> Iterator[list[Tensor]]:
 class HardAttention(LuongAttention):
     """Hard attention (Xu et al. 2015, section 4.1). The weights are one-hot.
 
-    Training samples a key from the softmax, and inference takes the best one. Shapes and call
-    are those of `LuongAttention`.
+    Training samples a key from the softmax, and inference takes the best one. `layer(query, value)`
+    gives `(batch, queries, value width)`, and weights `(batch, queries, keys)`. `alignment` must
+    stay "softmax".
 
     Args:
-        score, units, max_length: As in `LuongAttention`.
         estimator: How a gradient gets past the sample.
-            "straight_through" uses the softmax's gradient, and works under a plain `fit`.
+            "straight_through" uses the softmax's gradient. It is biased, but works with `fit`.
             "reinforce" is unbiased, and needs the model wrapped in `keras_attn.Reinforce`.
-        **kwargs: `gate`, and the options of every attention layer.
+
+    Example:
+        >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
+        >>> layer = keras_attn.HardAttention()
+        >>> context, weights = layer(query, value, return_attention_scores=True)
+        >>> context.shape, weights.shape
+        ((None, 5, 12), (None, 5, 7))
     """
 
     samples = True

@@ -57,17 +57,25 @@ class HierarchicalAttention(WeightedLayer):
 
     `(batch, sentences, words, width)` to `(batch, 2 * units)`, or to `(batch, width)` with no
     encoder. The weights are the pair of `(batch, sentences, words)` and `(batch, sentences)`.
-    A sentence with no real word is masked, wherever it stands.
+    A sentence with no real word is masked, wherever it stands. It also skips the word encoder,
+    except under `model.compile(jit_compile=True)`, which needs fixed shapes.
 
     Args:
         units: The width of each direction of the encoders. With no encoder, the hidden width
             of the pooling.
         encoder: "gru", "lstm" or None.
-        alignment, dropout, seed, jit_compile: As in every attention layer, for both levels.
+        alignment, dropout, seed, jit_compile: As in `AttentionPooling`, for both levels.
 
     Call arguments:
-        mask, inputs_mask: Two names for the `(batch, sentences, words)` padding mask.
+        mask, inputs_mask: The `(batch, sentences, words)` padding mask, under either name.
         return_attention_scores: Return `(output, weights)`.
+
+    Example:
+        >>> documents = keras.Input((3, 7, 12))
+        >>> layer = keras_attn.HierarchicalAttention(16)
+        >>> output, (words, sentences) = layer(documents, return_attention_scores=True)
+        >>> output.shape, words.shape, sentences.shape
+        ((None, 32), (None, 3, 7), (None, 3))
     """
 
     keeps_mask = False

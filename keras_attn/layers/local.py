@@ -20,8 +20,8 @@ from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
 class LocalAttention(ScoredAttention):
     """Local attention (Luong, Pham and Manning 2015, section 3.2).
 
-    A query sees the real keys j with `|j - p| <= window`. Shapes and call are those of
-    `LuongAttention`; the call also takes `position`, the first query's index.
+    A query sees the real keys j with `|j - p| <= window`. `layer(query, value)` gives
+    `(batch, queries, value width)`, and weights `(batch, queries, keys)`.
 
     Args:
         window: The half-width of the window, in real tokens.
@@ -33,7 +33,13 @@ class LocalAttention(ScoredAttention):
         units: The hidden width of the predictor, and of a score that has a hidden layer.
             None means the key's width.
         max_length: As in `LuongAttention`.
-        **kwargs: `gate`, and the options of every attention layer.
+
+    Example:
+        >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
+        >>> layer = keras_attn.LocalAttention(window=2)
+        >>> context, weights = layer(query, value, return_attention_scores=True)
+        >>> context.shape, weights.shape
+        ((None, 5, 12), (None, 5, 7))
     """
 
     def __init__(

@@ -14,20 +14,26 @@ class LuongAttention(ScoredAttention):
     """Global attention (Luong, Pham and Manning 2015, section 3.1).
 
     `layer(query, value)` gives `(batch, queries, value width)`, and weights
-    `(batch, queries, keys)`. `QueryAttention` describes the call.
+    `(batch, queries, keys)`.
 
     Args:
         score: One of
-            "dot": `q · k`;
+            "dot": `q · k`, for a query and a key of the same width;
             "scaled_dot": `q · k / √width`;
             "general": `qᵀ W k`;
             "concat": `wᵀ tanh(W [q; k])`;
             "mlp": weights in proportion to `sigmoid(w₂ᵀ tanh(W₁ [q; k] + b₁) + b₂)`;
-            "location": `(W q)_j` for the key at position j;
+            "location": `(W q)_j` for the j-th real key;
             or a `CustomScore` of your own.
         units: The hidden width of "concat" and "mlp". None means the key's width.
         max_length: The number of positions that "location" scores; later keys get weight 0.
-        **kwargs: `gate`, and the options of every attention layer.
+
+    Example:
+        >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
+        >>> layer = keras_attn.LuongAttention("general")
+        >>> context, weights = layer(query, value, return_attention_scores=True)
+        >>> context.shape, weights.shape
+        ((None, 5, 12), (None, 5, 7))
     """
 
     def __init__(

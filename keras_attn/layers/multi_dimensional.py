@@ -20,14 +20,20 @@ class MultiDimensionalAttention(ScoredAttention):
 
     One group is ordinary attention, and one group for each feature is the token2token attention
     of Shen et al. 2018. `layer(query, value)` gives `(batch, queries, value width)`, and weights
-    `(batch, groups, queries, keys)`. `QueryAttention` describes the call.
+    `(batch, groups, queries, keys)`.
 
     Args:
         groups: The number of scores for a pair. It must divide the value's width.
         score: "bilinear" is `qᵀ W_g k`; "additive" is `W₂ tanh(W q + U k + b)`. A `CustomScore`
             of your own gives `(batch, groups, queries, keys)`.
         units: The hidden width of "additive". None means the key's width.
-        **kwargs: `gate`, and the options of every attention layer.
+
+    Example:
+        >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
+        >>> layer = keras_attn.MultiDimensionalAttention(groups=3)
+        >>> context, weights = layer(query, value, return_attention_scores=True)
+        >>> context.shape, weights.shape
+        ((None, 5, 12), (None, 3, 5, 7))
     """
 
     def __init__(

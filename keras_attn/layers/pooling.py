@@ -50,13 +50,18 @@ class AttentionPooling(LearnedQueryAttention):
 
     Args:
         units: The width of the hidden layer. None means the input's width.
-        groups: Weigh this many slices of the features apart. One for each feature is the
-            source2token attention of Shen et al. 2018.
-        **kwargs: The options of every attention layer.
+        groups: The number of slices of the features, each with its own weights. One for each
+            feature is the source2token attention of Shen et al. 2018.
 
     Call arguments:
-        mask, inputs_mask: Two names for the padding mask.
+        mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
         return_attention_scores: Return `(output, weights)`.
+
+    Example:
+        >>> layer = keras_attn.AttentionPooling()
+        >>> output, weights = layer(keras.Input((7, 12)), return_attention_scores=True)
+        >>> output.shape, weights.shape
+        ((None, 12), (None, 7))
     """
 
     def __init__(self, units: int | None = None, *, groups: int = 1, **kwargs: Any) -> None:

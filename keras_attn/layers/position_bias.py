@@ -18,12 +18,21 @@ from keras_attn.ops.tensors import Tensor
 class PositionBias(SublayerOwner):
     """Subclass this, and pass an instance as the `position_bias` of a self-attention or a block.
 
-    `call` takes `(n,)` integer distances, each a key's position less its query's, and gives
+    `call` takes `(n,)` integer distances, each a key's position minus its query's, and gives
     `(n, num_heads)` numbers to add to the scores. It sees each distance once, not each pair, so
     a number may depend on nothing but its own distance. Layers given one instance share it.
 
     Attributes:
-        num_heads: That of the layer that it was given to.
+        num_heads: The number of heads of the layer that holds it.
+
+    Example:
+        >>> class Decay(keras_attn.PositionBias):
+        ...     def build(self, num_heads):
+        ...         self.rates = self.add_weight(shape=(num_heads,), initializer="ones")
+        ...     def call(self, distances):
+        ...         return -self.rates * abs(keras.ops.cast(distances, "float32"))[:, None]
+        >>> keras_attn.MultiHeadSelfAttention(2, position_bias=Decay())(keras.Input((5, 8))).shape
+        (None, 5, 8)
     """
 
     def build(self, num_heads: int) -> None:
@@ -58,6 +67,8 @@ class PositionBias(SublayerOwner):
 class RelativePositionBias(WeightedLayer, PositionBias):
     """A learnt number for each head and distance, in a `table` of `(rows, num_heads)`.
 
+    Pass an instance as the `position_bias` of a self-attention layer, a block or a stack.
+
     Args:
         max_distance: Keys further away count as this far.
         buckets: If given, the number of rows, shared out as in T5 (Raffel et al. 2020): half for
@@ -65,6 +76,12 @@ class RelativePositionBias(WeightedLayer, PositionBias):
             up to `max_distance`. Otherwise each distance has a row, from `-max_distance` up.
         bidirectional: If False, all later keys count as at distance 0, and the rows run backwards
             from there. That suits a causal layer.
+
+    Example:
+        >>> bias = keras_attn.RelativePositionBias(max_distance=128, buckets=32)
+        >>> _ = keras_attn.MultiHeadSelfAttention(2, position_bias=bias)(keras.Input((5, 8)))
+        >>> tuple(bias.table.shape)
+        (32, 2)
     """
 
     def __init__(

@@ -20,17 +20,23 @@ from keras_attn.ops.tensors import Shape, Tensor
 class PositionalEncoding(WeightedLayer):
     """Adds `sin(p / 10000^(2i / width))` to feature 2i, and the cosine to feature 2i + 1.
 
-    From Vaswani et al. 2017, section 3.5. A sequence or a grid in and out, of any length and
-    width. The position p counts real tokens, so padding may lie on either side.
+    From Vaswani et al. 2017, section 3.5. It maps `(batch, steps, width)`, or a grid, to the same
+    shape, and keeps the mask. The position p counts real tokens, so padding may lie on either side.
 
     Args:
         learned: Add row p of a learnt `table` instead.
-        max_length: The rows of that table. A later position is refused, or in a graph gives NaN.
+        max_length: The number of rows in that table. A later position is refused, or gives NaN
+            inside a graph.
 
     Call arguments:
-        mask, inputs_mask: Two names for the padding mask.
+        mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
         start: The position of the first real token: one for all rows, or `(batch,)`.
         segment_ids: Integers shaped like the mask. Each text in a row counts from `start`.
+
+    Example:
+        >>> x = keras.layers.Embedding(100, 8, mask_zero=True)(keras.Input((5,), dtype="int32"))
+        >>> keras_attn.PositionalEncoding(learned=True, max_length=64)(x).shape
+        (None, 5, 8)
     """
 
     def __init__(

@@ -26,16 +26,22 @@ class RecurrentMemoryAttention(AttentionLayer):
     `(batch, episodes, keys)`.
 
     Args:
-        units: The width of e, and of the score's hidden layer.
+        units: The width of the state e, and of the score's hidden layer.
         episodes: The number of rounds.
         score: "tanh" has a hidden layer. "linear" is the paper's, in which e and the query
             cancel in the softmax, so that the weights depend on the memory alone.
-        start: The first e: "zeros", or "query" for a projection of the query.
-        **kwargs: The options of every attention layer.
+        start: The first state: "zeros", or "query" for a projection of the query.
 
     Call arguments:
         value_mask: The `(batch, keys)` padding mask.
         return_attention_scores: Return `(output, weights)`.
+
+    Example:
+        >>> aspect, memory = keras.Input((8,)), keras.Input((7, 12))
+        >>> layer = keras_attn.RecurrentMemoryAttention(16, episodes=3)
+        >>> output, weights = layer(aspect, memory, return_attention_scores=True)
+        >>> output.shape, weights.shape
+        ((None, 16), (None, 3, 7))
     """
 
     keeps_mask = False

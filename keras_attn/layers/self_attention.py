@@ -30,18 +30,24 @@ class MultiHeadSelfAttention(MultiHeadLayer):
 
     Args:
         window: Step i sees step j only when `|i - j| <= window`, counted in real tokens.
-        rotary: Rotate queries and keys by their position (Su et al. 2021).
+        rotary: Rotate queries and keys by their position (Su et al. 2021). Feature i of a head
+            pairs with feature `i + key_dim / 2`, as in Hugging Face's Llama.
         rotary_base: Pair i of a head turns by `position / rotary_base^(2i / key_dim)`.
         position_bias: "alibi" (Press et al. 2022), or a `PositionBias`.
-        num_heads, key_dim, **kwargs: Those of `MultiHeadLayer`, and of every attention layer.
 
     Call arguments:
-        mask, inputs_mask: Two names for the padding mask.
-        attention_mask: `(batch, steps, steps)` or `(batch, heads, steps, steps)`.
+        mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
+        attention_mask: Booleans, `(batch, steps, steps)` or `(batch, heads, steps, steps)`.
         attention_bias: Floats in those shapes, added to the scores. `-inf` hides a key.
-        segment_ids: Integers shaped like the mask. Steps with one id are a text of their own.
+        segment_ids: Integers shaped like the mask. Steps that share an id form one text.
         use_causal_mask: Hide later steps.
         return_attention_scores: Return `(output, weights)`.
+
+    Example:
+        >>> layer = keras_attn.MultiHeadSelfAttention(num_heads=2, rotary=True)
+        >>> output, weights = layer(keras.Input((7, 12)), return_attention_scores=True)
+        >>> output.shape, weights.shape
+        ((None, 7, 12), (None, 2, 7, 7))
     """
 
     def __init__(
@@ -135,7 +141,7 @@ class MultiHeadSelfAttention(MultiHeadLayer):
     def step(
         self, x: Tensor, cache: Cache, index: int | Tensor, *, mask: Tensor | None = None
     ) -> tuple[Tensor, Cache]:
-        """Go on with a causal pass.
+        """Continue a causal pass through the key/value cache, without dropout.
 
         Args:
             x: `(batch, width)` for one step, or `(batch, steps, width)` for any number.

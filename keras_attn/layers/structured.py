@@ -14,7 +14,7 @@ from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
 
 @register
 class StructuredSelfAttention(LearnedQueryAttention):
-    """`A H`, where `A = softmax(W₂ tanh(W₁ Hᵀ))` (Lin et al. 2017).
+    """Several weighted means `A H`, where `A = softmax(W₂ tanh(W₁ Hᵀ))` (Lin et al. 2017).
 
     `(batch, steps, width)` to `(batch, hops, width)`. The weights A are `(batch, hops, steps)`.
 
@@ -22,11 +22,16 @@ class StructuredSelfAttention(LearnedQueryAttention):
         units: The width of the hidden layer. None means the input's width.
         hops: The number of weighted means.
         penalty: The model's loss gains `penalty * ‖A Aᵀ - I‖²`, averaged over non-empty rows.
-        **kwargs: The options of every attention layer.
 
     Call arguments:
-        mask, inputs_mask: Two names for the padding mask.
+        mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
         return_attention_scores: Return `(output, weights)`.
+
+    Example:
+        >>> layer = keras_attn.StructuredSelfAttention(units=16, hops=3)
+        >>> output, weights = layer(keras.Input((7, 12)), return_attention_scores=True)
+        >>> output.shape, weights.shape
+        ((None, 3, 12), (None, 3, 7))
     """
 
     def __init__(

@@ -36,8 +36,8 @@ _FOR_SELF = ("window", "rotary", "rotary_base", "position_bias")
 class TransformerBlock(WeightedLayer):
     """Self-attention, cross-attention if asked for, and a feed-forward network.
 
-    From Vaswani et al. 2017, section 3.1. A sequence or a grid in and out. Call it as
-    `block(x)`, or as `block(x, memory)` with `cross_attention`. The weights are
+    From Vaswani et al. 2017, section 3.1. It maps `(batch, steps, width)`, or a grid, to the same
+    shape. Call it as `block(x)`, or as `block(x, memory)` with `cross_attention`. The weights are
     `(batch, heads, steps, steps)`, or with a memory the pair (self, cross).
 
     Args:
@@ -45,23 +45,33 @@ class TransformerBlock(WeightedLayer):
         ff_dim: The hidden width of the feed-forward network.
         dropout: The rate on each residual branch.
         attention_dropout: The rate on the attention weights.
-        activation: That of the feed-forward network: any of Keras's, or "gelu_tanh".
-        gated: That network is `W₂ (activation(W₁ x) ⊙ W₃ x)`.
+        activation: For the feed-forward network: any of Keras's, or "gelu_tanh" as in GPT-2.
+        gated: Make that network `W₂ (activation(W₁ x) ⊙ W₃ x)`.
         normalization: "layer" or "rms".
         norm_first: `x + f(norm(x))` in place of `norm(x + f(x))`. The last such block needs a
             norm after it, which `TransformerStack` adds.
         causal: Hide later steps from the self-attention.
         cross_attention: Also attend over a memory, such as an encoder's output.
-        epsilon: That of the norms.
-        seed: As in every attention layer.
-        **kwargs: Those of `MultiHeadSelfAttention` but `output_dim`. Those about positions are
-            for the self-attention alone.
+        epsilon: The epsilon of the norms.
+        seed: Seeds dropout. None follows `keras.utils.set_random_seed`.
+        key_dim, value_dim, num_key_value_heads, use_gate, scale, softcap, qk_norm, alignment,
+            jit_compile: As in `MultiHeadSelfAttention`, for both attentions.
+        window, rotary, rotary_base, position_bias: The same, for the self-attention only.
 
     Call arguments:
-        mask, inputs_mask: Two names for the padding mask.
-        memory_mask: `(batch, memory steps)`.
-        attention_mask, attention_bias, segment_ids: For the self-attention.
+        mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
+        memory: With `cross_attention`, `(batch, memory steps, width)` or a grid.
+        memory_mask: The memory's padding mask.
+        attention_mask, attention_bias, segment_ids: As in `MultiHeadSelfAttention`.
         return_attention_scores: Return `(output, weights)`.
+
+    Example:
+        >>> x, memory = keras.Input((5, 8)), keras.Input((7, 12))
+        >>> keras_attn.TransformerBlock(num_heads=2, ff_dim=16)(x).shape
+        (None, 5, 8)
+        >>> decoder = keras_attn.TransformerBlock(2, 16, causal=True, cross_attention=True)
+        >>> decoder(x, memory).shape
+        (None, 5, 8)
     """
 
     config_keys = (*_FOR_HEADS, *_FOR_SELF)
@@ -211,7 +221,7 @@ class TransformerBlock(WeightedLayer):
     def step(
         self, x: Tensor, cache: Cache, index: int | Tensor, *, mask: Tensor | None = None
     ) -> tuple[Tensor, Cache]:
-        """Go on with a causal pass. The arguments are those of `MultiHeadSelfAttention.step`."""
+        """Continue a causal pass. The arguments are those of `MultiHeadSelfAttention.step`."""
         return run_step(self, x, cache, index, mask)
 
     def branch(self, x: Tensor, cache: Cache, index: Tensor, seen: Tensor) -> tuple[Tensor, Cache]:

@@ -25,13 +25,24 @@ _BLOCK_OPTIONS = [
 
 @register
 class TransformerStack(WeightedLayer):
-    """`TransformerBlock`s and, if they have `norm_first`, the last norm.
+    """Several `TransformerBlock`s and, if they have `norm_first`, a final norm.
 
-    It is called as a block is. Its weights, and its cache, are a list of the blocks' own.
+    It maps `(batch, steps, width)`, or a grid, to the same shape, and adds no positions. Its
+    attention weights and its cache are lists with an entry for each block.
 
     Args:
         num_layers: The number of blocks.
-        num_heads, ff_dim, seed, **kwargs: For every block. A `PositionBias` is shared by all.
+        num_heads, ff_dim, seed, **kwargs: The arguments of `TransformerBlock`, for every block. All
+            blocks share one `PositionBias`.
+
+    Call arguments:
+        memory, mask, inputs_mask, memory_mask, attention_mask, attention_bias, segment_ids,
+            return_attention_scores: As in `TransformerBlock`.
+
+    Example:
+        >>> stack = keras_attn.TransformerStack(2, num_heads=2, ff_dim=16, norm_first=True)
+        >>> stack(keras.Input((5, 8))).shape
+        (None, 5, 8)
     """
 
     lists_sublayers = True
@@ -116,7 +127,7 @@ class TransformerStack(WeightedLayer):
     def step(
         self, x: Tensor, cache: list[Cache], index: int | Tensor, *, mask: Tensor | None = None
     ) -> tuple[Tensor, list[Cache]]:
-        """Go on with a causal pass. The arguments are those of `MultiHeadSelfAttention.step`."""
+        """Continue a causal pass. The arguments are those of `MultiHeadSelfAttention.step`."""
         mask, updated = checks.padding_mask("mask", mask_of(x, mask), x), []
         for block, own in zip(self.blocks, cache, strict=True):
             x, own = block.step(x, own, index, mask=mask)

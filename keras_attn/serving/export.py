@@ -40,7 +40,7 @@ def export(
 
     It runs on a stock CPU build of TF Serving. The version appears whole or not at all, and never
     replaces another. A text model takes raw strings, in the signatures `serving_default` and
-    `explain`.
+    `explain`. Your own model's `explain` adds the attention weights to its outputs.
 
     Args:
         model: A text model of this library, or any built Keras model.
@@ -53,6 +53,11 @@ def export(
             argument of its call. A functional or sequential model needs none.
         beam_size, length_penalty, max_length, no_repeat_ngram, n_best: For a translator, as in
             `translate`.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((None, 8)), keras_attn.AttentionPooling()])
+        >>> keras_attn.export(model, "models/pooling").name
+        '1'
     """
     _check_arguments(model, base_dir, xla)
     options = {"beam_size": beam_size, "length_penalty": length_penalty, "max_length": max_length}

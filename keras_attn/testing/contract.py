@@ -36,7 +36,7 @@ def check_layer(
     only: Collection[str] = RULES,
     skip: Collection[str] = (),
 ) -> list[str]:
-    """Hold a layer to the contract.
+    """Check that a layer keeps the rules that this library's layers keep.
 
     Shapes leave out the batch axis. An axis that can be padded is "queries", "keys" or "steps".
     The defaults describe a query layer such as `LuongAttention`. TF32 is off while the rules run.
@@ -53,14 +53,21 @@ def check_layer(
             NumPy. `w` has the layer's variables as arrays, under the layer's attribute names.
             Without it, the layer is compared with itself on each row alone.
         options: Further arguments of every call, such as `{"use_causal_mask": True}`.
-        only, skip: Names from `RULES` and `OPTIONAL_RULES` to check, and to leave out.
+        only, skip: Names of rules to check, and to leave out. Skip "gradients" if the layer only
+            estimates them, as `HardAttention` does, and "fit" if it needs `Reinforce`. The rule
+            "dropout" sets Keras's global seed.
 
     Returns:
-        The rules that were checked: not those that need another backend, `equations`, or a
-        setting that `make` does not take.
+        The rules that were checked. It leaves out those that need another backend, `equations`, or
+        a setting that `make` does not take.
 
     Raises:
         AssertionError: Names each rule that the layer breaks, and how.
+
+    Example:
+        >>> shapes = {"inputs": {"inputs": ("steps", 6)}, "outputs": [(6,), ("steps",)]}
+        >>> keras_attn.testing.check_layer(keras_attn.AttentionPooling, **shapes, only=["rows"])
+        ['rows']
     """
     for argument, names in (("only", only), ("skip", skip)):
         if isinstance(names, str):
@@ -90,3 +97,15 @@ def _describe(name: str, error: Exception) -> str:
     if not isinstance(error, AssertionError):
         found = f"The layer raised {type(error).__name__}: {found}"
     return f"{name}: {inspect.getdoc(_CHECKS[name])}\n{textwrap.indent(found, '    ')}"
+
+
+def _listed(heading: str, names: Sequence[str]) -> str:
+    return f"\n\n{heading}:" + "".join(f"\n    {x}: {_CHECKS[x].__doc__}" for x in names)
+
+
+# `help(check_layer)` ends with what each rule asks.
+check_layer.__doc__ = (
+    inspect.cleandoc(check_layer.__doc__ or "")
+    + _listed("RULES", RULES)
+    + _listed("OPTIONAL_RULES", OPTIONAL_RULES)
+)

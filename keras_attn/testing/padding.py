@@ -25,22 +25,32 @@ def check_padding(
 ) -> None:
     """Run each padded row without its padding too, and fail if the model answers otherwise.
 
-    A model that runs at one length only is run with noise in its padding instead. It runs in
-    inference, and its variables do not change.
+    The model runs in inference mode with TF32 off, and its variables do not change. Sequence
+    outputs are compared at their real steps. A grid loses its rows and columns of padding.
+
+    A model that runs at only one length, as with `Flatten` and `Dense`, gets noise at its padded
+    steps instead. That fails a layer that reads those steps even where they would be zeros, and it
+    cannot show that left padding shifts positions.
 
     Args:
         model: Any Keras model or layer.
         inputs: One padded batch, as the model's call takes it. The padding is what the model's
             `Embedding(mask_zero=True)`, `Masking` or mask input hides, or else steps of zeros.
+            An input with the same batch size and length as a padded one is cut with it.
         real_steps: For any other padding, a boolean `(batch, steps)` array that is False there,
             or one array or None for each input. The model does not get it.
         tolerance: The largest harmless difference, as a share of a result's largest value.
-            By default 2e-5, and more for a model in half precision.
+            By default 2e-5, or 5e-3 in float16 and 4e-2 in bfloat16.
 
     Raises:
         AssertionError: The padding leaks. For a functional or Sequential model, the message
-            names the layer or operation at which the mask was lost, and the cure.
+            names the layer or operation at which the mask was lost, and the fix.
         ValueError: The batch has no padding, or the model cannot be checked.
+
+    Example:
+        >>> embedding = keras.layers.Embedding(100, 8, mask_zero=True)
+        >>> model = keras.Sequential([embedding, keras_attn.AttentionPooling()])
+        >>> keras_attn.testing.check_padding(model, np.array([[7, 9, 4], [5, 0, 0]]))
     """
     with without_tf32():
         _check(model, inputs, real_steps, tolerance)

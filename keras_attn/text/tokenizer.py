@@ -35,11 +35,19 @@ class Tokenizer:
 
     Text is brought to Unicode's composed form (NFC) and otherwise comes back as it went in: a
     character that training never saw is spelled in bytes. The one exception is `▁`, which is
-    SentencePiece's sign for a space. Id 0 is padding.
+    SentencePiece's sign for a space.
+
+    `encode` and `decode` work on lists. `tokenize` and `detokenize` work on tensors, also inside a
+    graph. Ids 0 to 3 are padding, unknown, start and end.
 
     Args:
         model: A serialised SentencePiece model whose ids 0 to 3 are pad, unknown, start and end.
         lowercase: Whether to lower-case text first.
+
+    Example:
+        >>> tokenizer = keras_attn.Tokenizer.train(["the cat sat", "the dog sat"])
+        >>> tokenizer.decode(tokenizer.encode(["the 猫 sat"]))
+        ['the 猫 sat']
     """
 
     frame = Frame(between=(END,))
@@ -74,11 +82,15 @@ class Tokenizer:
     ) -> "Tokenizer":
         """Learn byte-pair pieces. The same texts always give the same tokenizer.
 
+        From more than ten million characters, it learns from a fixed sample of that size.
+
         Args:
             texts: A list, array, column or dataset of strings.
             vocab_size: The most ids to use. By default there is one for each byte and character,
-                and `merge_factor` times the square root of the amount of text for longer pieces.
+                and those that `merge_factor` adds.
             lowercase: Whether to ignore case, which helps a classifier on a small corpus.
+            merge_factor: The number of longer pieces is this times the square root of the number of
+                characters in `texts`.
         """
         tensorflow_text()
         import sentencepiece

@@ -14,6 +14,12 @@ class KeepBest(keras.callbacks.Callback):
 
     Args:
         by_accuracy: Take the highest validation accuracy instead; the loss breaks ties.
+
+    Example:
+        >>> model = keras.Sequential([keras.layers.Dense(1)])
+        >>> model.compile("adam", "mse")
+        >>> x, y, keep = np.ones((8, 2)), np.ones(8), keras_attn.KeepBest()
+        >>> _ = model.fit(x, y, validation_split=0.25, epochs=2, callbacks=[keep], verbose=0)
     """
 
     def __init__(self, *, by_accuracy: bool = False) -> None:

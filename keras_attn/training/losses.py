@@ -44,8 +44,16 @@ class ClassCrossentropy(_SmoothedLoss):
 class TokenCrossentropy(_SmoothedLoss):
     """Label-smoothed cross-entropy of `(batch, steps, vocabulary)` logits, over real tokens.
 
-    Padding, id 0, is left out of both the sum and the count. A `sample_weight` is one
-    for each row, or one for each token.
+    The targets are `(batch, steps)` ids. Padding, id 0, is left out of both the sum and the count.
+    A `sample_weight` has one value for each row, or one for each token.
+
+    Args:
+        label_smoothing: The share of each target that is spread over the whole vocabulary.
+
+    Example:
+        >>> loss = keras_attn.TokenCrossentropy(label_smoothing=0.1)
+        >>> round(float(loss(np.array([[3, 0]]), np.zeros((1, 2, 4)))), 3)  # ln 4
+        1.386
     """
 
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> Tensor:
@@ -124,7 +132,16 @@ def _likeliest(logits: Tensor) -> Tensor:
 
 @register
 class TokenAccuracy(keras.metrics.Mean):
-    """The share of real tokens whose logit is the highest."""
+    """The share of real tokens whose logit is the highest.
+
+    It takes `(batch, steps)` target ids, in which 0 is padding, and `(batch, steps, vocabulary)`
+    logits.
+
+    Example:
+        >>> logits = np.eye(3)[None]  # It predicts the ids 0, 1 and 2.
+        >>> float(keras_attn.TokenAccuracy()(np.array([[0, 1, 1]]), logits))
+        0.5
+    """
 
     def __init__(self, name: str = "accuracy", dtype: str | None = None) -> None:
         super().__init__(name=name, dtype=dtype)

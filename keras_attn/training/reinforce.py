@@ -34,12 +34,19 @@ class Reinforce(WholeModel):
 
     Compile and fit the wrapper in the model's place; the two share their weights. The gradient
     gains that of `(loss_i - baseline) log a_chosen - entropy * H(a)` for each example i, with
-    the bracket held constant. The baseline is a moving mean of the loss. The loss that `fit`
-    reports is the model's own.
+    the bracket held constant. The baseline is a moving mean of the loss, with decay 0.9. The loss
+    that `fit` reports is the model's own.
 
     Args:
-        model: A Keras model with one output.
+        model: A Keras model with one output, to train with one loss.
         entropy: The weight of the bonus that keeps the attention exploring.
+
+    Example:
+        >>> query, value = keras.Input((8,)), keras.Input((7, 8))
+        >>> glimpse = keras_attn.HardAttention(estimator="reinforce")(query, value)
+        >>> trainer = keras_attn.Reinforce(keras.Model((query, value), glimpse))
+        >>> trainer.compile("adam", "mse")
+        >>> _ = trainer.fit((np.ones((4, 8)), np.ones((4, 7, 8))), np.ones((4, 8)), verbose=0)
     """
 
     def __init__(self, model: keras.Model, *, entropy: float = 0.01, **kwargs: Any) -> None:

@@ -15,13 +15,19 @@ _STEPS_BEFORE_OPEN_DECAY = 1000
 
 @register
 class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
-    """A learning rate that rises in a line to `peak`, then falls.
+    """A learning rate that rises linearly to `peak`, then falls.
 
     Args:
         peak: The highest rate.
         warmup_steps: The step at which it is reached.
         total_steps: With it, the rate falls along a half cosine to 1% of `peak` at this step,
             and stays there. Without it, the rate falls as `1 / √step` from step 1,000.
+
+    Example:
+        >>> rate = keras_attn.WarmupDecay(peak=0.5, warmup_steps=100, total_steps=1000)
+        >>> optimizer = keras.optimizers.Adam(rate)
+        >>> round(float(rate(1000)), 3)
+        0.005
     """
 
     def __init__(self, peak: float, warmup_steps: int, total_steps: int | None = None) -> None:

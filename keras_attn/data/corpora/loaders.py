@@ -29,6 +29,14 @@ def load_corpus(name: str) -> Corpus:
             `goemotions`, where an output is a list of labels; `sick`, where an input is a pair.
             To translate: `dates`, `multi30k`, `tatoeba`. For aspect sentiment, where an input is
             a pair `(text, aspect)` with `$T$` in the aspect's place: `opinions`, `semeval14`.
+
+    Returns:
+        The splits `train`, `valid` and `test`, each a pair of lists: `inputs` and `outputs`.
+
+    Example:
+        >>> inputs, labels = keras_attn.load_corpus("opinions").test
+        >>> sorted(set(labels))
+        ['negative', 'neutral', 'positive']
     """
     loaders = {key: load for task in LOADERS.values() for key, load in task.items()}
     if name not in loaders:

@@ -21,8 +21,8 @@ class AttentionLayer(WeightedLayer):
         alignment: "softmax"; or "sparsemax" or "entmax15", whose weights have exact zeros.
         dropout: The share of attention weights dropped in training.
         seed: Seeds dropout and sampling. None follows `keras.utils.set_random_seed`.
-        jit_compile: Whether XLA compiles score, align and combine. "auto" does on a GPU, and on
-            a CPU where it is faster; it never does in an export.
+        jit_compile: Whether XLA compiles the scores, softmax and weighted sum. "auto" does on a
+            GPU, and on a CPU where that is faster, but never in an export.
     """
 
     samples: ClassVar[bool] = False

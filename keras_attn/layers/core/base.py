@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
+from keras_attn.layers.core.docstrings import with_inherited_arguments
 from keras_attn.layers.core.masking import first_given
 from keras_attn.layers.core.owner import SublayerOwner, serialize, sublayers_config
 from keras_attn.layers.core.recording import gives_weights, recordable
@@ -42,13 +43,14 @@ class MaskedLayer(SublayerOwner):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if not cls.__module__.startswith("keras_attn."):
-            return  # A user's subclass has a config of its own, and is heard through `super()`.
+            return  # A user's subclass has its own config, and is recorded through `super()`.
+        cls.__doc__ = with_inherited_arguments(cls)
         _, *arguments = inspect.signature(cls.__init__).parameters.values()
         inherited = (key for base in cls.__mro__ for key in vars(base).get("config_keys", ()))
         own = (x.name for x in arguments if x.kind is not x.VAR_KEYWORD)
         cls.config_keys = tuple(dict.fromkeys([*inherited, *own]))
-        # Let `attention_weights` hear every method that can return weights. Not `__call__`, which
-        # `TimeDistributed` and users' decoding loops go around.
+        # Let `attention_weights` record every method that can return weights. Wrapping `__call__`
+        # would miss `TimeDistributed` and users' decoding loops, which bypass it.
         for name in ("call", "attend"):
             if name in vars(cls) and not cls.lists_sublayers and gives_weights(vars(cls)[name]):
                 setattr(cls, name, recordable(vars(cls)[name]))
@@ -96,7 +98,7 @@ class MaskedLayer(SublayerOwner):
         return cls.config_keys
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Keras would refuse these first, with no word of the cure.
+        # Keras would refuse these first, without saying how to fix the call.
         if self.call.__module__.startswith("keras_attn."):
             self._check_arguments(args, kwargs)
         return super().__call__(*args, **kwargs)

@@ -27,11 +27,12 @@ class MultiHeadLayer(AttentionLayer):
         num_key_value_heads: Fewer heads of keys and values, each shared by neighbouring query
             heads (Ainslie et al. 2023). It must divide `num_heads`.
         value_dim: The width of a head's values. None means `key_dim`.
-        output_dim: The width of the output. None means the query's.
+        output_dim: The width of the output. None means the query's width.
         use_gate: Multiply the heads' contexts by the sigmoid of a projection of the query.
-        scale: What multiplies the scores. None means `1 / √key_dim`.
+        scale: The factor on the scores. None means `1 / √key_dim`.
         softcap: c in `c · tanh(score / c)`, which bounds the scores.
-        qk_norm: Put each head's queries and keys through an RMS norm.
+        qk_norm: Apply an RMS norm, with epsilon 1e-6, to each head's queries and keys, before any
+            rotation.
     """
 
     def __init__(

@@ -17,10 +17,9 @@ _first_policies: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
 
 class SublayerOwner(keras.Layer):
-    """A layer or model whose sublayers follow it.
+    """A layer or model that saves its sublayers' trainability, precision and adapters.
 
-    Args:
-        sublayers: Where they do not, from `sublayers_config`.
+    `sublayers` comes from `sublayers_config` in a saved config. Users never pass it.
     """
 
     def __init__(self, *args: Any, sublayers: dict[str, Any] | None = None, **kwargs: Any) -> None:

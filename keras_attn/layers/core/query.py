@@ -39,9 +39,9 @@ class QueryAttention(AttentionLayer):
         value: `(batch, keys, width)`, or an image's `(batch, height, columns, width)`.
             Defaults to `query`, with its mask.
         key: Like `value`, in any width. Defaults to `value`.
-        mask: The mask of a lone input.
+        mask: The padding mask, when the layer is called with only a query.
         query_mask, value_mask, key_mask: Padding masks. Each replaces its tensor's implicit one.
-        attention_mask: `(batch, queries, keys)` or `(batch, heads, queries, keys)`.
+        attention_mask: Booleans, `(batch, queries, keys)` or `(batch, heads, queries, keys)`.
         attention_bias: Floats in those shapes, added to the scores. `-inf` hides a key.
         use_causal_mask: Query i sees key j when `j <= i + keys - queries`.
         position: The first query's index, one for all rows or `(batch,)`. Only monotonic local

@@ -17,9 +17,22 @@ class CustomScore(SublayerOwner):
 
         score(q, k) = pairwise(query_features(q), key_features(k), *pairwise_parameters())
 
+    Make the weights in `build(query_shape, key_shape)`, and override any of the four methods above.
+    The features are `(batch, queries, features)` and `(batch, keys, features)`. `pairwise` is a
+    static method that gets them with an axis of size 1 after the batch, and gives
+    `(batch, 1, queries, keys)`, or a score for each group in `MultiDimensionalAttention`. By
+    default it is the dot product.
+
     A score may depend on nothing but its own query and key, since the layer may pad the inputs or
     cut them into blocks. It and its gradient must be finite for vectors of zeros, which is what
     padding becomes. It runs in the dtype of its variables, so in float32 under mixed precision.
+
+    Example:
+        >>> class Bounded(keras_attn.CustomScore):
+        ...     def key_features(self, key):
+        ...         return keras.ops.tanh(key)
+        >>> keras_attn.LuongAttention(Bounded())(keras.Input((5, 8)), keras.Input((7, 8))).shape
+        (None, 5, 8)
     """
 
     max_keys: int | None = None

@@ -22,7 +22,10 @@ _ALSO = {
 class WeightedLayer(MaskedLayer):
     """A layer whose kernels and biases are `Projection`s.
 
-    The arguments are those of Keras's `Dense`. Each that is given also holds for all sublayers.
+    Args:
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`.
+            Each one that is given also applies to the layers inside this one.
     """
 
     def __init__(
@@ -64,7 +67,8 @@ class WeightedLayer(MaskedLayer):
     ) -> None:
         """Freeze every kernel in the layer, and learn `lora_alpha / rank · A B` beside each.
 
-        Biases, norms, RNN cells and single vectors go on training. A file holds the sums.
+        Biases, norms, RNN cells and single vectors still train. A saved file holds each
+        kernel with its update added. A layer with a `kernel_constraint` is refused.
         """
         self._require_built("enable_lora")
         layers = [layer for layer in all_layers(self) if isinstance(layer, WeightedLayer)]

@@ -18,7 +18,16 @@ def named_weights(layer: keras.Layer) -> dict[str, keras.Variable]:
 
     A name is those of the sublayers that lead to the variable, then its own, joined by "/", as in
     "self_attention/qkv_kernel". Unlike `variable.path`, it does not depend on where the layer was
-    built. A shared variable is listed once, and later namesakes add ":1", ":2".
+    built. A shared variable is listed once, and a repeated name gets ":1", ":2".
+
+    Args:
+        layer: The layer or model.
+
+    Example:
+        >>> block = keras_attn.TransformerBlock(num_heads=2, ff_dim=16)
+        >>> block.build((None, None, 8))
+        >>> tuple(keras_attn.named_weights(block)["self_attention/qkv_kernel"].shape)
+        (8, 24)
     """
     if not isinstance(layer, keras.Layer):
         raise ValueError(
@@ -40,6 +49,15 @@ def assign_weights(layer: keras.Layer, weights: Mapping[str, Any]) -> None:
     """Set all of a layer's `named_weights` from arrays or tensors, cast to the variables' dtypes.
 
     An unknown name, a missing name or a wrong shape is refused before anything is changed.
+
+    Args:
+        layer: A built Keras layer or model.
+        weights: An array for each name. PyTorch's tensors work too.
+
+    Example:
+        >>> layer = keras_attn.LuongAttention("general")
+        >>> layer.build((None, None, 8), (None, None, 8))
+        >>> keras_attn.assign_weights(layer, {"score/kernel": np.eye(8)[None]})
     """
     variables = named_weights(layer)
     if not isinstance(weights, Mapping):
