@@ -30,6 +30,7 @@ def padded_rows() -> Iterator[list[str]]:
         "block, questions: B64 T64 D128": (partial(block, 64, 64, 128, 512), log_normal(2.45, 0.5)),
         "block, reviews: B32 T512 D128": (partial(block, 32, 512, 128, 512), log_normal(5.2, 0.62)),
         "block, sentences: B64 T36 D256": (partial(block, 64, 36, 256, 1024), log_normal(2.9, 0.5)),
+        "block, by length: B120 T16 D128": (partial(block, 120, 16, 128, 256), uniform(16, 14)),
         "block, no padding: B32 T128 D256": (partial(block, 32, 128, 256, 1024), None),
         "Bahdanau: B16 T128 U256": (partial(bahdanau, 16, 128, 256), None),
         "Bahdanau, padded": (partial(bahdanau, 16, 128, 256), uniform(128)),

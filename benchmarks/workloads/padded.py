@@ -30,8 +30,8 @@ def log_normal(mean: float, deviation: float) -> Lengths:
     return lambda rng, count: rng.lognormal(mean, deviation, count).round()
 
 
-def uniform(longest: int) -> Lengths:
-    return lambda rng, count: rng.integers(1, longest + 1, count)
+def uniform(longest: int, shortest: int = 1) -> Lengths:
+    return lambda rng, count: rng.integers(shortest, longest + 1, count)
 
 
 class KerasBlock(keras.Layer):

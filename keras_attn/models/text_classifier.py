@@ -14,6 +14,7 @@ from keras_attn.models.checks import size_if_used
 from keras_attn.models.classifier import WholeTextClassifier
 from keras_attn.models.encoders import ENCODERS
 from keras_attn.models.fine_tuning import FineTunable
+from keras_attn.ops.fast.packing import batched_by_length
 from keras_attn.ops.fast.paths import lengths_up_to
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.sentences import squeeze_spaces
@@ -119,7 +120,7 @@ class TextClassifier(FineTunable, WholeTextClassifier):
 
     def _read(self, x: Tensor, mask: Tensor, training: bool | None) -> Tensor:
         residual = ENCODERS[self.architecture].residual
-        with lengths_up_to(self.max_length):
+        with lengths_up_to(self.max_length), batched_by_length(training):
             for name in self._stage_names:
                 y = getattr(self, name)(x, mask=mask, training=training)
                 x = x + y if name in residual else y

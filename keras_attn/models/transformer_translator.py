@@ -15,6 +15,7 @@ from keras_attn.models.positions import AddPositions
 from keras_attn.models.search import Advance
 from keras_attn.models.translator import Translator
 from keras_attn.ops import backend, loops
+from keras_attn.ops.fast.packing import batched_by_length
 from keras_attn.ops.fast.paths import lengths_up_to
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.tokenizer import Tokenizer
@@ -81,10 +82,10 @@ class TransformerTranslator(Translator):
 
     def call(self, inputs: tuple[Tensor, Tensor], training: bool | None = None) -> Tensor:
         source, target = inputs
-        memory, memory_mask = self._read_source(source, training)
         options = {"mask": real_tokens(target), "training": training}
-        x = self.target_positions(self.embedding(target), **options)
-        with lengths_up_to(self.max_length + 1):
+        with lengths_up_to(self.max_length + 1), batched_by_length():
+            memory, memory_mask = self._read_source(source, training)
+            x = self.target_positions(self.embedding(target), **options)
             return self._logits(self.decoder(x, memory, memory_mask=memory_mask, **options))
 
     def start(self, source: Tensor, max_length: int | Tensor) -> tuple[Any, Any]:

@@ -12,7 +12,7 @@ from layer_cases import CASES, each
 
 import keras_attn as ka
 from keras_attn.ops import backend, sizes
-from keras_attn.ops.fast import packing, paths
+from keras_attn.ops.fast import groups, packing, paths
 from keras_attn.testing import backends
 
 BACKEND = keras.backend.backend()
@@ -91,6 +91,22 @@ def test_a_stack_packs_once_and_works_on_few_more_than_the_real_tokens():
     assert_close(output, expected, 1e-4)
 
 
+@pytest.mark.parametrize(("mask", "rows"), [(MASK, [2, 2, 2, 3]), (MASK | True, [9, 0, 0, 0])])
+def test_rows_of_like_length_make_one_group(mask, rows):
+    layer = built(ka.MultiHeadSelfAttention(2), X)
+    x = np.nan_to_num(X)
+    with mock.patch.object(groups, "_context", wraps=groups._context) as contexts:
+        found = layer(x, mask=mask)
+    assert [len(call.args[1]["key_mask"]) for call in contexts.call_args_list] == rows
+    assert_close(found, arrays(layer(x, mask=mask, return_attention_scores=True))[0])
+
+
+def test_batches_that_are_known_to_be_by_length_are_not_packed(paths_taken):
+    with packing.batched_by_length():
+        decode(decoder())
+    assert paths_taken == []
+
+
 def test_a_separate_key_and_a_mask_on_one_side_only(paths_taken):
     query, key = normal(9, 5, 6), normal(9, 3, 2, seed=2)
     layer = built(ka.MultiHeadCrossAttention(2), query, MEMORY, key)
@@ -126,7 +142,8 @@ def test_half_precision(dtype, paths_taken):
     assert_close(ops.cast(output, "float32"), decode(full), 0.1)
 
 
-def test_no_two_groups_drop_alike(paths_taken):
+def test_no_two_groups_drop_alike(paths_taken, monkeypatch):
+    monkeypatch.setattr(groups, "_FULL", 2)
     layer = built(ka.MultiHeadSelfAttention(2, dropout=0.5, seed=1), X)
     same = np.tile(normal(1, 5, 6), (8, 1, 1))
     output = arrays(layer(same, mask=np.ones((8, 5), bool), training=True))[0]

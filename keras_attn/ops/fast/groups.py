@@ -15,6 +15,7 @@ from keras_attn.ops.tensors import Tensor, Tensors
 
 # Where the groups part, in eighths of the rows from the longest down. Long rows are the few.
 _EIGHTHS = (1, 3, 5)
+_FULL = 0.6  # With this share of the pairs real, one group is quicker than four.
 
 
 class _Side(NamedTuple):
@@ -67,7 +68,8 @@ def _context(plan: tuple[Core, Recipe], tensors: Tensors) -> Tensors:
 def _rows_of_groups(queries: Tensor, keys: Tensor) -> list[Tensor]:
     pairs = ops.multiply(*(ops.cast(real_lengths(mask), "float32") for mask in (queries, keys)))
     order, batch = ops.cast(ops.argsort(-pairs), "int32"), ops.shape(pairs)[0]
-    ends = [(batch * eighths + 7) // 8 for eighths in _EIGHTHS]
+    full = ops.mean(pairs) >= _FULL * ops.max(pairs, initial=0)
+    ends = [ops.where(full, batch, (batch * eighths + 7) // 8) for eighths in _EIGHTHS]
     return [order[start:end] for start, end in itertools.pairwise([0, *ends, batch])]
 
 
