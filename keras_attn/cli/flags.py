@@ -28,7 +28,7 @@ _OTHER_FORMS = {
 }
 _FORM_FLAGS = {
     "encoding": "default: UTF-8, or else a guess",
-    "separator": "what parts the cells, such as '|||' (default: a comma, semicolon or tab)",
+    "separator": "the text between cells, such as '|||' (default: a comma, semicolon or tab)",
     "quote": 'the character around cells, or none (default: ")',
 }
 _COLUMN_OPTIONS: dict[str, Any] = {"metavar": "NAME", "help": "or a position from 0"}
@@ -41,7 +41,7 @@ def example_parser(task: str, description: str | None) -> argparse.ArgumentParse
     add = parser.add_argument
     add("--data", choices=list(LOADERS[task]), help="a named corpus (default: a built-in one)")
     add_run_flags(parser, task)
-    add("--resume", action="store_true", help="go on from the checkpoint in --out, if it has one")
+    add("--resume", action="store_true", help="continue from any checkpoint in --out")
     if task != "translate":
         kinds = "a GloVe, word2vec or fastText text file, or a Hugging Face model's name or folder"
         add = parser.add_mutually_exclusive_group().add_argument
@@ -62,7 +62,7 @@ def example_parser(task: str, description: str | None) -> argparse.ArgumentParse
         add(f"--{role.name}-column", type=_column, **options)
     if task == "classify":
         add("--pair-column", type=_column, metavar="NAME", help="of a second text, for pairs")
-        add("--label-separator", metavar="TEXT", help="what parts several labels in one cell")
+        add("--label-separator", metavar="TEXT", help="the text between labels in one cell")
     for flag, meaning in _FORM_FLAGS.items():
         add(f"--{flag}", help=meaning)
     return parser
@@ -85,8 +85,8 @@ def predict_parser(description: str | None) -> argparse.ArgumentParser:
     add = parser.add_argument_group("for a translator").add_argument
     add("--beam-size", type=_count, metavar="N", help="default: 4")
     add("--length-penalty", type=non_negative, metavar="X", help="default: 0.6")
-    add("--n-best", type=_count, metavar="N", help="write so many translations of each source")
-    add("--no-repeat-ngram", type=_count, metavar="N", help="let no N tokens in a row come twice")
+    add("--n-best", type=_count, metavar="N", help="write N translations of each source")
+    add("--no-repeat-ngram", type=_count, metavar="N", help="forbid repeated n-grams of N tokens")
     return parser
 
 

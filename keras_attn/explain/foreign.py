@@ -1,4 +1,4 @@
-"""Listening to layers that are not ours: Keras's, keras-hub's and users' own."""
+"""Recording the weights of layers that are not ours: Keras's, keras-hub's and users' own."""
 
 import collections
 import contextlib
@@ -81,7 +81,7 @@ class _Tap:
             with_mask(arguments[name], mask)  # `MultiHeadAttention` has stripped it off.
             if arguments.get(f"{name}_mask") is None:
                 arguments[f"{name}_mask"] = mask
-        if weights is None:  # The layers inside it may still be heard.
+        if weights is None:  # The layers inside it may still be recorded.
             return self._run(*args, **kwargs)
         record.append(Use(self._layer, weights, arguments))
         with recording(None):

@@ -14,7 +14,7 @@ from keras_attn.explain.structure import chain
 from keras_attn.explain.views import Document, Matrices, Overlay, Sentence, ShadedText, View
 from keras_attn.explain.words import as_words
 
-_MOST_NUMBERS = 100  # More than this, shaded like words, say less than bars do.
+_MOST_NUMBERS = 100  # Beyond this many numbered steps, bars read better than shaded text.
 
 
 class Subject(NamedTuple):

@@ -76,7 +76,7 @@ def maps_of(name: str, use: Use) -> list[Map | DocumentMap] | None:
     if isinstance(use.layer, HierarchicalAttention):
         return [DocumentMap(name, parts[0], _real(queries.mask, parts[0].shape), parts[1])]
     if isinstance(use.layer, keras.layers.Attention) and len(queries.steps) != 1:
-        return None  # It has taken one of the axes for a second batch.
+        return None  # Keras's layer treated one of the axes as a second batch axis.
 
     names = [f"{name} {n}" for n in range(1, len(parts) + 1)] if parts[1:] else [name]
     own = queries._replace(mask=first_given(queries.mask, values.mask))
@@ -135,7 +135,8 @@ def _map(use: Use, weights: np.ndarray, name: str, queries: _Side, values: _Side
         weights = weights[..., 0]  # Hand-written layers often take the softmax of (B, T, 1).
 
     head_name = next((x for key, x in _ROW_NAMES.items() if hasattr(use.layer, key)), "head")
-    pools = hasattr(use.layer, "queries") or not queries.steps  # Ours learn their `queries`.
+    # Our pooling layers have learnt `queries`.
+    pools = hasattr(use.layer, "queries") or not queries.steps
     if weights.ndim == 2 or (weights.ndim == 3 and pools):
         weights = weights[..., None, :]
     if weights.ndim == 3:

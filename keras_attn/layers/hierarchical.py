@@ -151,7 +151,7 @@ class HierarchicalAttention(WeightedLayer):
         """Run the word level on the sentences that hold a word, where shapes may depend on data."""
         if mask is None or not backend.allows_data_dependent_shapes(mask):
             return self.word_level(sentences, mask=mask, training=training)[0]
-        # The first always goes along, so that the empty ones have a row to point at.
+        # The first sentence is always encoded, so that empty ones have a valid row to gather.
         first = ops.equal(ops.arange(ops.shape(mask)[0]), 0)
         kept = ops.logical_or(ops.any(mask, axis=1), first)
         rows = ops.nonzero(kept)[0]

@@ -49,7 +49,7 @@ class PositionBias(SublayerOwner):
         """Build, and run once: that builds any sublayers, and shows a wrong shape."""
         if getattr(self, "num_heads", num_heads) != num_heads:
             raise ValueError(
-                f"This `position_bias` is already that of a layer with {self.num_heads} heads, so "
+                f"This `position_bias` already belongs to a layer with {self.num_heads} heads, so "
                 f"one with {num_heads} cannot share it. Give that one its own."
             )
         self.num_heads: int = num_heads

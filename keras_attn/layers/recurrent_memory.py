@@ -112,7 +112,7 @@ class RecurrentMemoryAttention(AttentionLayer):
         if not return_attention_scores:
             return zero_masked(episode, non_empty(mask, value))
 
-        # Once more, from the very tensor that the caller gets, so that it has a gradient.
+        # Recompute the output from the returned weights, so that it has a gradient to them.
         episode, weights = first, ops.concatenate([found for found, _ in rounds], axis=1)
         for own, (_, operands) in zip(ops.unstack(weights, axis=1), rounds, strict=True):
             context = combine(ops.expand_dims(own, (1, 2)), self.dropout, operands)

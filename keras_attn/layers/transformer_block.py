@@ -144,7 +144,7 @@ class TransformerBlock(WeightedLayer):
         if self.width == 1:
             warnings.warn(
                 f"Layer '{self.name}' got inputs of width 1. Its norms are over that one number, "
-                "so they lose its value. Widen the inputs first, as with `keras.layers.Dense(32)`.",
+                "which erases its value. Widen the inputs first, as with `keras.layers.Dense(32)`.",
                 stacklevel=2,
             )
         if memory_shape is not None:

@@ -64,7 +64,7 @@ def export(
     options |= {"no_repeat_ngram": no_repeat_ngram, "n_best": n_best}
     search: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if search and not isinstance(model, Translator):
-        raise ValueError(f"`{next(iter(search))}` is for translators, and '{model.name}' is none.")
+        raise ValueError(f"`{next(iter(search))}` is for translators, not '{model.name}'.")
 
     if not isinstance(model, TextModel):
         with backend.for_server(xla=False), without_cudnn(model):

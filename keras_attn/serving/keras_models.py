@@ -79,7 +79,7 @@ def _by_name(nest: Any, kind: str) -> dict[str, Any]:
     for index, (path, leaf) in enumerate(keras.tree.flatten_with_path(nest)):
         own = getattr(leaf, "name", None) if kind == "input" else None
         if kind == "input":
-            path = path[1:]  # Less the argument's number.
+            path = path[1:]  # Drop the argument's index.
         if any(isinstance(key, str) for key in path):
             name = "_".join(map(str, path))
         else:
@@ -102,7 +102,7 @@ def _weights_by_name(found: Mapping[str, Any]) -> Tensors:
 def _input_spec(name: str, spec: Any) -> Any:
     import tensorflow as tf
 
-    if not _GRAPH_NAME.fullmatch(name):  # TensorFlow would give the input another.
+    if not _GRAPH_NAME.fullmatch(name):  # TensorFlow would silently rename the input.
         raise ValueError(
             f"The input '{name}' needs another name: an ASCII letter, then letters, digits, "
             "'_', '-' or '.'."

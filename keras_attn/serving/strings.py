@@ -20,7 +20,7 @@ def valid_start(text: Tensor, limit: int) -> Tensor:
 
 
 def split_at_aspects(text: Tensor, aspect: Tensor) -> tuple[Tensor, Tensor]:
-    """`text.aspects.split_at_aspect` for each row of valid UTF-8.
+    """`data.aspects.split_at_aspect` for each row of valid UTF-8.
 
     Returns:
         `(batch, 3)` strings, and for each row whether the text holds its aspect or the mark.

@@ -60,7 +60,8 @@ def _classify(model: Classifier, request: Tensors, explain: bool) -> Tensors:
     if "aspect" in request:
         aspect = valid_start(request["aspect"], _ASPECT_BYTES)
         parts, outputs["aspect_found"] = split_at_aspects(text, aspect)
-        text = valid_start(tf.reshape(parts, [-1]), _byte_limit(model))  # Marks make it grow.
+        # Putting the aspect in place of each `$T$` can lengthen the text, so cut it again.
+        text = valid_start(tf.reshape(parts, [-1]), _byte_limit(model))
     if "text_pair" in request:
         text = tf.stack([text, valid_start(request["text_pair"], _byte_limit(model))], axis=1)
     inputs = tf.nest.map_structure(_padded, model.tokenize(text)[0])

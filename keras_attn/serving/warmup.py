@@ -5,8 +5,8 @@ from pathlib import Path
 
 from keras_attn.ops.tensors import Tensors
 
-# Field numbers in Serving's .proto files. Its package of them is not worth a dependency for
-# these few, and a test reads the records back with it.
+# Field numbers in Serving's .proto files. These few are not worth a dependency on
+# tensorflow-serving-api, with which a test reads the records back.
 _PREDICT_LOG = 6  # Of PredictionLog.
 _REQUEST = 1  # Of PredictLog.
 _MODEL_SPEC, _INPUTS = 1, 2  # Of PredictRequest.

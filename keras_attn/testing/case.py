@@ -136,7 +136,7 @@ class Case:
         try:
             self.make(**settings)
         except (TypeError, ValueError) as error:
-            if "keyword argument" not in str(error):  # Python's words, and Keras's.
+            if "keyword argument" not in str(error):  # Both Python and Keras say this.
                 raise
             return False
         return True

@@ -108,7 +108,7 @@ def _cure(step: Step) -> str:
     if cure := _blind_cure(step):
         return cure
     if isinstance(operation, keras.layers.Embedding):
-        return f"It makes none. Pad with 0 and set `mask_zero=True`, or {_BY_HAND}."
+        return f"It makes no mask. Pad with 0 and set `mask_zero=True`, or {_BY_HAND}."
     if not isinstance(operation, keras.Layer):
         return f"An operator such as `+`, or a function of `keras.ops`, keeps no mask. {_POSITIONS}"
     if step.stripped:

@@ -129,7 +129,8 @@ def _filled_steps(array: np.ndarray, blanks: set[float]) -> np.ndarray | None:
         return None
     steps = array.reshape(*array.shape[:2], -1).astype("float64")
     blank = np.isnan(steps).all(-1)
-    for value in sorted(blanks, key=abs, reverse=True):  # Beside another marker, 0 is a reading.
+    # 0 comes last: if another value marks the padding, zeros are real data.
+    for value in sorted(blanks, key=abs, reverse=True):
         if not blank.any():
             blank = np.isclose(steps, value, atol=0).all(-1)
     return ~blank if blank.any() else None

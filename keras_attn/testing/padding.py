@@ -182,7 +182,7 @@ class _Comparison:
                 find_leak(output, lambda x: bool(self.difference(x)), set(map(len, self.steps)))
                 if is_graph(model)
                 else "It is not a functional or Sequential model, so the layer cannot be named. In "
-                "its `call`, `x + positions` and functions of `keras.ops` keep no mask: hand it on."
+                "its `call`, `x + positions` and functions of `keras.ops` keep no mask: pass it on."
             )
             raise AssertionError(
                 f"'{model.name}' leaks padding. In row {self.row}, {name} {difference} when "

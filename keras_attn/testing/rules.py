@@ -56,7 +56,7 @@ def padding(case: Case) -> None:
     layer, (tensors, masks) = case.layer(), case.batch(POISON)
     expected = case.expect(layer, tensors, masks)
     results, gradients = case.with_gradients(layer, tensors, masks)
-    if not all(np.isfinite(x).all() for x in arrays(results)):  # Look for the plainer fault.
+    if not all(np.isfinite(x).all() for x in arrays(results)):  # A simpler fault comes first.
         require_close(case.run(layer, *case.batch()), expected, "In a padded batch", masks)
     cure = "0 * NaN is NaN, so clear the padding with `ops.where`"
     require_finite(results, f"With NaN under the mask ({cure})")

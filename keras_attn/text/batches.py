@@ -85,7 +85,7 @@ def sorted_batches(
 
 def count_batches(data: Any) -> int | None:
     """The size of a `tf.data.Dataset`, negative if unknown or endless. None for other data."""
-    tf = sys.modules.get("tensorflow")  # Without it there is no dataset.
+    tf = sys.modules.get("tensorflow")  # If it was never imported, `data` is no dataset.
     return int(data.cardinality()) if tf and isinstance(data, tf.data.Dataset) else None
 
 

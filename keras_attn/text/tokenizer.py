@@ -118,7 +118,7 @@ class Tokenizer:
             split_digits=True,
             normalization_rule_name="identity",
             remove_extra_whitespaces=False,
-            add_dummy_prefix=False,  # It would cost a text its own leading spaces.
+            add_dummy_prefix=False,  # With it, decoding would drop a text's leading space.
             pad_id=PAD,
             unk_id=UNKNOWN,
             bos_id=START,

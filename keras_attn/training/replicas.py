@@ -188,7 +188,7 @@ class _SharedStep:
 
         ids = tf.reshape(tf.cast(self.ids, tf.int64), [-1])
         places = tf.range(1, tf.size(ids, tf.int64) + 1)
-        checksum = tf.cast(tf.reduce_sum(ids * places) % 4093, tf.float32)  # Exact in any sum.
+        checksum = tf.cast(tf.reduce_sum(ids * places) % 4093, tf.float32)  # Sums stay exact.
         tf.debugging.assert_equal(
             tf.distribute.get_replica_context().all_reduce("SUM", checksum),
             checksum * self.count,

@@ -146,7 +146,7 @@ def _require(path: Path, header: Row, positions: Positions, request: Request) ->
                 header[0],
                 f"found no {role.name} column among {_listing(header[1])}. Add one named "
                 f"{role.name}, or choose it with {role.option}. If no comma, semicolon or tab "
-                f"parts the columns, give {SEPARATOR_OPTION}.",
+                f"separates the columns, give {SEPARATOR_OPTION}.",
             )
 
 

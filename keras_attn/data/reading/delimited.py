@@ -137,7 +137,7 @@ def _find_separator(file: TextFile, given: str | None, request: Request) -> str 
     elif evenness[best] < 1:
         for mark in ("|||", "|", "@"):
             if {line.count(mark) for line in lines} == {1}:
-                problem = f"every line has one {mark}. If it parts the columns, give it as"
+                problem = f"every line has one {mark}. If it separates the columns, give it as"
                 raise refusal(file.path, None, f"{problem} {SEPARATOR_OPTION}.")
     if evenness[best] < 0.3:
         return None

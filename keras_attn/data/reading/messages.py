@@ -50,6 +50,6 @@ def some(items: Sequence[object], most: int = 5) -> str:
     return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
 
 
-def excerpt(text: str, width: int = 40) -> str:
+def excerpt(text: str) -> str:
     """Quote the start of a text."""
-    return repr(text if len(text) <= width else text[:width] + "...")
+    return repr(text if len(text) <= 40 else text[:40] + "...")

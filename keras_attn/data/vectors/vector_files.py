@@ -12,7 +12,7 @@ from keras_attn.data.reading.textfile import TextFile, open_text
 # Only these two part the fields: published files have words that are other kinds of space.
 _WORD = re.compile(r"[ \t]*([^ \t]+)")
 _HEADER = re.compile(r"[ \t]*([0-9]+)[ \t]+([0-9]+)")
-_FORM = "Each line must be a word and then its numbers, parted by spaces, not binary."
+_FORM = "Each line must be a word and then its numbers, separated by spaces, not binary."
 
 
 def read_vector_file(path: Path, wanted: Callable[[str, int], bool]) -> dict[str, np.ndarray]:

@@ -14,7 +14,7 @@ from matplotlib.textpath import text_to_path
 from keras_attn.explain.views import shades, visible
 
 INK, GREY, RULE, BLUE = "#1c2430", "#586272", "#d9dee5", "#0072b2"
-ORANGE, SKY = (230 / 255, 159 / 255, 0.0), (86 / 255, 180 / 255, 233 / 255)  # The page's.
+ORANGE, SKY = (230 / 255, 159 / 255, 0.0), (86 / 255, 180 / 255, 233 / 255)  # As in page.css.
 WIDTH = 620
 LARGE, NORMAL, SMALL = 12, 11, 9
 _MARGIN = 10
@@ -102,7 +102,8 @@ class Canvas:
     ) -> None:
         """An array as an outlined picture, from its top left corner."""
         extent = (x, x + width, y + height, y)
-        smoothing = "none" if pixels.shape[1] <= width else "hanning"  # Or lines would drop out.
+        # Shrinking without smoothing would drop whole columns.
+        smoothing = "none" if pixels.shape[1] <= width else "hanning"
         self._axes.imshow(pixels, extent=extent, interpolation=smoothing, aspect="auto", **style)
         self.box(x, y, width, height, fill=False, edgecolor=RULE, linewidth=0.8)
 

@@ -14,8 +14,8 @@ COLUMNS = 1000
 """A series is drawn in at most this many columns, each with its extremes."""
 
 _LONGEST_SIDE, _SHORTEST_REDUCED = 300, 64
-_MOST_WEIGHTS = 1_500_000  # Of one reduced view: 4 MB of a page.
-_MOST_WORDS = 120  # A longer side is fitted to `_ROOM`, and labelled here and there.
+_MOST_WEIGHTS = 1_500_000  # In one reduced view, which then takes 4 MB of a page.
+_MOST_WORDS = 120  # A longer side is fitted to `_ROOM`, and only some steps are labelled.
 _ROOM, _CELL, _SMALL_CELL, _LETTER = 540, 24, 16, 8
 _MOST_CHANNELS, _MOST_ROWS = 16, 48
 
@@ -99,11 +99,12 @@ def ticks(labels: list[str], width: float, across: bool = True) -> list[tuple[in
     letters = min(max(map(len, labels)), 20)
     room = _LETTER * (letters + 1 + 4 * (width < _CELL)) if across else _CELL * (1 + (width < 8))
     rounds: Iterator[int] = (x * 10**power for power in itertools.count() for x in (1, 2, 5))
-    if not labels[0].isdecimal():  # These suit hours and months, and words as well as any.
+    if not labels[0].isdecimal():  # Intervals of 3, 6, 12 and 24 suit months and hours.
         rounds = itertools.chain((1, 2), (3 * 2**power for power in itertools.count()))
     every = next(x for x in rounds if x * width >= room)
     first = -int(labels[0]) % every if labels[0].isdecimal() else 0
-    end = len(labels) - across * int(_LETTER * max(letters - 4, 0) / 2 / width)  # Room to end in.
+    # The last label must fit before the edge.
+    end = len(labels) - across * int(_LETTER * max(letters - 4, 0) / 2 / width)
     marked = range(first, end, every) or [0]
     return [(step, shortened(labels[step], 20)) for step in marked]
 

@@ -60,7 +60,7 @@ class AttentionLayer(WeightedLayer):
         if weights_shape is None:
             return route(dataclasses.replace(recipe, dropout=rate), operands)
         attended = route(dataclasses.replace(recipe, return_weights=True), operands)
-        # The context comes from the very tensor that the caller gets, so that has a gradient.
+        # Compute the context from the returned weights, so that it has a gradient to them.
         weights = ops.reshape(attended.weights, weights_shape)
         context = combine(ops.reshape(weights, ops.shape(attended.weights)), rate, operands)
         return attended._replace(context=context, weights=weights)

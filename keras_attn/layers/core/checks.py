@@ -14,7 +14,7 @@ from keras_attn.ops.masks import all_of
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
 
 _WORDS_MASK = (
-    ". `TimeDistributed` hands on the mask of the words that it has pooled. For sentences of words "
+    ". `TimeDistributed` passes on the word mask after pooling the words. For sentences of words "
     "use `HierarchicalAttention`, or pass `mask=keras.ops.any(ids != 0, axis=-1)`."
 )
 

@@ -24,7 +24,8 @@ class SublayerOwner(keras.Layer):
 
     def __init__(self, *args: Any, sublayers: dict[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._saved_differences = json.dumps(sublayers or {})  # Text, which Keras does not track.
+        # Kept as a string, because Keras would track a dict as state.
+        self._saved_differences = json.dumps(sublayers or {})
 
     def __setattr__(self, name: str, value: Any) -> None:
         first = value[0] if isinstance(value, list | tuple) and len(value) else value
@@ -73,8 +74,8 @@ def sublayers_config(layer: keras.Layer) -> dict[str, Any]:
 def serialize(value: Any) -> Any:
     """An option for a config. A layer that several others hold comes back from a file as one."""
     if isinstance(value, keras.Layer):
-        # While saving, Keras marks an object as shared from its second sight on. It goes back to
-        # mark the first too, but by then a model has copied that config.
+        # While saving, Keras marks an object as shared the second time that it is serialised. It
+        # then marks the first config too, but a model has already copied that one.
         keras.saving.serialize_keras_object(value)
     return keras.saving.serialize_keras_object(value)
 
@@ -116,7 +117,7 @@ def _restore(layer: keras.Layer, differences: dict[str, Any]) -> None:
     if "lora" in differences:
         layer.lora_rank, layer.lora_alpha = differences["lora"]
     inner = differences.get("sublayers", {})
-    if inner and isinstance(layer, SublayerOwner):  # For those that it makes when it is built.
+    if inner and isinstance(layer, SublayerOwner):  # For sublayers that `build` will make.
         layer._saved_differences = json.dumps(inner)
     for number, child in enumerate(made_order(layer)):
         _restore(child, inner.get(str(number), {}))

@@ -183,7 +183,7 @@ class QueryAttention(AttentionLayer):
     def _keys_and_values(
         self, value: Tensor, key: Tensor | None, value_mask: Any, key_mask: Any
     ) -> tuple[Tensor | None, Tensor, Tensor | None]:
-        """The key if there is one, the value, and their one mask: checked, and in a line."""
+        """The key if there is one, the value, and their one mask: checked and flattened."""
         value, mask = self._memory("value", value, value_mask, self.value_width)
         if key is None:
             checks.tensor("value", value, self.key_width, SEQUENCE, GRID)
@@ -256,7 +256,7 @@ class QueryAttention(AttentionLayer):
         raise NotImplementedError
 
     def _check_grid(self) -> None:
-        """Refuse a grid of values if this layer needs its keys in a line."""
+        """Refuse a grid of values if this layer needs a sequence of keys."""
 
     def _report(self, statistics: Tensor) -> None:
         """Receive the batch-first statistics of a sample, outside any loop."""

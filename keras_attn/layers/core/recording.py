@@ -1,4 +1,4 @@
-"""Listening to the attention weights of layers whose callers do not ask for them."""
+"""Recording the attention weights of layers whose callers do not ask for them."""
 
 import contextlib
 import contextvars
@@ -25,7 +25,7 @@ class Use(NamedTuple):
 Record: TypeAlias = list[Use]
 """In the order of the calls."""
 
-# A context variable, so that a thread hears only its own calls and no layer holds any state.
+# A context variable, so that a thread records only its own calls and no layer holds any state.
 _listener: contextvars.ContextVar[tuple[Record | None, Any]] = contextvars.ContextVar(
     "listener", default=(None, None)
 )

@@ -75,6 +75,6 @@ def flatten_grid(x: Tensor | None) -> Tensor | None:
 def refuse_grid(what: str, name: str = "value") -> None:
     """Refuse an image's grid for something that depends on the order of the keys."""
     raise ValueError(
-        f"{what} needs keys in a line, but `{name}` is a grid ({GRID}). If reading order is "
+        f"{what} needs a sequence of keys, but `{name}` is a grid ({GRID}). If reading order is "
         "meant, reshape it to (batch, keys, width)."
     )

@@ -141,7 +141,7 @@ class WeightedLayer(MaskedLayer):
 
     def _annex(self) -> keras.Layer:
         if not hasattr(self, "lora"):
-            # Its weights' paths go on from this layer's, since an `.h5` file takes no path twice.
+            # Its weights' paths extend this layer's, since paths in an `.h5` file must be unique.
             above = (self.path or "").rpartition("/")[0]
             with unlocked(self), keras.name_scope(self.name, override_parent=above):
                 self.lora = _Annex(self._quantize_own, self.variable_dtype)

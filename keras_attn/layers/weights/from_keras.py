@@ -41,7 +41,7 @@ def to_self_attention(kind: type, source: keras.Layer, options: dict[str, Any]) 
             "not self-attention. Use `MultiHeadCrossAttention.from_keras`."
         )
     if converted.sliding_window == 1:
-        raise _refusal(source, "sliding_window=1", "a window here holds a neighbour on each side")
+        raise _refusal(source, "sliding_window=1", "a window here spans at least three tokens")
     # Keras counts the token itself.
     window = converted.sliding_window and converted.sliding_window - 1
     weights = converted.weights

@@ -1,6 +1,6 @@
-"""Causal attention for XLA on a CPU, in squares that fit a core's own cache (Dao et al. 2022).
+"""Causal flash attention (Dao et al. 2022) for XLA on a CPU, in tiles that fit a core's cache.
 
-A running maximum and total let the softmax take the keys a square at a time, and squares above
+A running maximum and total let the softmax take the keys a tile at a time, and tiles above
 the diagonal are never computed. Each head is one call, so that two cores can work apart.
 """
 
@@ -31,21 +31,21 @@ def attend_flash(_: Core, recipe: Recipe, operands: Operands) -> Attended:
     batch, heads, queries, _ = ops.shape(operands.query)
     groups = operands.key.shape[1]
 
-    def squares(x: Tensor) -> Tensor:
+    def tiled(x: Tensor) -> Tensor:
         """From heads to `(batch * groups, heads of a group, parts, side, width)`."""
         _, _, steps, width = x.shape
         parts, side = even_parts(steps, _SIDE)
         shape = (batch * groups, x.shape[1] // groups, parts, side, width)
         return ops.reshape(pad_axis(x, 2, parts * side), shape)
 
-    def mask_squares(mask: Tensor | None, x: Tensor) -> Tensor:
+    def tiled_mask(mask: Tensor | None, x: Tensor) -> Tensor:
         mask = ops.expand_dims(mask_or_ones(mask, x, axis=2), (1, 3))
-        return squares(ops.broadcast_to(mask, (batch, groups, x.shape[2], 1)))
+        return tiled(ops.broadcast_to(mask, (batch, groups, x.shape[2], 1)))
 
     tiles = {
-        **{name: squares(getattr(operands, name)) for name in ("query", "key", "value")},
-        "query_mask": mask_squares(operands.query_mask, operands.query),
-        "key_mask": mask_squares(operands.key_mask, operands.key),
+        **{name: tiled(getattr(operands, name)) for name in ("query", "key", "value")},
+        "query_mask": tiled_mask(operands.query_mask, operands.query),
+        "key_mask": tiled_mask(operands.key_mask, operands.key),
         "offset": ops.reshape(ops.cast(operands.causal_offset, "int32"), (1, 1)),
     }
 
