@@ -120,6 +120,10 @@ def quick_gradient(quick: Callable, plain: Callable, tensors: Tensors, above: Te
 
     TensorFlow cannot differentiate a compiled loop, so second derivatives are those of `plain`.
     """
+    import tensorflow as tf
+
+    # Copies, as a second derivative cannot reach into the graph of the forward pass.
+    tensors = tf.nest.map_structure(tf.identity, tensors)
 
     def slowly(both: Tensors) -> Tensors:
         return taped(plain, *({name: both[name] for name in part} for part in (tensors, above)))
