@@ -51,10 +51,10 @@ def test_nothing_imports_the_inside_of_keras():
     assert not [pair for pair in imports(".") if pair[1].startswith("keras.src")]
 
 
-def test_only_three_modules_of_ops_and_layers_name_a_backend():
+def test_only_four_modules_of_ops_and_layers_name_a_backend():
     found = [*imports("ops"), *imports("layers")]
     files = {file for file, name in found if name.split(".")[0] in ("tensorflow", "jax", "torch")}
-    assert files == {"backend.py", "loops.py", "recurrence.py"}
+    assert files == {"backend.py", "kernels.py", "loops.py", "recurrence.py"}
 
 
 @pytest.mark.parametrize("folder", ["explain", "serving"])

@@ -114,7 +114,8 @@ class BidirectionalEncoder(WeightedLayer):
         return ops.cast(encoded, self.compute_dtype)
 
     def _encode(self, inputs: Tensor, mask: Tensor | None, training: bool | None) -> Tensor:
-        if backend.is_exporting() or backend.server_has_xla():  # The server may have no GPU.
+        # A server may have no GPU, and XLA cannot compile cuDNN's ops.
+        if backend.is_exporting() or backend.server_has_xla() or backend.has_fixed_shapes():
             with without_cudnn(self.rnn):
                 return self.rnn(inputs, mask=mask, training=training)
         if mask is None or not backend.gpu_visible():

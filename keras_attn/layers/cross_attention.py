@@ -103,4 +103,5 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
         )
         output, _ = self._read(operands, None, None)
         # A query with no key must not come out as the bias.
-        return zero_masked(output, asking.pick(ops.expand_dims(real_lengths(asked.mask), 1)) > 0)
+        keys: Tensor = asking.pick(ops.expand_dims(real_lengths(asked.mask), 1))
+        return zero_masked(output, keys > 0)

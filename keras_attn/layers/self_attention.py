@@ -188,7 +188,7 @@ class MultiHeadSelfAttention(MultiHeadLayer):
             )
 
     def _packs(self, steps: Steps, causal: bool) -> bool:
-        """Packing would turn flash attention off, which needs fixed lengths."""
+        """Packing would turn flash attention off, which needs whole rows."""
         flash = causal and is_long_and_causal(steps.x.shape[1], self.num_heads)
         return not flash and self._packing_pays(steps)
 
@@ -200,8 +200,11 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         placed = self.rotary or self.window or self.position_bias is not None
         positions = steps.positions() if placed else None
         batch, length, _ = ops.shape((steps.padded or steps).x)
+        query, key, value = self._project(x, positions)
         operands = Operands(
-            *self._project(x, positions),
+            query,
+            key,
+            value,
             query_mask=steps.mask,
             key_mask=steps.mask,
             queries_from=packing and packing.mask,
@@ -251,7 +254,7 @@ class MultiHeadSelfAttention(MultiHeadLayer):
             refuse_grid("A causal mask" if causal else "A `window`", "inputs")
 
     def _recipe(self, **choices: Any) -> Recipe:
-        return super()._recipe(window=self.window)
+        return super()._recipe(window=self.window, centred_on_self=bool(self.window))
 
     def _placement(self, positions: Tensor, keys: Any, key_positions: Any = None) -> dict[str, Any]:
         """The `Operands` for whatever depends on how far apart two steps are."""

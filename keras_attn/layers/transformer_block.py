@@ -19,7 +19,7 @@ from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.cross_attention import MultiHeadCrossAttention
 from keras_attn.layers.parts.dropout import QuickDropout
 from keras_attn.layers.parts.feed_forward import FeedForward, checked_activation, gelu_tanh
-from keras_attn.layers.parts.normalization import NORMS
+from keras_attn.layers.parts.normalization import NORMS, ready_for_norms
 from keras_attn.layers.self_attention import MultiHeadSelfAttention
 from keras_attn.ops.masks import clear_masked, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor
@@ -250,7 +250,7 @@ class TransformerBlock(WeightedLayer):
         """The output, then whatever else the attentions return: weights, or a cache."""
         before = functools.partial(self._before, training=training)
         add = functools.partial(self._add_and_norm, training=training)
-        x, of_memory = clear_masked(x, mask), []
+        x, of_memory = ready_for_norms(clear_masked(x, mask), mask), []
 
         y, *of_self = _as_tuple(attend_to_self(before(self.self_norm, x)))
         x = add(self.self_norm, x, y)

@@ -12,6 +12,7 @@ from keras_attn.layers.core.masking import mask_of, with_mask
 from keras_attn.layers.core.recording import current_record
 from keras_attn.layers.core.steps import GRID, SEQUENCE, Steps
 from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.parts.normalization import ready_for_norms
 from keras_attn.layers.transformer_block import TransformerBlock
 from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.tensors import Shape, Tensor
@@ -176,5 +177,7 @@ class TransformerStack(WeightedLayer):
     def _finish(self, x: Tensor, mask: Tensor | None, training: bool | None) -> Tensor:
         if not self.norm:
             return x
-        normed = ops.cast(self.norm(x, training=training), self.compute_dtype)
+        normed = ops.cast(
+            self.norm(ready_for_norms(x, mask), training=training), self.compute_dtype
+        )
         return with_mask(zero_masked(normed, mask), mask)

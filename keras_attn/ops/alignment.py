@@ -14,6 +14,9 @@ from keras_attn.ops.tensors import Tensor, dtype_of
 HIDDEN = -1e30
 """Added to a hidden key's score. Finite, because a row of -inf would make the softmax NaN."""
 
+FAR_ENOUGH = 20.0
+"""A score this far below another has 2e-9 of its weight, which float32 cannot tell from none."""
+
 
 def _with_a_spare_key(scores: Tensor) -> Tensor:
     return ops.pad(scores, [(0, 0), (0, 0), (0, 0), (0, 1)], constant_values=HIDDEN)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from keras import ops
 
-from keras_attn.ops import alignment
+from keras_attn.ops import alignment, backend
 from keras_attn.ops.masks import (
     all_of,
     clear_masked,
@@ -14,6 +14,7 @@ from keras_attn.ops.masks import (
     non_empty,
     real_positions,
     zero_masked,
+    zero_unless,
 )
 from keras_attn.ops.noise import drop
 from keras_attn.ops.scores import dot_scores
@@ -30,6 +31,7 @@ class Recipe:
         align: A function from `alignment`.
         window: Keys further than this from a query's centre are hidden.
         ordered: Each query's centre is the one before it, or one more.
+        centred_on_self: The queries are the last keys, and each is its own centre.
         gaussian: Multiply the weights by a bell around the centre, with σ = `window` / 2.
         softcap: c in `c · tanh(score / c)`, taken before any bias.
         dropout: The share of weights to drop when there is a seed.
@@ -40,6 +42,7 @@ class Recipe:
     align: Callable = alignment.soft
     window: int | None = None
     ordered: bool = True
+    centred_on_self: bool = False
     gaussian: bool = False
     softcap: float | None = None
     dropout: float = 0.0
@@ -147,9 +150,7 @@ def weigh(
         scores = recipe.softcap * ops.tanh(scores / recipe.softcap)
     for bias in _biases(operands, distances, visible):
         scores = scores + ops.cast(bias, dtype_of(scores))
-    if visible is not None:
-        scores = scores + ops.cast(ops.logical_not(visible), dtype_of(scores)) * alignment.HIDDEN
-    weights, statistics = recipe.align(scores, operands.seed)
+    weights, statistics = _align_visible(recipe, operands, scores, visible)
     if recipe.gaussian and distances is not None:
         weights = weights * ops.exp(-2.0 * ops.square(distances / recipe.window))
     kept = drop(weights, recipe.dropout, operands.seed)
@@ -184,6 +185,27 @@ def active_queries(operands: Operands, visible: Tensor | None, heads: int) -> Te
     return None if active is None else ops.broadcast_to(active, (batch, heads, queries))
 
 
+def _align_visible(
+    recipe: Recipe, operands: Operands, scores: Tensor, visible: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    seed, dtype = operands.seed, dtype_of(scores)
+    if visible is None:
+        return recipe.align(scores, seed)
+    # A bias may be -inf, below which nothing lies.
+    if not backend.is_exporting_for_any_runtime() or operands.attention_bias is not None:
+        hidden = ops.cast(ops.logical_not(visible), dtype)
+        return recipe.align(scores + hidden * alignment.HIDDEN, seed)
+    # An export may be turned into int8, whose 256 levels must span the scores. So hidden keys lie
+    # only just far enough below the rest, and the little weight left to them is taken away.
+    shown = ops.cast(visible, dtype)
+    scores = scores * shown
+    # Of sizes, since the converter would cut the scores down to the range of their minimum.
+    largest = ops.max(ops.abs(scores), axis=-1, keepdims=True, initial=0.0)
+    below = 1.01 * largest + alignment.FAR_ENOUGH
+    weights, statistics = recipe.align(scores - (1 - shown) * below, seed)
+    return weights * shown, statistics
+
+
 def _of_real_queries(visible: Tensor | None, operands: Operands) -> Tensor | None:
     real = operands.query_mask
     return all_of(visible, None if real is None else ops.expand_dims(real, (1, 3)))
@@ -198,7 +220,7 @@ def _biases(operands: Operands, distances: Tensor | None, visible: Tensor | None
         yield ops.transpose(found, (0, 3, 1, 2))
     if (bias := operands.attention_bias) is not None:
         used = _of_real_queries(visible, operands)
-        yield bias if used is None else ops.where(used, bias, 0.0)  # Padding may hold NaN.
+        yield bias if used is None else zero_unless(used, bias)  # Padding may hold NaN.
 
 
 def _distances(operands: Operands) -> Tensor:

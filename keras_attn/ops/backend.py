@@ -1,4 +1,4 @@
-"""What `keras.ops` cannot say. Besides this, only `loops` and `recurrence` name a backend."""
+"""What `keras.ops` cannot say. Only this, `loops`, `recurrence` and `kernels` name a backend."""
 
 import contextlib
 import contextvars
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import keras
 from keras import ops
 
+from keras_attn.ops.onnx import is_exporting_to_onnx
 from keras_attn.ops.tensors import Shape, Tensor, Tensors, dtype_of
 
 Signature = tuple[tuple[str, Shape, str], ...]
@@ -41,9 +42,9 @@ def gpu_visible() -> bool:
     return torch.cuda.is_available()
 
 
-def has_fused_attention(dtype: str) -> bool:
-    """Whether `ops.dot_product_attention` is a kernel of its own. cuDNN's needs half precision."""
-    return on("jax") and dtype in ("float16", "bfloat16") and gpu_visible()
+def runs_on_gpu() -> bool:
+    """Whether to choose for a GPU. An export is for a CPU, whatever machine makes it."""
+    return gpu_visible() and not (is_exporting() or server_has_xla())
 
 
 def is_tracing() -> bool:
@@ -106,13 +107,13 @@ def server_has_xla() -> bool | None:
 
 
 def is_exporting() -> bool:
-    """Whether the graph being traced goes into a SavedModel whose server may lack XLA."""
+    """Whether the graph being traced goes into a file whose runtime may lack XLA."""
     if not on("tensorflow") or server_has_xla():
         return False
     # TensorFlow has no public way to ask. A test pins this private one.
     from tensorflow.python.saved_model import save_context
 
-    return save_context.in_save_context()
+    return save_context.in_save_context() or is_exporting_to_onnx()
 
 
 def is_exporting_for_any_runtime() -> bool:
@@ -157,7 +158,7 @@ def allows_data_dependent_shapes(x: Tensor) -> bool:
 
 def suits_ragged_work(x: Tensor) -> bool:
     """Whether shapes that follow from the values of `x` are both allowed here and cheap."""
-    if gpu_visible() or server_has_xla() or not allows_data_dependent_shapes(x):
+    if runs_on_gpu() or server_has_xla() or not allows_data_dependent_shapes(x):
         return False
     if on("torch"):
         import torch

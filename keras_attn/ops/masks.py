@@ -4,6 +4,7 @@ import functools
 
 from keras import ops
 
+from keras_attn.ops.onnx import is_exporting_to_onnx
 from keras_attn.ops.tensors import Tensor, dtype_of
 
 
@@ -32,7 +33,16 @@ def clear_masked(x: Tensor, mask: Tensor | None) -> Tensor:
     """Zero the masked vectors of `x`, even if they hold NaN or infinity."""
     if mask is None:
         return x
-    return ops.where(ops.expand_dims(mask, -1), x, ops.zeros((), dtype_of(x)))
+    return zero_unless(ops.expand_dims(mask, -1), x)
+
+
+def zero_unless(kept: Tensor, x: Tensor) -> Tensor:
+    """`x` where `kept`, and zero elsewhere, even in place of NaN or infinity."""
+    zero = ops.zeros((), dtype_of(x))
+    if is_exporting_to_onnx():
+        # tf2onnx turns a choice into products, which keep NaN, unless the choice is about NaN.
+        return ops.where(ops.isnan(ops.where(kept, 0.0, float("nan"))), zero, x)
+    return ops.where(kept, x, zero)
 
 
 def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:

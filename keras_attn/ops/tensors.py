@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops
 
+from keras_attn.ops.onnx import is_exporting_to_onnx
+
 Tensor: TypeAlias = Any
 """A tensor of the active Keras backend."""
 
@@ -45,10 +47,14 @@ def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
     each row of the batch.
     """
     dtype = dtype_of(x)
-    product = ops.matmul(ops.reshape(x, (-1, kernel.shape[0])), ops.cast(kernel, dtype))
+    kernel, flat = ops.cast(kernel, dtype), not is_exporting_to_onnx()
+    if flat:
+        product = ops.matmul(ops.reshape(x, (-1, kernel.shape[0])), kernel)
+    else:  # tf2onnx would merge the last reshape wrongly with the next.
+        product = ops.matmul(x, ops.reshape(kernel, (*[1] * (len(x.shape) - 2), *kernel.shape)))
     if bias is not None:
         product = ops.add(product, ops.cast(bias, dtype))  # Unlike `+`, this is `BiasAdd`.
-    return ops.reshape(product, (*sizes_for_reshape(x)[:-1], kernel.shape[1]))
+    return ops.reshape(product, (*sizes_for_reshape(x)[:-1], kernel.shape[1])) if flat else product
 
 
 def at_least_one(x: Tensor, axis: int = 1) -> Tensor:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from keras_attn.layers.hard import collect_samples
 from keras_attn.ops.backend import on
+from keras_attn.ops.fast.xla import CompilesForEachLength
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.testing import backends
 from keras_attn.testing.backends import arrays
@@ -142,7 +144,8 @@ def xla(case: Case) -> None:
     needs(on("tensorflow"))
     if case.takes(jit_compile=True):
         _require_eager_results(case, case.layer(jit_compile=True), jit_compile=False)
-    else:
+        return
+    with warnings.catch_warnings(action="ignore", category=CompilesForEachLength):
         _require_eager_results(case, case.layer(), jit_compile=True)
 
 

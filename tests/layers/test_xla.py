@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from exporting import as_if_on_a_gpu, op_names
 from harness import (
     arrays,
     assert_all_close,
@@ -21,6 +23,8 @@ from harness import (
 from layer_cases import CASES, each
 
 import keras_attn as ka
+from keras_attn.ops import backend
+from keras_attn.ops.fast import xla
 
 
 def graph_of(case, layer, **options):
@@ -159,3 +163,28 @@ def test_59_shapes_cause_one_compilation_for_each_of_three_rounded_lengths(tmp_p
     eager, in_fit = json.loads(printed.splitlines()[-1])
     assert eager == 3  # Two equal layers share them.
     assert in_fit == 2 * 3  # Forward and backward.
+
+
+def test_a_whole_model_compiled_on_a_gpu_warns_of_varied_lengths(monkeypatch):
+    def trace(length=None, jit_compile=True):
+        layer = ka.MultiHeadSelfAttention(1)
+        graph = tf.function(lambda x: layer(x), jit_compile=jit_compile, autograph=False)
+        graph.get_concrete_function(tf.TensorSpec((None, length, 2)))
+
+    xla._warn_once.cache_clear()
+    with warnings.catch_warnings(action="error", category=xla.CompilesForEachLength):
+        trace()  # On a CPU, Keras compiles only when it is asked to.
+        monkeypatch.setattr(backend, "gpu_visible", lambda: True)
+        trace(length=5)
+        trace(jit_compile=False)
+    with pytest.warns(UserWarning, match="pass `jit_compile=False` to `model.compile`"):
+        trace()
+
+
+def test_on_a_gpu_an_encoder_uses_cudnn_only_outside_xla():
+    case = CASES["hierarchical_gru"]
+    with as_if_on_a_gpu(), warnings.catch_warnings(action="ignore"):
+        layer = case.layer()
+        outside, inside = (graph_of(case, layer, jit_compile=x) for x in (False, True))
+    assert "CudnnRNNV3" in op_names(outside)
+    assert not any(op.startswith("Cudnn") for op in op_names(inside))

@@ -1,81 +1,22 @@
 """Every layer converts to TFLite, and its interpreter gives the layer's own outputs and weights."""
 
 import re
-from functools import partial as bind
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from exporting import as_if_on_a_gpu, with_random_weights
+from converting import ANY_SIZE, FIXED_SIZE, SIZES, batch, model_of
+from exporting import as_if_on_a_gpu
 
 import keras_attn as ka
-
-WIDTH = 4
-# The arguments of a call, as tensors with their axes and the names of their masks.
-PAIR = (("q", "query_mask"), ("k", "value_mask"))
-MEMORY = (("q", "inputs_mask"), ("k", "memory_mask"))
-ALONE = (("k", "mask"),)
-TODAY = {"normalization": "rms", "norm_first": True, "gated": True, "qk_norm": True, "softcap": 2}
-table = bind(ka.RelativePositionBias, 8, buckets=8)
-
-
-def decoder(cell, attention, style):
-    return lambda: ka.AttentionDecoder(cell(3), attention(), style=style)
-
-
-ANY_SIZE = {
-    "bahdanau": (bind(ka.BahdanauAttention, 3, gate=True), PAIR),
-    "luong_location": (bind(ka.LuongAttention, "location", max_length=6), PAIR),
-    "local": (bind(ka.LocalAttention, 2, mode="predictive"), PAIR),
-    "hard": (ka.HardAttention, PAIR),
-    "multi_dimensional": (bind(ka.MultiDimensionalAttention, 2), PAIR),
-    "cross": (bind(ka.MultiHeadCrossAttention, 2, num_key_value_heads=1), PAIR),
-    "self": (bind(ka.MultiHeadSelfAttention, 2, window=2, rotary=True), ALONE),
-    "block": (bind(ka.TransformerBlock, 2, 3, causal=True), ALONE),
-    "stack": (lambda: ka.TransformerStack(1, 2, 3, **TODAY, position_bias=table()), ALONE),
-    "positions": (ka.PositionalEncoding, ALONE),
-    "learned_positions": (bind(ka.PositionalEncoding, learned=True, max_length=40), ALONE),
-    "sparse_pooling": (bind(ka.AttentionPooling, alignment="entmax15"), ALONE),
-    "pooling": (ka.AttentionPooling, ALONE),
-    "structured": (bind(ka.StructuredSelfAttention, 3, 2), ALONE),
-    "memory": (bind(ka.RecurrentMemoryAttention, 3, episodes=2), (("", None), PAIR[1])),
-}
-FIXED_SIZE = {
-    "decoder": (decoder(keras.layers.GRUCell, bind(ka.BahdanauAttention, 3), "bahdanau"), MEMORY),
-    "encoder": (bind(ka.BidirectionalEncoder, 2), ALONE),
-    "hierarchical": (bind(ka.HierarchicalAttention, 2), (("qk", "mask"),)),
-}
-SIZES = [{"b": 3, "q": 5, "k": 7}, {"b": 2, "q": 1, "k": 40}]
-
-
-def batch(arguments, sizes):
-    """Inputs by name. Padding falls anywhere and holds NaN, and the last row is all padding."""
-    random, inputs = np.random.default_rng(0), {}
-    for index, (axes, mask_name) in enumerate(arguments):
-        shape = [sizes[axis] for axis in "b" + axes]
-        inputs[f"x{index}"] = x = random.normal(size=(*shape, WIDTH)).astype("float32")
-        if mask_name:
-            inputs[mask_name] = mask = random.random(shape) < 0.8
-            mask[-1] = False
-            x[~mask] = np.nan
-    return inputs
 
 
 def convert(make, arguments, folder, *, fixed):
     """A model of the layer, and the bytes that Keras's own export to TFLite gives."""
-    inputs, specs, layer = {}, {}, make()
-    for name, x in batch(arguments, SIZES[0]).items():
-        shape = x.shape if fixed else [size if size == WIDTH else None for size in x.shape]
-        inputs[name] = keras.Input(batch_shape=shape, dtype=x.dtype.name, name=name)
-        specs[name] = keras.InputSpec(x.dtype.name, shape, name=name)
-    options = {name: x for name, x in inputs.items() if name.endswith("mask")}
-    if not isinstance(layer, ka.PositionalEncoding | ka.BidirectionalEncoder):
-        options["return_attention_scores"] = True
-    outputs = layer(*(x for name, x in inputs.items() if name not in options), **options)
-    model = keras.Model(inputs, {f"y{i}": y for i, y in enumerate(keras.tree.flatten(outputs))})
+    model, signature = model_of(make, arguments, fixed=fixed)
     with as_if_on_a_gpu():
-        with_random_weights(model).export(folder / "model.tflite", "litert", False, [specs])
+        model.export(folder / "model.tflite", "litert", False, signature)
     return model, (folder / "model.tflite").read_bytes()
 
 
@@ -100,6 +41,38 @@ def test_built_in_ops_give_the_same_output(name, tmp_path):
 def test_a_recurrent_layer_of_any_size_converts_with_select_ops(tmp_path):
     _, content = convert(*FIXED_SIZE["decoder"], tmp_path, fixed=False)
     assert "TensorListReserve" in select_ops(content)
+
+
+def error_in_int8(model, rows, folder):
+    """Of the real steps, as a share of their size. The same padded rows calibrate it."""
+    model.export(folder, verbose=False)
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(folder))
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    converter.representative_dataset = lambda: [rows]
+    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+    run = tf.lite.Interpreter(model_content=converter.convert()).get_signature_runner()
+    (found,), expected = run(**rows).values(), model(rows).numpy()
+    return np.linalg.norm((found - expected)[rows["mask"]]) / np.linalg.norm(expected[rows["mask"]])
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated", "ignore:Statistics")
+def test_padding_costs_less_in_int8_than_in_keras_s_layer(tmp_path):
+    keras.utils.set_random_seed(0)
+    random = np.random.default_rng(0)
+    rows = {
+        "x": random.normal(size=(32, 16, 32)).astype("float32"),
+        "mask": np.arange(16) < random.integers(4, 17, (32, 1)),
+    }
+    inputs = {
+        n: keras.Input(batch_shape=a.shape, dtype=a.dtype.name, name=n) for n, a in rows.items()
+    }
+    x, mask = inputs["x"], inputs["mask"]
+    theirs = keras.layers.MultiHeadAttention(4, 8)
+    by_keras = keras.Model(inputs, theirs(x, x, attention_mask=keras.ops.expand_dims(mask, 1)))
+    by_us = keras.Model(inputs, ka.MultiHeadSelfAttention.from_keras(theirs)(x, mask=mask))
+    stack = keras.Model(inputs, ka.TransformerStack(1, 4, 64, norm_first=True)(x, mask=mask))
+    errors = [error_in_int8(m, rows, tmp_path / m.name) for m in (by_keras, by_us, stack)]
+    assert max(errors[1:]) < 0.06 < errors[0]
 
 
 def test_every_public_layer_is_converted_here():

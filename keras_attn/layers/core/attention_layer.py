@@ -11,6 +11,7 @@ from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops.alignment import ALIGNMENTS
 from keras_attn.ops.attention import Attended, Operands, Recipe, clear_unused, combine
 from keras_attn.ops.fast.paths import route_for
+from keras_attn.ops.fast.xla import warn_of_many_compilations
 from keras_attn.ops.tensors import Shape, Tensor
 
 
@@ -54,6 +55,7 @@ class AttentionLayer(WeightedLayer):
 
     def _run(self, recipe: Recipe, operands: Operands, weights_shape: Shape | None) -> Attended:
         """Run the core. With `weights_shape`, the result has its weights too, in that shape."""
+        warn_of_many_compilations(operands)
         operands = clear_unused(operands)
         route = route_for(operands, self.jit_compile)
         rate = 0.0 if operands.seed is None else self.dropout

@@ -86,7 +86,7 @@ class MaskedLayer(SublayerOwner):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         objects = {
-            key: keras.saving.deserialize_keras_object(config[key])
+            key: keras.saving.deserialize_keras_object(_for_older_keras(config[key]))
             for key in cls._object_keys()
             if isinstance(config.get(key), dict) and "class_name" in config[key]
         }
@@ -136,3 +136,15 @@ class MaskedLayer(SublayerOwner):
 def _as_dense(x: Any) -> Any:
     """Keras marks a symbolic `x * number` as sparse, though its values will be dense."""
     return keras.KerasTensor(x.shape, x.dtype) if getattr(x, "sparse", False) else x
+
+
+def _for_older_keras(config: Any) -> Any:
+    """A config less the unused options of initializers that Keras 3.15 saves and 3.13 refuses."""
+    if isinstance(config, list):
+        return [_for_older_keras(part) for part in config]
+    if not isinstance(config, dict):
+        return config
+    if config.get("module") != "keras.initializers" or not isinstance(config["config"], dict):
+        return {key: _for_older_keras(part) for key, part in config.items()}
+    unused = [key for key in ("input_axes", "output_axes") if config["config"].get(key) is None]
+    return {**config, "config": {k: x for k, x in config["config"].items() if k not in unused}}

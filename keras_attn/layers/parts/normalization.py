@@ -6,8 +6,9 @@ import keras
 from keras import ops
 
 from keras_attn.ops import backend
+from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.normalization import normalize, rms_normalize
-from keras_attn.ops.tensors import Shape, Tensor
+from keras_attn.ops.tensors import Shape, Tensor, dtype_of
 
 
 class QuickNormalization(keras.layers.LayerNormalization):
@@ -34,6 +35,17 @@ class RMSNormalization(keras.Layer):
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         return rms_normalize(inputs, self.gamma, self.epsilon)
+
+
+def ready_for_norms(x: Tensor, mask: Tensor | None) -> Tensor:
+    """`x`, whose padding is zero, with ±1 there in an export that may be turned into int8.
+
+    A norm divides by a step's spread, and one over no spread would take up all 256 levels.
+    """
+    if mask is None or not backend.is_exporting_for_any_runtime():
+        return x
+    signs = ops.cast(ops.arange(x.shape[-1], dtype="int32") % 2 * 2 - 1, dtype_of(x))
+    return x + zero_masked(signs, ops.logical_not(mask))
 
 
 NORMS = {"layer": QuickNormalization, "rms": RMSNormalization}

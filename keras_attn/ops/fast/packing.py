@@ -36,7 +36,7 @@ def packing_pays(x: Tensor, mask: Tensor | None) -> bool:
         return False
     batch, steps, width = x.shape
     if not backend.is_tracing():
-        padding = batch * steps - int(ops.count_nonzero(mask))
+        padding = batch * steps - int(ops.sum(real_lengths(mask)))
         return padding * width**2 >= LEAST_WORK["eagerly"]
     if batch == 1:  # Such a graph may be for a phone, whose runtime wants fixed shapes.
         return False

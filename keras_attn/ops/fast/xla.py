@@ -1,5 +1,8 @@
 """The core under XLA, and the padding that keeps its compilations few."""
 
+import functools
+import warnings
+
 from keras import ops
 
 from keras_attn.ops import backend
@@ -13,6 +16,10 @@ from keras_attn.ops.tensors import Tensors, dtype_of
 _LARGE_SIZES = tuple(size * 2**power for power in range(23) for size in (128, 192))
 _LENGTHS = (1, 16, 32, 64, *_LARGE_SIZES)
 ROUNDED_SIZES = {"b": (1, 2, 4, 8, *_LENGTHS[1:]), "q": _LENGTHS, "k": _LENGTHS}
+
+
+class CompilesForEachLength(UserWarning):
+    """XLA compiles the code around a layer, so the layer cannot round its lengths."""
 
 
 def attend_compiled(_: Core, recipe: Recipe, operands: Operands) -> Attended:
@@ -43,6 +50,25 @@ def round_up(axis: str, size: Size) -> Size:
         return next(n for n in rounded if n >= size)
     table = ops.convert_to_tensor(rounded, "int32")
     return ops.min(ops.where(table >= size, table, rounded[-1]))
+
+
+def warn_of_many_compilations(operands: Operands) -> None:
+    """Warn if lengths may vary inside compiled code on a GPU, where Keras compiles by default."""
+    varied = None in (operands.query.shape[2], operands.key.shape[2])
+    if varied and backend.has_fixed_shapes() and backend.runs_on_gpu():
+        _warn_once()
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        "XLA compiles this whole model, as Keras has it do on a GPU by default, and will compile "
+        "again for each new length, which takes seconds. If your batches differ in length, pass "
+        "`jit_compile=False` to `model.compile`: the attention layers then compile themselves, "
+        "for a few rounded lengths. Or pad every batch to one length.",
+        CompilesForEachLength,
+        stacklevel=1,
+    )
 
 
 def _attend_by_name(recipe: Recipe, tensors: Tensors) -> Tensors:

@@ -55,6 +55,16 @@ def test_a_long_request_runs_in_blocks_but_not_from_keras_own_export(loader, tmp
     assert looping == [True, False]  # TFLite takes the second.
 
 
+def test_an_export_made_on_a_gpu_has_the_blocks_of_a_cpu(paths_taken, tmp_path):
+    """These scores are too many for a CPU, and a sixteenth of what a GPU takes at once."""
+    model = keras.Sequential([keras.Input((2100, 4)), ka.MultiHeadSelfAttention(2)])
+    with as_if_on_a_gpu():
+        tf.function(model, autograph=False).get_concrete_function(tf.TensorSpec((1, 2100, 4)))
+        assert "blocks" not in paths_taken
+        ka.export(model, tmp_path)
+    assert "blocks" in paths_taken
+
+
 def applying(function):
     class Applying(keras.Model):
         def call(self, x):

@@ -1,0 +1,74 @@
+"""A small model of every layer, for the tests of other runtimes."""
+
+from functools import partial as bind
+
+import keras
+import numpy as np
+from exporting import with_random_weights
+
+import keras_attn as ka
+
+WIDTH = 4
+# The arguments of a call, as tensors with their axes and the names of their masks.
+PAIR = (("q", "query_mask"), ("k", "value_mask"))
+MEMORY = (("q", "inputs_mask"), ("k", "memory_mask"))
+ALONE = (("k", "mask"),)
+TODAY = {"normalization": "rms", "norm_first": True, "gated": True, "qk_norm": True, "softcap": 2}
+table = bind(ka.RelativePositionBias, 8, buckets=8)
+
+
+def decoder(cell, attention, style):
+    return lambda: ka.AttentionDecoder(cell(3), attention(), style=style)
+
+
+ANY_SIZE = {
+    "bahdanau": (bind(ka.BahdanauAttention, 3, gate=True), PAIR),
+    "luong_location": (bind(ka.LuongAttention, "location", max_length=6), PAIR),
+    "local": (bind(ka.LocalAttention, 2, mode="predictive"), PAIR),
+    "hard": (ka.HardAttention, PAIR),
+    "multi_dimensional": (bind(ka.MultiDimensionalAttention, 2), PAIR),
+    "cross": (bind(ka.MultiHeadCrossAttention, 2, num_key_value_heads=1), PAIR),
+    "self": (bind(ka.MultiHeadSelfAttention, 2, window=2, rotary=True), ALONE),
+    "block": (bind(ka.TransformerBlock, 2, 3, causal=True), ALONE),
+    "stack": (lambda: ka.TransformerStack(1, 2, 3, **TODAY, position_bias=table()), ALONE),
+    "positions": (ka.PositionalEncoding, ALONE),
+    "learned_positions": (bind(ka.PositionalEncoding, learned=True, max_length=40), ALONE),
+    "sparse_pooling": (bind(ka.AttentionPooling, alignment="entmax15"), ALONE),
+    "pooling": (ka.AttentionPooling, ALONE),
+    "structured": (bind(ka.StructuredSelfAttention, 3, 2), ALONE),
+    "memory": (bind(ka.RecurrentMemoryAttention, 3, episodes=2), (("", None), PAIR[1])),
+}
+FIXED_SIZE = {
+    "decoder": (decoder(keras.layers.GRUCell, bind(ka.BahdanauAttention, 3), "bahdanau"), MEMORY),
+    "encoder": (bind(ka.BidirectionalEncoder, 2), ALONE),
+    "hierarchical": (bind(ka.HierarchicalAttention, 2), (("qk", "mask"),)),
+}
+SIZES = [{"b": 3, "q": 5, "k": 7}, {"b": 2, "q": 1, "k": 40}]
+
+
+def batch(arguments, sizes):
+    """Inputs by name. Padding falls anywhere and holds NaN, and the last row is all padding."""
+    random, inputs = np.random.default_rng(0), {}
+    for index, (axes, mask_name) in enumerate(arguments):
+        shape = [sizes[axis] for axis in "b" + axes]
+        inputs[f"x{index}"] = x = random.normal(size=(*shape, WIDTH)).astype("float32")
+        if mask_name:
+            inputs[mask_name] = mask = random.random(shape) < 0.8
+            mask[-1] = False
+            x[~mask] = np.nan
+    return inputs
+
+
+def model_of(make, arguments, *, fixed=False):
+    """A model that gives the layer's output and weights by name, and its input signature."""
+    inputs, specs, layer = {}, {}, make()
+    for name, x in batch(arguments, SIZES[0]).items():
+        shape = x.shape if fixed else [size if size == WIDTH else None for size in x.shape]
+        inputs[name] = keras.Input(batch_shape=shape, dtype=x.dtype.name, name=name)
+        specs[name] = keras.InputSpec(x.dtype.name, shape, name=name)
+    options = {name: x for name, x in inputs.items() if name.endswith("mask")}
+    if not isinstance(layer, ka.PositionalEncoding | ka.BidirectionalEncoder):
+        options["return_attention_scores"] = True
+    outputs = layer(*(x for name, x in inputs.items() if name not in options), **options)
+    model = keras.Model(inputs, {f"y{i}": y for i, y in enumerate(keras.tree.flatten(outputs))})
+    return with_random_weights(model), [specs]

@@ -1,0 +1,46 @@
+"""Every layer exports to ONNX with free sizes, and onnxruntime gives its outputs and weights."""
+
+import keras
+import numpy as np
+import pytest
+from converting import ANY_SIZE, FIXED_SIZE, SIZES, batch, model_of
+from exporting import as_if_on_a_gpu
+
+import keras_attn as ka
+
+LAYERS = {**ANY_SIZE, **FIXED_SIZE}
+# Converting is slow, so these are left to the layers that hold them.
+INSIDE_OTHERS = {"encoder", "pooling", "block"}
+
+
+@pytest.fixture
+def session(need):
+    need("tf2onnx")
+    return lambda path: need("onnxruntime").InferenceSession(path)
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if name not in INSIDE_OTHERS])
+def test_a_layer_takes_any_batch_and_length(name, session, tmp_path):
+    make, arguments = LAYERS[name]
+    model, signature = model_of(make, arguments)
+    with as_if_on_a_gpu():
+        model.export(tmp_path / "model.onnx", "onnx", False, signature)
+    runtime = session(tmp_path / "model.onnx")
+    for sizes in SIZES:
+        inputs = batch(arguments, sizes)
+        expected = model(inputs)
+        for key, found in zip(expected, runtime.run(list(expected), inputs), strict=True):
+            np.testing.assert_allclose(found, expected[key], atol=1e-5, equal_nan=False)
+
+
+def test_a_model_of_token_ids_made_on_a_cpu(session, tmp_path):
+    """No weights are asked for, so outside an export the block would skip its padding."""
+    layers = [keras.layers.Embedding(9, 4, mask_zero=True), ka.TransformerBlock(2, 3)]
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers, ka.AttentionPooling()])
+    batches = [np.array(ids, "int32") for ids in ([[3]], [[1, 2, 3], [0, 4, 5], [6, 0, 0]])]
+    expected = [model(ids) for ids in batches]
+    model.export(tmp_path / "model.onnx", "onnx", False)
+    runtime = session(tmp_path / "model.onnx")
+    for ids, wanted in zip(batches, expected, strict=True):
+        (found,) = runtime.run(None, {runtime.get_inputs()[0].name: ids})
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
