@@ -24,6 +24,7 @@ ANY_BACKEND = [
         "layers/test_contract.py",
         "layers/test_backends.py",
         "layers/test_combinations.py",
+        "layers/test_fused.py",
         "layers/test_packing.py",
         "ops/test_fast_paths.py",
         "saved/test_saved_files.py",

@@ -14,7 +14,7 @@ from keras import ops
 
 from keras_attn.ops import alignment, backend
 from keras_attn.ops.attention import Recipe, attend
-from keras_attn.ops.fast import bands, chunks, flash, layout, paths
+from keras_attn.ops.fast import bands, chunks, flash, fused, layout, paths
 from keras_attn.ops.scores import additive_scores, dot_scores, mlp_scores
 
 BLOCK, WINDOW, WIDTH = 4, 2, 3
@@ -54,6 +54,7 @@ def small_sizes():
         mock.patch.object(bands, "band_size", return_value=BLOCK),
         mock.patch.multiple(chunks, _QUERIES=BLOCK, _KEYS=2, _CALL_SIZE=100),
         mock.patch.object(flash, "_SIDE", BLOCK),
+        mock.patch.object(fused, "has_kernel", return_value=False),
     ):
         yield
 
@@ -264,7 +265,7 @@ def test_chunks_have_one_shape_at_any_lengths_and_skip_what_no_query_sees(monkey
     ("masks", "queries", "keys"),
     [((), 2 * BLOCK, 2 * BLOCK), (Kind.masks, 9, 14), (("key_mask",), 15, BLOCK + 1)],
 )
-def test_causal_attention_in_compiled_squares(masks, queries, keys, paths_taken):
+def test_causal_attention_by_flash_attention(masks, queries, keys, paths_taken):
     kind = Kind(Recipe(), (4, 2), causal=True, masks=masks)
     graph = as_graph(kind, make_tensors(kind, 1, queries, keys), known="qk")
     assert paths_taken == ["flash"]
@@ -354,27 +355,6 @@ def test_blocks_in_half_precision(dtype):
     assert_same(found, with_gradients(attend, kind.recipe, tensors), 0.06)
 
 
-@pytest.mark.skipif(keras.backend.backend() != "jax", reason="only JAX has a fused kernel")
-@pytest.mark.parametrize("masks", [(), ("query_mask", "key_mask", "attention_mask")])
-@pytest.mark.parametrize("queries", [4, 6])
-def test_with_a_gpu_jax_runs_its_fused_kernel(masks, queries):
-    kind = Kind(Recipe(), (2, 2), causal=True, masks=masks)
-    tensors = make_tensors(kind, 5, queries, 6, seed=1)
-    tensors |= {name: ops.cast(tensors[name], "bfloat16") for name in ("query", "key", "value")}
-    tensors["causal_offset"] = np.int32(6 - queries)
-
-    def core(recipe, operands):
-        return fast(recipe, operands._replace(causal_offset=6 - queries))
-
-    with (
-        mock.patch.object(backend, "gpu_visible", return_value=True),
-        mock.patch.object(ops, "dot_product_attention", wraps=ops.dot_product_attention) as kernel,
-    ):
-        found = with_gradients(core, kind.recipe, tensors)
-    assert kernel.called
-    assert_same(found, with_gradients(attend, kind.recipe, tensors), 0.06)
-
-
 @on_tensorflow
 @pytest.mark.parametrize(
     ("name", "path", "jit_compile"),
@@ -402,3 +382,31 @@ def test_the_gradient_can_be_differentiated_again(name, path, jit_compile, paths
     with small_sizes():
         assert_same(tf.function(lambda: second(core), autograph=False)(), second(attend))
     assert path in paths_taken
+
+
+@on_tensorflow
+def test_the_gradient_can_be_differentiated_again_inside_a_branch():
+    """As it is when lengths are unknown, and the path is chosen as the graph runs."""
+    import tensorflow as tf
+
+    query, key = np.random.default_rng(0).normal(size=(2, 2, 1, 9, WIDTH)).astype("float32")
+    query, key, vector = tf.constant(query), tf.constant(key), tf.ones((WIDTH, 1))
+
+    def second(scores):
+        with tf.GradientTape() as outer:
+            outer.watch(key)
+            with tf.GradientTape() as inner:
+                inner.watch(query)
+                loss = tf.sin(scores())
+            penalty = tf.square(inner.gradient(loss, query))
+        return {"second": outer.gradient(penalty, key)}
+
+    def in_a_branch(condition):
+        def in_chunks():
+            return chunks.additive_in_chunks(query * 1.0, key * 1.0, vector, wanted=None)
+
+        return second(lambda: tf.cond(condition, in_chunks, lambda: tf.zeros((2, 1, 9, 9))))
+
+    with small_sizes():
+        found = tf.function(in_a_branch, autograph=False)(tf.constant(True))
+    assert_same(found, second(lambda: additive_scores(query, key, vector)))

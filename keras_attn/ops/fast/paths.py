@@ -121,8 +121,9 @@ def is_inferring_shapes() -> bool:
 
 
 def is_long_and_causal(length: int | None, heads: int) -> bool:
-    """Whether a graph fixes a length at which causal self-attention would take the flash path."""
-    return backend.is_tracing() and (length or 0) ** 2 * heads > LIMITS["causal scores"].row
+    """Whether causal self-attention of this known length would run as flash attention."""
+    has_flash = backend.is_tracing() or backend.on("torch")
+    return has_flash and (length or 0) ** 2 * heads > LIMITS["causal scores"].row
 
 
 def _lengths(route: Route, operands: Operands) -> tuple[Size, Size]:
@@ -133,7 +134,7 @@ def _lengths(route: Route, operands: Operands) -> tuple[Size, Size]:
 
 
 def _cpu_graph() -> bool:
-    return backend.is_tracing() and not backend.gpu_visible()
+    return backend.is_tracing() and not backend.runs_on_gpu()
 
 
 def _run_groups(route: Route, recipe: Recipe, operands: Operands) -> Attended:
@@ -143,12 +144,17 @@ def _run_groups(route: Route, recipe: Recipe, operands: Operands) -> Attended:
     return attend_in_groups(route, recipe, operands)
 
 
+def _fused_pays(route: Route, recipe: Recipe, operands: Operands) -> bool:
+    if backend.on("tensorflow"):
+        return False
+    return suits_fused(recipe, operands, long=_blocks_pay(route, recipe, operands))
+
+
 def _bands_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
     if recipe.window is None or operands.query.shape[2] == 1:
         return False
-    return (
-        bands_pay(recipe, *_lengths(route, operands)) is not False
-    )  # A tensor decides when it runs.
+    # A tensor decides when it runs.
+    return bands_pay(recipe, *_lengths(route, operands)) is not False
 
 
 def _chunks_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
@@ -194,7 +200,7 @@ def _limits_in_pairs(recipe: Recipe, operands: Operands) -> Limits | None:
         per_pair = heads
     else:
         return None
-    scale = _GPU_FACTOR if backend.gpu_visible() else 1
+    scale = _GPU_FACTOR if backend.runs_on_gpu() else 1
     return Limits(limits.row * scale // per_pair, limits.block * scale // per_pair, limits[2])
 
 
@@ -233,7 +239,8 @@ def _in_blocks(plan: tuple[Route, Recipe, Limits], tensors: Tensors) -> Tensors:
 
 
 _MASKS = frozenset({"query_mask", "key_mask", "causal_offset"})
-_WINDOW_AND_DROPOUT = {"window", "ordered", "centres", "dropout", "seed"}
+_WINDOW = {"window", "ordered", "centred_on_self", "centres"}
+_WINDOW_AND_DROPOUT = _WINDOW | {"dropout", "seed"}
 _SEGMENTS = {"query_segments", "key_segments", "key_positions"}
 # What the gradient that blocks write out by hand gets right.
 _DOT_GRADIENT = _MASKS | _WINDOW_AND_DROPOUT | _SEGMENTS | {"attention_mask"}
@@ -247,7 +254,7 @@ _PACKED = _BANDED - {"query_mask", "key_mask"} | _SEGMENTS | {"queries_from", "k
 
 PATHS = (
     Path("groups", _PACKED, lambda *x: x[2].queries_from is not None, _run_groups),
-    Path("fused", _MASKS | {"attention_mask"}, lambda *x: suits_fused(x[2]), attend_fused),
+    Path("fused", _MASKS | _WINDOW | {"attention_mask"}, _fused_pays, attend_fused),
     Path("bands", _BANDED, _bands_pay, attend_in_bands),
     Path("chunks", _BY_LAYOUT, _chunks_pay, _run_chunks),
     Path("flash", _MASKS, _flash_pays, attend_flash),
