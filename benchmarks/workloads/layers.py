@@ -8,12 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_attn import (
-    BahdanauAttention,
-    LocalAttention,
-    MultiHeadSelfAttention,
-    RelativePositionBias,
-)
+from keras_attn import LocalAttention, MultiHeadSelfAttention, RelativePositionBias
+from workloads import peers
 from workloads.timing import Timing, all_close, race
 
 WINDOW = 64
@@ -113,24 +109,8 @@ def local(batch: int, length: int, width: int) -> Work:
 
 def bahdanau(batch: int, length: int, units: int) -> Work:
     shape = (batch, length, units)
-    ours = BahdanauAttention(units)
-    ours.build(shape, shape)
-
-    def with_keras() -> Way:
-        of_query, of_key = keras.layers.Dense(units, use_bias=False), keras.layers.Dense(units)
-        attention = keras.layers.AdditiveAttention()
-        of_query.build(shape), of_key.build(shape), attention.build([shape] * 3)
-        weights = [*of_query.weights, *of_key.weights, *attention.weights]
-        for weight, value in zip(weights, ours.get_weights(), strict=True):
-            weight.assign(value.reshape(weight.shape))
-
-        def call(query: Any, value: Any, mask: Any = None) -> Any:
-            masks = None if mask is None else [mask, mask]
-            return attention([of_query(query), value, of_key(value)], mask=masks)
-
-        return Way(call, weights)
-
-    return Work([shape, shape], Way(ours, ours.weights), with_keras)
+    ours, peer = peers.bahdanau(units)
+    return Work([shape, shape], Way(ours, ours.weights), lambda: Way(peer.call, peer.weights))
 
 
 def random_inputs(work: Work) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_attn import TransformerBlock
 from workloads import layers
-from workloads.padded import HEADS, KerasBlock
+from workloads.peers import HEADS, KerasBlock
 from workloads.timing import Timing, all_close, race, seconds_of
 
 

@@ -8,12 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_attn import BidirectionalEncoder, TransformerBlock
-from workloads import layers
+from workloads import layers, peers
 from workloads.layers import Way
+from workloads.peers import HEADS
 from workloads.timing import Timing, all_close, race
 
-HEADS = 4
 Lengths = Callable[[np.random.Generator, int], np.ndarray]
 
 
@@ -34,34 +33,9 @@ def uniform(longest: int, shortest: int = 1) -> Lengths:
     return lambda rng, count: rng.integers(shortest, longest + 1, count)
 
 
-class KerasBlock(keras.Layer):
-    """The block of Keras's own examples."""
-
-    def __init__(self, width: int, ff_dim: int, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.supports_masking = True
-        self.attention = keras.layers.MultiHeadAttention(HEADS, width // HEADS)
-        self.first_norm = keras.layers.LayerNormalization(epsilon=1e-5)
-        self.hidden, self.out = keras.layers.Dense(ff_dim, "relu"), keras.layers.Dense(width)
-        self.second_norm = keras.layers.LayerNormalization(epsilon=1e-5)
-        self.drop = keras.layers.Dropout(dropout)
-
-    def call(self, x: Any, mask: Any = None, training: bool = False) -> Any:
-        keys = None if mask is None else mask[:, None]
-        y = self.attention(x, x, attention_mask=keys)
-        x = self.first_norm(x + self.drop(y, training=training))
-        return self.second_norm(x + self.drop(self.out(self.hidden(x)), training=training))
-
-
 def block(batch: int, length: int, width: int, ff_dim: int) -> Work:
     shape = (batch, length, width)
-    ours: keras.Layer = TransformerBlock(HEADS, ff_dim, dropout=0.0)
-    ours.build(shape)
-    (peer := KerasBlock(width, ff_dim))(np.zeros((1, 2, width), "float32"))
-    kernel, bias, *rest = ours.get_weights()
-    thirds = zip(np.split(kernel, 3, axis=1), np.split(bias, 3), strict=True)
-    for weight, value in zip(peer.weights, [*sum(thirds, ()), *rest], strict=True):
-        weight.assign(value.reshape(weight.shape))
+    ours, peer = peers.block(width, ff_dim)
 
     def with_torch() -> Way:
         import torch
@@ -81,11 +55,7 @@ def block(batch: int, length: int, width: int, ff_dim: int) -> Work:
 
 def encoder(cell: str, batch: int, length: int, width: int, units: int) -> Work:
     shape = (batch, length, width)
-    ours: keras.Layer = BidirectionalEncoder(units, cell=cell)
-    rnn = getattr(keras.layers, cell.upper())(units, return_sequences=True)
-    peer = keras.layers.Bidirectional(rnn)
-    ours.build(shape), peer.build(shape)
-    peer.set_weights(ours.get_weights())
+    ours, peer = peers.encoder(cell, width, units)
 
     def with_torch() -> Way:
         import torch
@@ -97,8 +67,8 @@ def encoder(cell: str, batch: int, length: int, width: int, units: int) -> Work:
             kernel, recurrent, bias = values[3 * way : 3 * way + 3]
             biases = bias if cell == "gru" else (bias, 0 * bias)
             for weight, x in zip(layer.all_weights[way], (kernel, recurrent, *biases), strict=True):
-                weight.data = torch.tensor(np.vstack(np.array(np.split(x.T, len(gates)))[gates]))
-                weight.data = weight.data.reshape(x.T.shape)
+                by_gate = np.split(x.T, len(gates))
+                weight.data = torch.tensor(np.concatenate([by_gate[gate] for gate in gates]))
 
         def call(x: Any, mask: Any) -> Any:
             if mask is None:

@@ -49,11 +49,11 @@ def race(
     return {name: Timing(first[name][0], statistics.median(times[name])) for name in ways}
 
 
-def all_close(results: dict[str, Any]) -> None:
-    """Every way must give the first way's tensors, to a thousandth of their size."""
+def all_close(results: dict[str, Any], tolerance: float = 1e-3) -> None:
+    """Every way must give the first way's tensors, to this share of their size."""
     expected, *_ = results.values()
     for name, tensors in results.items():
         for got, wanted in zip(tensors, expected, strict=True):
             # Not entry by entry: rounding may flip a ReLU, and with it one token's gradient.
             error = np.linalg.norm(np.subtract(got, wanted)) / np.linalg.norm(wanted)
-            np.testing.assert_array_less(error, 1e-3, err_msg=name)
+            np.testing.assert_array_less(error, tolerance, err_msg=name)
