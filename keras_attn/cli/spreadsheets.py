@@ -16,7 +16,7 @@ _SHOWN_AS_WRITTEN = re.compile(r"0|-?[1-9]\d{0,10}")
 def write_csv(path: Path, rows: Iterable[Iterable[str | float]]) -> None:
     """Write the file whole or not at all. Its byte-order mark tells Excel that it is UTF-8."""
     with replacing(path) as file:
-        text = codecs.getwriter("utf-8-sig")(file, errors="replace")
+        text = codecs.getwriter("utf-8-sig")(file, "replace")
         cells = ([as_text(x) if isinstance(x, str) else x for x in row] for row in rows)
         csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
 

@@ -100,10 +100,10 @@ def _weighted(options: dict[str, Any], class_weights: list[float]) -> dict[str, 
 
     def weigh(targets: Any) -> Any:
         targets = ops.cast(targets, "float32")
-        extra = ops.sum(targets * (np.float32(class_weights) - 1), axis=1)
+        extra = ops.sum(targets * (np.array(class_weights, "float32") - 1), axis=1)
         return 1 + extra / ops.maximum(ops.sum(targets, axis=1), 1)
 
-    data = options.get("x")
+    data: Any = options.get("x")
     if options.get("y") is not None and options.get("sample_weight") is None:
         return {**options, "sample_weight": ops.convert_to_numpy(weigh(options["y"]))}
     if count_batches(data) is not None and len(data.element_spec) == 2:

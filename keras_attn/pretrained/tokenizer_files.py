@@ -97,9 +97,8 @@ def _tidies_spaces(step: dict[str, Any]) -> bool:
 def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     if step is None or step["type"] != "Sequence":
         return [step] if step else []
-    return [
-        x for inner in step.get("normalizers", step.get("pretokenizers")) for x in _steps(inner)
-    ]
+    parts = step["normalizers" if "normalizers" in step else "pretokenizers"]
+    return [x for part in parts for x in _steps(part)]
 
 
 def _in_order(numbers: dict[str, int]) -> list[str]:

@@ -39,7 +39,7 @@ class UnigramTokenizer(PretrainedTokenizer):
         return self.resource.id_to_string(ids)
 
     def _make_resource(self) -> Any:
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
         model, kinds = ModelProto(), ModelProto.SentencePiece
         special = {**dict.fromkeys(self.markers, kinds.CONTROL), self.unknown: kinds.UNKNOWN}

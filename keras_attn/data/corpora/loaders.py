@@ -105,7 +105,7 @@ def _goemotions() -> Corpus:
         labels = [[emotions[int(number)] for number in row[1].split(",")] for row in rows]
         return Split([row[0].strip() for row in rows], labels)
 
-    return Corpus(*map(read, ("train", "dev", "test")))
+    return Corpus(read("train"), read("dev"), read("test"))
 
 
 def _sick() -> Corpus:
@@ -114,7 +114,7 @@ def _sick() -> Corpus:
         pairs = [(row[1].strip(), row[2].strip()) for row in rows]
         return Split(pairs, [row[4].lower() for row in rows])
 
-    return Corpus(*map(read, ("train", "trial", "test_annotated")))
+    return Corpus(read("train"), read("trial"), read("test_annotated"))
 
 
 def _tab_rows(corpus: str, name: str) -> list[list[str]]:
