@@ -1,6 +1,7 @@
 """A SavedModel under the C++ loader and session that TF Serving uses, with XLA off as it is there.
 
 `Loader` runs this file as a process of its own, which imports no TensorFlow, Keras or keras_attn.
+If `SERVING_PYTHON` names another environment's Python, the process takes its TensorFlow libraries.
 """
 
 import ctypes
@@ -30,7 +31,7 @@ def meta_graph(folder):
 
 class Loader:
     def __init__(self, xla=False):
-        command = [sys.executable, __file__, *["--xla"] * xla]
+        command = [os.environ.get("SERVING_PYTHON", sys.executable), __file__, *["--xla"] * xla]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.signatures = functools.cache(lambda folder: meta_graph(folder).signature_def)
 
