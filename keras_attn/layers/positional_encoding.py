@@ -90,6 +90,6 @@ class PositionalEncoding(WeightedLayer):
                 f"{int(ops.max(positions)) + 1}. Cut the inputs, or make the table longer."
             )
         # Past the end, a GPU and XLA would read zeros or the last row, and say nothing.
-        beyond = ops.full((1, width), float("nan"), self.compute_dtype)
+        beyond = ops.ones((1, width), self.compute_dtype) * float("nan")
         table = ops.concatenate([ops.cast(self._table.kernel, self.compute_dtype), beyond])
         return ops.take(ops.reshape(table, (rows + 1, width)), ops.minimum(positions, rows), axis=0)

@@ -198,7 +198,9 @@ def shared_graph(function: Callable, settings: Any, signature: Signature, *, xla
 
 def split(x: Tensor, sizes: Sequence[Any], axis: int = 0) -> list[Tensor]:
     """Parts of these sizes, which may be tensors. `ops.split` takes ten times as long to call."""
-    if not on("tensorflow"):
+    if on("torch"):
+        return list(ops.convert_to_tensor(x).split(list(sizes), axis))
+    if on("jax"):
         return ops.split(x, [*itertools.accumulate(sizes[:-1])], axis)
     import tensorflow as tf
 

@@ -4,6 +4,7 @@ import functools
 
 from keras import ops
 
+from keras_attn.ops.backend import is_shape_only
 from keras_attn.ops.onnx import is_exporting_to_onnx
 from keras_attn.ops.tensors import Tensor, dtype_of
 
@@ -60,7 +61,7 @@ def real_positions(mask: Tensor) -> Tensor:
 
 def segment_positions(segments: Tensor, mask: Tensor) -> Tensor:
     """For each step, the number of real steps before it that have its id in `segments`."""
-    if segments.shape[1] == 0:
+    if segments.shape[1] == 0 or is_shape_only(segments):  # `segment_sum` needs values.
         return segments
     batch, steps = ops.shape(segments)
     row_starts = ops.expand_dims(ops.arange(batch, dtype="int32") * steps, 1)

@@ -82,6 +82,7 @@ def test_samples_follow_the_softmax_and_dropout_its_rate():
 def test_the_paths_for_long_inputs_keep_the_rules(name, path, rules, monkeypatch, paths_taken):
     monkeypatch.setattr(paths, "LIMITS", dict.fromkeys(paths.LIMITS, paths.Limits(8, 32, 2)))
     monkeypatch.setattr(paths, "bands_pay", lambda *_: True)
+    monkeypatch.setattr(paths, "suits_fused", lambda *_, long: False)
     whole = CASES[name]
     no_weights = {"outputs": whole.outputs[:1], "equations": lambda *x: whole.equations(*x)[:1]}
     assert dataclasses.replace(whole, **no_weights).check(*rules) == rules
@@ -114,7 +115,7 @@ def tf32(monkeypatch):
     """Products keep ten bits of each factor while the backend's own switch allows, as on a GPU."""
     module = importlib.import_module(BACKEND)
     if BACKEND == "torch":
-        monkeypatch.setattr(module.backends.cuda.matmul, "allow_tf32", True)
+        module.backends.cuda.matmul.allow_tf32 = True
     is_on = {
         "tensorflow": lambda: module.config.experimental.tensor_float_32_execution_enabled(),
         "jax": lambda: module.config.jax_default_matmul_precision is None,
@@ -126,6 +127,9 @@ def tf32(monkeypatch):
 
     exact = keras.ops.matmul
     monkeypatch.setattr(keras.ops, "matmul", lambda *factors: exact(*map(rounded, factors)))
+    yield
+    if BACKEND == "torch":
+        module.backends.cuda.matmul.allow_tf32 = False
 
 
 @pytest.mark.usefixtures("tf32")
@@ -133,6 +137,13 @@ def test_the_contract_turns_tf32_off_and_back_on():
     assert CASES["general"].check("values") == ["values"]
     with pytest.raises(AssertionError, match="entries are wrong"):
         values(CASES["general"])
+
+
+def test_a_short_table_of_positions_takes_an_unknown_length():
+    """If a layer cannot run without values, Keras on PyTorch passes it 83 real steps."""
+    layer = ka.PositionalEncoding(learned=True, max_length=6)
+    x, segments = keras.Input((None, 4)), keras.Input((None,), dtype="int32")
+    assert layer(x).shape == layer(x, segment_ids=segments).shape == (None, None, 4)
 
 
 def test_attention_weights_are_read_out_of_a_model():

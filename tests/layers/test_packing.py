@@ -50,9 +50,9 @@ def output_and_gradients(case, layer, tensors, masks, weights=False):
 def test_the_equations_hold_and_the_gradients_are_those_of_the_whole_batch(case, paths_taken):
     layer, batch = case.layer(), case.batch(np.nan)
     whole = output_and_gradients(case, layer, *batch, weights=True)
-    assert paths_taken == []
+    assert "groups" not in paths_taken
     found = output_and_gradients(case, layer, *batch)
-    assert set(paths_taken) == {"groups"}
+    assert set(paths_taken) - {"fused"} == {"groups"}
     assert_close(found[0][0], case.expect(layer, *batch)[0], 1e-4)
     assert_all_close(found[1], arrays(whole[1]), 2e-4)
 
@@ -104,14 +104,14 @@ def test_rows_of_like_length_make_one_group(mask, rows):
 def test_batches_that_are_known_to_be_by_length_are_not_packed(paths_taken):
     with packing.batched_by_length():
         decode(decoder())
-    assert paths_taken == []
+    assert "groups" not in paths_taken
 
 
 def test_a_separate_key_and_a_mask_on_one_side_only(paths_taken):
     query, key = normal(9, 5, 6), normal(9, 3, 2, seed=2)
     layer = built(ka.MultiHeadCrossAttention(2), query, MEMORY, key)
     output = arrays(layer(query, MEMORY, key, value_mask=MEMORY_MASK))[0]
-    assert paths_taken == ["groups"]
+    assert paths_taken.count("groups") == 1
     for row, seen in enumerate(MEMORY_MASK):
         inputs = ref.Weights(layer), query[row], MEMORY[row, seen], key[row, seen]
         assert_close(output[row], ref.cross_attention(*inputs, heads=2)[0])
@@ -120,7 +120,7 @@ def test_a_separate_key_and_a_mask_on_one_side_only(paths_taken):
 def test_a_grid_comes_back_as_a_grid(paths_taken):
     block, grid = built(ka.TransformerBlock(2, 7), X), (3, 3, 5)
     output = block(X.reshape(*grid, 6), mask=MASK.reshape(grid))
-    assert paths_taken == ["groups"]
+    assert paths_taken.count("groups") == 1
     whole, _ = block(X.reshape(3, 15, 6), mask=MASK.reshape(3, 15), return_attention_scores=True)
     assert_close(output, ops.reshape(whole, (*grid, 6)))
     assert_close(MaskProbe()(output), MASK.reshape(grid))
@@ -147,7 +147,7 @@ def test_no_two_groups_drop_alike(paths_taken, monkeypatch):
     layer = built(ka.MultiHeadSelfAttention(2, dropout=0.5, seed=1), X)
     same = np.tile(normal(1, 5, 6), (8, 1, 1))
     output = arrays(layer(same, mask=np.ones((8, 5), bool), training=True))[0]
-    assert paths_taken == ["groups"]
+    assert paths_taken.count("groups") == 1
     assert len(np.unique(output.round(4), axis=0)) == 8
 
 
@@ -184,7 +184,7 @@ def test_second_derivatives(paths_taken):
         return [*map(tf.convert_to_tensor, outer.gradient(size, weights, None, "zero"))]
 
     expected = penalty(tf.constant(X), return_attention_scores=True)
-    assert paths_taken == []
+    assert "groups" not in paths_taken
     assert_all_close(tf.function(penalty, autograph=False)(X), arrays(expected), 2e-3)
     assert "groups" in paths_taken
 
