@@ -49,7 +49,8 @@ def test_a_translator_trains_and_translates(attention):
     keras.utils.set_random_seed(0)
     model = RecurrentTranslator.for_corpus(SOURCES, TARGETS, attention=attention, width=16, units=8)
     train_briefly(model, model.dataset(SOURCES, TARGETS), eager=False)
-    check_one_answer_for_each_text_in_order(with_random_weights(model))
+    # Some random models give every text one answer, which would hide a wrong order.
+    check_one_answer_for_each_text_in_order(with_random_weights(model, seed=3))
 
 
 def test_words_that_training_never_saw_are_understood_and_saved(tmp_path):

@@ -31,8 +31,8 @@ def as_if_on_a_gpu():
         yield
 
 
-def with_random_weights(model):
-    random = np.random.default_rng(0)
+def with_random_weights(model, seed=0):
+    random = np.random.default_rng(seed)
     model.set_weights([random.normal(0, 0.6, weight.shape) for weight in model.get_weights()])
     return model
 

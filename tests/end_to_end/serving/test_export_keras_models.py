@@ -58,6 +58,7 @@ def test_a_long_request_runs_in_blocks_but_not_from_keras_own_export(loader, tmp
 def test_an_export_made_on_a_gpu_has_the_blocks_of_a_cpu(paths_taken, tmp_path):
     """These scores are too many for a CPU, and a sixteenth of what a GPU takes at once."""
     model = keras.Sequential([keras.Input((2100, 4)), ka.MultiHeadSelfAttention(2)])
+    paths_taken.clear()
     with as_if_on_a_gpu():
         tf.function(model, autograph=False).get_concrete_function(tf.TensorSpec((1, 2100, 4)))
         assert "blocks" not in paths_taken
