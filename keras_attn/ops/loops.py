@@ -81,8 +81,9 @@ def move(x: Tensor, there: Tensor, back: Tensor, *, zeros: bool = True) -> Tenso
     import tensorflow as tf
 
     def gradient(above: Tensor) -> Tensor:
+        above = tf.ensure_shape(tf.convert_to_tensor(above), (None, *x.shape[1:]))
         # Copies, as a second derivative cannot reach into the graph of the forward pass.
-        return move(tf.convert_to_tensor(above), *tf.identity_n([back, there]), zeros=zeros)
+        return move(above, *tf.identity_n([back, there]), zeros=zeros)
 
     return tf.custom_gradient(lambda x: (take(x, there), gradient))(x)
 
