@@ -55,6 +55,7 @@ def shop(rows):
 
 
 @pytest.mark.parametrize("kind", ["lstm", "transformer"])
+@pytest.mark.thorough("transformer")
 def test_a_file_with_gaps_is_forecast_in_its_own_units(kind, tmp_path, capsys):
     table, columns = shop(707), ["<b>sales</b>", "stock"]
     table.loc[[*range(150, 260), *range(680, 695)], "stock"] = np.nan  # Longer than a window too.

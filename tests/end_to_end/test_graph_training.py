@@ -37,6 +37,7 @@ def check_one_answer_for_each_text_in_order(model):
 
 
 @pytest.mark.parametrize("architecture", ["structured", "multidim"])
+@pytest.mark.thorough("multidim")
 def test_a_classifier_trains(architecture):
     keras.utils.set_random_seed(0)
     options = {"architecture": architecture, "adversarial": 0, "width": 8, "units": 4}
@@ -45,6 +46,7 @@ def test_a_classifier_trains(architecture):
 
 
 @pytest.mark.parametrize("attention", ["luong", "local"])
+@pytest.mark.thorough("luong")
 def test_a_translator_trains_and_translates(attention):
     keras.utils.set_random_seed(0)
     model = RecurrentTranslator.for_corpus(SOURCES, TARGETS, attention=attention, width=16, units=8)

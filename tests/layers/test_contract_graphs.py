@@ -44,6 +44,7 @@ def forced(monkeypatch):
 
 
 @each(CASES, *PRINCIPAL, "mlp", "straight_through")
+@pytest.mark.thorough("mlp", "block_causal_norm_first", "stack", "bahdanau_gru")
 def test_a_graph_with_xla_gives_the_eager_outputs_and_gradients(case, forced):
     # The branch for long inputs is slow to trace and would not run, so one case stands for all.
     with contextlib.nullcontext() if case is CASES["own_score"] else paths.lengths_up_to(32):
@@ -60,6 +61,9 @@ def test_a_graph_on_a_cpu_gives_the_eager_outputs_and_gradients(case, forced):
 
 
 @each(CASES, *PRINCIPAL, "gate", "location", "mlp", "multi_additive", "memory_linear")
+@pytest.mark.thorough(
+    "gate", "mlp", "multi_additive", "memory_linear", "block_causal_norm_first", "bahdanau_gru"
+)
 def test_an_export_takes_any_sizes_and_forces_no_xla_beside_a_gpu(case, forced, monkeypatch):
     monkeypatch.setattr(backend, "gpu_visible", lambda: True)
     case.check("export")

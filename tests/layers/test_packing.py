@@ -59,6 +59,7 @@ def test_the_equations_hold_and_the_gradients_are_those_of_the_whole_batch(case,
 
 @on_tensorflow
 @each(CASES, "self_window_grouped_rotary", "block_decoder")
+@pytest.mark.thorough("self_window_grouped_rotary")
 def test_one_graph_takes_any_batch(case, paths_taken):
     layer = case.layer()
     graph = backends.trace(lambda *x: output_and_gradients(case, layer, *x), case.symbols())

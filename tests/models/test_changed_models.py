@@ -53,6 +53,7 @@ def assert_copies_are_whole(model, inputs, *paths):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.thorough("document", "aspect")
 def test_int8_gives_nearly_the_same(kind, tmp_path):
     model, inputs, _, _ = example(kind)
     before = np.asarray(model(inputs))

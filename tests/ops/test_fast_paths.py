@@ -189,6 +189,7 @@ def test_a_field_that_no_path_was_taught_turns_them_all_off(paths_taken):
         *("window causal", "window predictive"),
     ],
 )
+@pytest.mark.thorough("causal with a mask of pairs", "window causal")
 def test_at_lengths_unknown_when_tracing(name):
     kind = KINDS[name]
     graphs = [as_graph(kind, make_tensors(kind, 1, 2, 2), core) for core in (fast, attend)]
@@ -276,6 +277,7 @@ def test_causal_attention_by_flash_attention(masks, queries, keys, paths_taken):
 
 @on_tensorflow
 @pytest.mark.parametrize(("name", "known"), [("causal grouped", 9), ("mlp", 9), ("mlp", None)])
+@pytest.mark.thorough("mlp-9")
 def test_a_persistent_tape_around_a_graph(name, known):
     import tensorflow as tf
 

@@ -26,6 +26,7 @@ def select_ops(content):
 
 @pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
 @pytest.mark.parametrize("name", [*ANY_SIZE, *FIXED_SIZE])
+@pytest.mark.thorough("block", "pooling", "encoder", "positions")
 def test_built_in_ops_give_the_same_output(name, tmp_path):
     fixed, (make, arguments) = name in FIXED_SIZE, {**ANY_SIZE, **FIXED_SIZE}[name]
     model, content = convert(make, arguments, tmp_path, fixed=fixed)

@@ -26,6 +26,7 @@ MODELS = {
 
 @pytest.mark.filterwarnings("ignore:Layer .* does not have a `quantize`")
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.thorough("text", "aspect", "recurrent")
 def test_an_export_of_a_quantized_model(name, tmp_path):
     model, random = MODELS[name](), np.random.default_rng(0)
     getattr(model, "head", model.embedding).enable_lora(1)
