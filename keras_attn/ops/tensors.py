@@ -1,5 +1,6 @@
 """Small tensor helpers that every mechanism uses."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import keras
@@ -40,11 +41,13 @@ def sizes_for_reshape(x: Tensor) -> Shape:
     return tuple(-1 if size is None else size for size in known)
 
 
-def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ kernel + bias` over the last axis, in the dtype of `x`.
+def linear(
+    x: Tensor, kernel: Tensor, bias: Tensor | None = None, activation: Callable | None = None
+) -> Tensor:
+    """`activation(x @ kernel + bias)` over the last axis, in the dtype of `x`.
 
     It is one 2-D product: given a 3-D tensor, TensorFlow builds a gradient of the kernel for
-    each row of the batch.
+    each row of the batch. `activation` sees that matrix, so that TensorFlow can fuse the two.
     """
     dtype = dtype_of(x)
     kernel, flat = ops.cast(kernel, dtype), not is_exporting_to_onnx()
@@ -54,6 +57,8 @@ def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
         product = ops.matmul(x, ops.reshape(kernel, (*[1] * (len(x.shape) - 2), *kernel.shape)))
     if bias is not None:
         product = ops.add(product, ops.cast(bias, dtype))  # Unlike `+`, this is `BiasAdd`.
+    if activation is not None:
+        product = activation(product)
     return ops.reshape(product, (*sizes_for_reshape(x)[:-1], kernel.shape[1])) if flat else product
 
 

@@ -1,6 +1,7 @@
 """The one way in which a layer holds a kernel and its bias: plain, with LoRA, or in int8."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -66,8 +67,8 @@ class Projection:
             kernel = kernel + factor * ops.matmul(first, second)
         return kernel
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.kernel, self.bias)
+    def __call__(self, x: Tensor, activation: Callable | None = None) -> Tensor:
+        return linear(x, self.kernel, self.bias, activation)
 
     def add_lora(self, owner: Any, holder: keras.Layer, initializers: tuple[Any, Any]) -> None:
         """Freeze the kernel, and learn an update of low rank, whose weights `holder` keeps."""

@@ -15,6 +15,9 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return keras.activations.gelu(x, approximate=True)
 
 
+_FUSED = (keras.activations.relu, keras.activations.gelu, gelu_tanh)
+
+
 def checked_activation(activation: Any) -> Callable:
     """Any of Keras's that keeps the width, or "gelu_tanh"."""
     found = keras.activations.get(gelu_tanh if activation == "gelu_tanh" else activation)
@@ -42,5 +45,8 @@ class FeedForward(WeightedLayer):
             self._linear = Projection(self, "linear_kernel", (inputs_shape[-1], self.units))
 
     def call(self, inputs: Tensor) -> Tensor:
-        hidden = self.activation(self._hidden(inputs))
+        if self.activation in _FUSED:
+            hidden = self._hidden(inputs, self.activation)
+        else:  # A user's own may count on the axes.
+            hidden = self.activation(self._hidden(inputs))
         return self._output(hidden * self._linear(inputs) if self.gated else hidden)
