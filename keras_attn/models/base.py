@@ -58,6 +58,7 @@ class TextModel(WholeModel):
     test_function: Callable | None
     fine_tunes = False
     _in_loop = False
+    _most_rows: ClassVar[int] = 128  # In a batch that predicts.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -296,7 +297,9 @@ class TextModel(WholeModel):
         """
         check_backend()
         results: list[Any] = [None] * len(lengths)
-        for batch, rows in sorted_batches(inputs, lengths, max_rows=128, max_tokens=max_tokens):
+        for batch, rows in sorted_batches(
+            inputs, lengths, max_rows=self._most_rows, max_tokens=max_tokens
+        ):
             for row, result in zip(rows, function(batch, *options), strict=True):
                 results[row] = result
         return results

@@ -8,10 +8,12 @@ from keras import ops
 from keras_attn.ops.tensors import Tensor, dtype_of, sizes_for_reshape, widen
 
 
-def normalize(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
+def normalize(
+    x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, own_gradient: bool = True
+) -> Tensor:
     """`gamma (x - mean) / √(variance + epsilon) + beta`.
 
-    Its own gradient takes half the passes of a derived one.
+    Its `own_gradient` takes half the passes of a derived one, but no export can hold it.
     """
     width = x.shape[-1]
 
@@ -19,6 +21,9 @@ def normalize(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
         centred = rows - ops.mean(rows, axis=1, keepdims=True)
         inverse = ops.rsqrt(ops.mean(ops.square(centred), axis=1, keepdims=True) + epsilon)
         return centred * inverse, inverse
+
+    def plain(rows: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+        return ops.add(standardize(rows)[0] * gamma, beta)
 
     @ops.custom_gradient
     def of_rows(rows: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Tensor, Callable]:
@@ -29,11 +34,12 @@ def normalize(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
             removed = standard * ops.matmul(product, shares) + ops.matmul(upstream, shares)
             return (upstream * gamma - removed) * inverse, ops.sum(product, 0), ops.sum(upstream, 0)
 
-        return ops.add(standardize(rows)[0] * gamma, beta), gradient
+        return plain(rows, gamma, beta), gradient
 
     rows = widen(ops.reshape(x, (-1, width)))
     gamma, beta = (ops.cast(weight, dtype_of(rows)) * 1 for weight in (gamma, beta))
-    return ops.cast(ops.reshape(of_rows(rows, gamma, beta), sizes_for_reshape(x)), dtype_of(x))
+    result = (of_rows if own_gradient else plain)(rows, gamma, beta)
+    return ops.cast(ops.reshape(result, sizes_for_reshape(x)), dtype_of(x))
 
 
 def rms_normalize(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:

@@ -12,14 +12,15 @@ from keras_attn.ops.tensors import Shape, Tensor, dtype_of
 
 
 class QuickNormalization(keras.layers.LayerNormalization):
-    """Has a shorter gradient, for training where no compiler fuses the derived one."""
+    """Takes fewer passes than Keras's, forward and backward, where no compiler fuses them."""
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        if not training or not backend.can_compile():
+        # Converters know Keras's form.
+        if not backend.can_compile() or backend.is_exporting_for_any_runtime():
             return super().call(inputs)
         inputs = ops.cast(inputs, self.compute_dtype)
         beta = self.beta if self.center else ops.zeros_like(self.gamma)
-        return normalize(inputs, self.gamma, beta, self.epsilon)
+        return normalize(inputs, self.gamma, beta, self.epsilon, own_gradient=bool(training))
 
 
 class RMSNormalization(keras.Layer):
