@@ -1,9 +1,9 @@
-"""Compare pretrained encoders with `transformers` on PyTorch, for docs/results.md.
+"""Compare pretrained encoders with `transformers` on PyTorch, for docs/performance.md.
 
 `parity` counts the texts whose ids differ, and finds the largest difference between states.
 `speed` times MiniLM from the strings of BANKING77's test file to probabilities.
 
-Run it on an idle machine: python benchmarks/pretrained.py [NAME ...]
+Run it on an idle machine: python benchmarks/encoders.py [NAME ...]
 It needs the `oracles` extra, and downloads the three models and the published corpora.
 """
 
