@@ -1,6 +1,8 @@
 """examples/pretrained.py against `transformers`, on distilgpt2 and on a tiny random GPT-2."""
 
+import html
 import json
+import re
 import runpy
 import shutil
 import sys
@@ -87,7 +89,8 @@ def test_the_script_continues_a_text_from_a_folder_and_writes_the_page(need, tin
     assert run(*flags) == text
     page = (tmp_path / "attention.html").read_text("utf-8")
     assert text in page
-    assert "&quot;layers&quot;: 2, &quot;heads&quot;: 3" in page
+    drawn = json.loads(html.unescape(re.search('data-matrices="(.*?)"', page)[1]))
+    assert (drawn["layers"], drawn["heads"]) == (2, 3)
     assert run(*flags, "--temperature", 5) == run(*flags, "--temperature", 5) != text
 
 
