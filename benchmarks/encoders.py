@@ -1,4 +1,4 @@
-"""Compare pretrained encoders with `transformers` on PyTorch, for docs/performance.md.
+"""Compare pretrained encoders with `transformers` on PyTorch, for the manual.
 
 `parity` counts the texts whose ids differ, and finds the largest difference between states.
 `speed` times MiniLM from the strings of BANKING77's test file to probabilities.
