@@ -297,9 +297,8 @@ class TextModel(WholeModel):
         """
         check_backend()
         results: list[Any] = [None] * len(lengths)
-        for batch, rows in sorted_batches(
-            inputs, lengths, max_rows=self._most_rows, max_tokens=max_tokens
-        ):
+        batches = sorted_batches(inputs, lengths, max_rows=self._most_rows, max_tokens=max_tokens)
+        for batch, rows in batches:
             for row, result in zip(rows, function(batch, *options), strict=True):
                 results[row] = result
         return results

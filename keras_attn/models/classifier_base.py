@@ -64,7 +64,7 @@ class Classifier(TextModel):
     embedding_stddev: ClassVar[float] = 0.03
     merge_factor: ClassVar[float] = 2.0
     _in_summary = False
-    _most_rows = 512
+    _most_rows = 512  # Each batch costs oneDNN new kernels.
 
     def __init__(
         self,

@@ -8,9 +8,7 @@ from keras import ops
 from keras_attn.ops.tensors import Tensor, dtype_of, sizes_for_reshape, widen
 
 
-def normalize(
-    x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, own_gradient: bool = True
-) -> Tensor:
+def normalize(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, own_gradient: bool) -> Tensor:
     """`gamma (x - mean) / √(variance + epsilon) + beta`.
 
     Its `own_gradient` takes half the passes of a derived one, but no export can hold it.

@@ -15,6 +15,7 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return keras.activations.gelu(x, approximate=True)
 
 
+# oneDNN applies these inside a matrix product.
 _FUSED = (keras.activations.relu, keras.activations.gelu, gelu_tanh)
 
 
