@@ -17,13 +17,11 @@ from torch_weights import randomised
 from keras_attn import attention_weights, load_corpus, load_pretrained
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-LARGER = [
-    "distilbert/distilbert-base-uncased",
-    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
-]
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+LARGER = ["distilbert/distilbert-base-uncased", MULTILINGUAL]
 # This row piles accents on its letters. SentencePiece joins an "s" and the cedilla among them,
 # and `tokenizers` leaves the two apart.
-ROWS_WITH_OTHER_IDS = {(LARGER[1], "goemotions"): [4498]}
+ROWS_WITH_OTHER_IDS = {(MULTILINGUAL, "goemotions"): [4498]}
 TEXTS = [
     "Where's my card?!  The CAFÉ is naïve...",
     "",
