@@ -40,7 +40,8 @@ def export(
 
     It runs on a stock CPU build of TF Serving. The version appears whole or not at all, and never
     replaces another. A text model takes raw strings, in the signatures `serving_default` and
-    `explain`. Your own model's `explain` adds the attention weights to its outputs.
+    `explain`. Your own model's `explain` adds the attention weights to its outputs. To load a text
+    model's export in Python, `import tensorflow_text` before `tf.saved_model.load`.
 
     Args:
         model: A text model of this library, or any built Keras model.
