@@ -21,7 +21,7 @@ from keras_attn import (
 from keras_attn.cli import flags, report
 from keras_attn.cli.runs import Run
 from keras_attn.data.splits import Corpus, Split
-from keras_attn.models.translator import Translator
+from keras_attn.text.models.translator import Translator
 
 # `--preset paper` is Transformer-tiny, the model that papers report on Multi30k.
 PAPER = SimpleNamespace(

@@ -27,13 +27,14 @@ from keras_attn.layers.structured import StructuredSelfAttention
 from keras_attn.layers.transformer_block import TransformerBlock
 from keras_attn.layers.transformer_stack import TransformerStack
 from keras_attn.layers.weights.names import assign_weights, named_weights
-from keras_attn.models.aspect_classifier import AspectClassifier
-from keras_attn.models.document_classifier import DocumentClassifier
-from keras_attn.models.recurrent_translator import RecurrentTranslator
-from keras_attn.models.text_classifier import TextClassifier
-from keras_attn.models.transformer_translator import TransformerTranslator
-from keras_attn.pretrained.loading import load_pretrained
 from keras_attn.serving.export import export
+from keras_attn.text.models.aspect_classifier import AspectClassifier
+from keras_attn.text.models.document_classifier import DocumentClassifier
+from keras_attn.text.models.recurrent_translator import RecurrentTranslator
+from keras_attn.text.models.search import beam_search
+from keras_attn.text.models.text_classifier import TextClassifier
+from keras_attn.text.models.transformer_translator import TransformerTranslator
+from keras_attn.text.pretrained.loading import load_pretrained
 from keras_attn.text.tokenizer import Tokenizer
 from keras_attn.training.callbacks import KeepBest
 from keras_attn.training.losses import TokenAccuracy, TokenCrossentropy
@@ -76,6 +77,7 @@ __all__ = [
     "assign_weights",
     "attention_rollout",
     "attention_weights",
+    "beam_search",
     "explain_heads",
     "explain_images",
     "explain_model",

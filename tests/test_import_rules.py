@@ -13,24 +13,18 @@ MAY_IMPORT = {
     "ops": "",
     "layers": "ops",
     "testing": "ops layers",
-    "text": "",
+    "text": "ops layers data explain training serving",
     "data": "text",
     "explain": "ops layers text",
     "training": "ops layers text",
-    "pretrained": "ops layers text data training",
-    "models": "ops layers text data explain training pretrained",
-    "serving": "ops layers text data explain models",
-    "cli": "ops data training",
+    "serving": "ops layers text explain",
+    "cli": "ops data text training",
 }
-# These only re-export, so that released programs find what has moved.
-RELEASED_PATHS = {"models/runs.py", "text/flags.py", "text/report.py", "text/splits.py"}
 
 
 def imports(folder):
     """Every `(file name, dotted name)` imported under `folder`, also inside functions."""
     for path in (PACKAGE / folder).rglob("*.py"):
-        if path.relative_to(PACKAGE).as_posix() in RELEASED_PATHS:
-            continue
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 yield from ((path.name, alias.name) for alias in node.names)

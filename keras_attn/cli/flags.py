@@ -14,7 +14,7 @@ from keras_attn.cli.answers import COLUMN_FLAGS
 from keras_attn.cli.own_corpus import ROLES, read_own_corpus
 from keras_attn.data.corpora.loaders import LOADERS, load_corpus
 from keras_attn.data.splits import Corpus
-from keras_attn.training.cluster import read_place
+from keras_attn.text.training.cluster import read_place
 
 _FILE_FLAGS = {
     "train": "the training data",

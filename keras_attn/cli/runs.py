@@ -16,7 +16,7 @@ from keras_attn.atomic_files import replacing
 from keras_attn.cli.devices import show_device
 from keras_attn.cli.flags import data_flags, fail, saving
 from keras_attn.data.splits import Corpus
-from keras_attn.training import checkpoints, workers
+from keras_attn.text.training import checkpoints, workers
 
 _RESULTS = ("model.keras", "predictions.txt", "attention.html")
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_attn.explain.classification import Attended, attend
-from keras_attn.explain.protocol import Classifies
-from keras_attn.explain.text_models import batches
 from keras_attn.explain.words import sum_by_word
 from keras_attn.layers.core import checks
+from keras_attn.text.explain.classification import Attended, attend
+from keras_attn.text.explain.protocol import Classifies
+from keras_attn.text.explain.text_models import batches
 from keras_attn.text.tokenizer import PAD
 
 _RANDOM_DRAWS = 5

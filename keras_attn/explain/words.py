@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_attn.explain.protocol import Spells
+from keras_attn.text.explain.protocol import Spells
 from keras_attn.text.tokenizer import UNSPACED
 
 _JOINER = "\u200d"

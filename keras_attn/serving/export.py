@@ -9,17 +9,17 @@ import keras
 
 from keras_attn.layers.bidirectional_encoder import without_cudnn
 from keras_attn.layers.core.sublayers import all_layers
-from keras_attn.models.base import TextModel
-from keras_attn.models.search_options import search_options
-from keras_attn.models.translator import Translator
 from keras_attn.ops import backend
 from keras_attn.serving.endpoints import Endpoints
 from keras_attn.serving.keras_models import keras_endpoints
 from keras_attn.serving.server_ops import check_runs_on_stock_server
-from keras_attn.serving.text_models import text_endpoints
 from keras_attn.serving.versions import write_version
 from keras_attn.serving.warmup import write_warmup
+from keras_attn.text.models.base import TextModel
+from keras_attn.text.models.search_options import search_options
+from keras_attn.text.models.translator import Translator
 from keras_attn.text.pretrained_tokenizer import PretrainedTokenizer
+from keras_attn.text.serving.text_models import text_endpoints
 from keras_attn.text.tokenizer import Tokenizer
 
 

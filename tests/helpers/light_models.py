@@ -5,9 +5,9 @@ import functools
 import keras
 
 from keras_attn import StructuredSelfAttention, Tokenizer
-from keras_attn.models.base import real_tokens
-from keras_attn.models.classifier import WholeTextClassifier
-from keras_attn.models.translator import Translator
+from keras_attn.text.models.base import real_tokens
+from keras_attn.text.models.classifier import WholeTextClassifier
+from keras_attn.text.models.translator import Translator
 from keras_attn.text.tokenizer import as_tensor
 
 TEXTS = [f"{word} {'x' * (i % 5)} {i}" for i in range(12) for word in ("good", "bad")]

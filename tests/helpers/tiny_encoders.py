@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from safetensors.numpy import save_file
 
-from keras_attn.pretrained.encoder import PretrainedEncoder
+from keras_attn.text.pretrained.encoder import PretrainedEncoder
 from keras_attn.text.unigram import UnigramTokenizer
 from keras_attn.text.wordpiece import WordPieceTokenizer
 

@@ -18,8 +18,8 @@ import tensorflow as tf
 import keras_attn
 from keras_attn.cli import flags
 from keras_attn.data.splits import Corpus, Split
-from keras_attn.training.cluster import read_place
-from keras_attn.training.workers import choose_strategy
+from keras_attn.text.training.cluster import read_place
+from keras_attn.text.training.workers import choose_strategy
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

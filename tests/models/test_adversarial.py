@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from keras_attn import StructuredSelfAttention, TextClassifier, Tokenizer
-from keras_attn.models.adversarial import push
-from keras_attn.models.classifier import WholeTextClassifier
+from keras_attn.text.models.adversarial import push
+from keras_attn.text.models.classifier import WholeTextClassifier
 
 TOKENIZER = Tokenizer.train(["a b"])
 

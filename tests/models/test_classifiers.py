@@ -8,7 +8,7 @@ import tensorflow as tf
 from brief_training import STEPS, train_briefly
 
 from keras_attn import AspectClassifier, DocumentClassifier, TextClassifier, Tokenizer
-from keras_attn.models.aspect_classifier import weigh_by_location
+from keras_attn.text.models.aspect_classifier import weigh_by_location
 
 CLUES = {"café": "drink", "饺子": "food", "bus": "travel"}
 FRAMES = ["{}", "where is the {} today", "we waited. then came the {}! good", "我想要{}。谢谢"]

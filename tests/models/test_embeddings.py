@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from keras_attn import AspectClassifier, TextClassifier, Tokenizer
-from keras_attn.models.embeddings import PretrainedEmbedding, SubwordEmbedding, part_ids
+from keras_attn.text.models.embeddings import PretrainedEmbedding, SubwordEmbedding, part_ids
 from keras_attn.text.tokenizer import RESERVED, text_pieces
 
 VECTORS = {

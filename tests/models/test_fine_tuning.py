@@ -9,7 +9,7 @@ from scipy.special import softmax
 from tiny_encoders import tiny_encoder, unigram, wordpiece, write_checkpoint
 
 from keras_attn import AspectClassifier, DocumentClassifier, TextClassifier, faithfulness
-from keras_attn.training.optimizers import FineTuningAdam
+from keras_attn.text.training.optimizers import FineTuningAdam
 
 TEXTS, LABELS = ["The Café is good!", "bad cards", ""], ["up", "down", "down"]
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from five_models import ALL, TEXTS, TRANSLATORS, make
 
 from keras_attn import TextClassifier
-from keras_attn.models.search import Hypotheses
+from keras_attn.text.models.search import Hypotheses
 
 
 @pytest.mark.parametrize(("name", "option"), [("text", "heads"), ("recurrent", "window")])

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from scipy.special import log_softmax
 
-from keras_attn.models.search import NOT_FOUND, beam_search, distinct
+from keras_attn.text.models.search import NOT_FOUND, beam_search, distinct
 
 START, END, WORDS, SIZE, STATES = 2, 3, (4, 5, 6), 7, 211
 

@@ -10,7 +10,7 @@ import pytest
 from light_models import LABELS, TEXTS, TOKENIZER, SmallClassifier
 
 from keras_attn import KeepBest, Tokenizer, WarmupDecay
-from keras_attn.training import checkpoints
+from keras_attn.text.training import checkpoints
 
 
 class Interrupt(keras.callbacks.Callback):

@@ -12,8 +12,8 @@ from light_models import LABELS, TEXTS, SmallClassifier
 
 from keras_attn.cli import flags
 from keras_attn.cli.runs import Run, save_model
-from keras_attn.training import checkpoints
-from keras_attn.training.cluster import read_place
+from keras_attn.text.training import checkpoints
+from keras_attn.text.training.cluster import read_place
 
 DATA = "text,label\n" + "".join(f"text {index},{'ab'[index % 2]}\n" for index in range(20))
 

@@ -3,8 +3,8 @@ import pytest
 import tensorflow as tf
 
 import keras_attn
+from keras_attn.text.training.workers import choose_strategy
 from keras_attn.training.losses import loss_terms
-from keras_attn.training.workers import choose_strategy
 
 
 @pytest.mark.parametrize(("count", "expected"), [(1, None), (2, ["/GPU:0", "/GPU:1"])])

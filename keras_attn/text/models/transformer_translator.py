@@ -5,19 +5,19 @@ from typing import Any, ClassVar
 
 from keras import ops
 
-from keras_attn.explain.protocol import TranslatorMaps
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.core.caches import Cache
 from keras_attn.layers.transformer_stack import TransformerStack
-from keras_attn.models.base import real_tokens
-from keras_attn.models.positions import AddPositions
-from keras_attn.models.search import Advance
-from keras_attn.models.translator import Translator
 from keras_attn.ops import backend, loops
 from keras_attn.ops.fast.packing import batched_by_length
 from keras_attn.ops.fast.paths import lengths_up_to
 from keras_attn.ops.tensors import Tensor
+from keras_attn.text.explain.protocol import TranslatorMaps
+from keras_attn.text.models.base import real_tokens
+from keras_attn.text.models.positions import AddPositions
+from keras_attn.text.models.search import Advance
+from keras_attn.text.models.translator import Translator
 from keras_attn.text.tokenizer import Tokenizer
 
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from keras_attn.explain.explanation import Explanation
-from keras_attn.explain.protocol import Translates, TranslatorMaps
 from keras_attn.explain.rollout import self_attention_view, unpadded
 from keras_attn.explain.views import EMPTY, Card, Matrices
 from keras_attn.explain.weights import outputs_and_weights
 from keras_attn.explain.words import Word, join_pieces, word_matrix
 from keras_attn.ops.tensors import Tensor
+from keras_attn.text.explain.protocol import Translates, TranslatorMaps
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.tokenizer import PAD, START
 

@@ -17,8 +17,8 @@ import numpy as np
 
 from keras_attn.atomic_files import discard_partials, replacing
 from keras_attn.text.batches import count_batches, skip_epochs
-from keras_attn.training import workers
-from keras_attn.training.keras_state import keras_keepers, stopped_early
+from keras_attn.text.training import workers
+from keras_attn.text.training.keras_state import keras_keepers, stopped_early
 from keras_attn.training.schedules import plain_rate
 
 # A checkpoint is a `.keras` file with these two more members, which Keras ignores.
@@ -29,7 +29,7 @@ _RATES = ("dropout", "learning_rate", "weight_decay")
 # Up to format 3, the digest of an object covered its module. These are where ours then stood.
 _HASHED_MODULES = {
     "keras_attn>Tokenizer": "keras_attn.text.tokenizer",
-    "keras_attn>WarmupDecay": "keras_attn.models.training",
+    "keras_attn>WarmupDecay": "keras_attn.text.models.training",
 }
 
 

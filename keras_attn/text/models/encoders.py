@@ -10,7 +10,7 @@ from keras_attn.layers.multi_dimensional import MultiDimensionalAttention
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.layers.structured import StructuredSelfAttention
 from keras_attn.layers.transformer_stack import TransformerStack
-from keras_attn.models.positions import AddPositions
+from keras_attn.text.models.positions import AddPositions
 
 
 class Encoder(NamedTuple):

@@ -6,14 +6,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.explain.protocol import ClassifierMaps
 from keras_attn.layers.bidirectional_encoder import RNNS
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.hierarchical import HierarchicalAttention
-from keras_attn.models.base import real_tokens
-from keras_attn.models.classifier import WholeTextClassifier
 from keras_attn.ops.tensors import Tensor
+from keras_attn.text.explain.protocol import ClassifierMaps
+from keras_attn.text.models.base import real_tokens
+from keras_attn.text.models.classifier import WholeTextClassifier
 from keras_attn.text.sentences import split_sentences, wrap_sentences
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
 

@@ -9,26 +9,33 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.explain import text_models, translation
-from keras_attn.explain.protocol import TranslatorMaps
 from keras_attn.layers.core import checks
-from keras_attn.models.base import TextModel, real_tokens
-from keras_attn.models.checks import check_backend, check_rows, weights_part
-from keras_attn.models.heads import NextToken
-from keras_attn.models.search import NOT_FOUND, Advance, Hypotheses, as_rows, distinct, search_beams
-from keras_attn.models.search_options import (
-    BEAM_SIZE,
-    LENGTH_PENALTY,
-    SearchOptions,
-    search_options,
-)
 from keras_attn.ops import backend
 from keras_attn.ops.fast.xla import round_up
 from keras_attn.ops.masks import real_lengths
 from keras_attn.ops.sizes import pad_axis
 from keras_attn.ops.tensors import Tensor, dtype_of, widen
 from keras_attn.text.batches import length_batches
+from keras_attn.text.explain import text_models, translation
+from keras_attn.text.explain.protocol import TranslatorMaps
 from keras_attn.text.inputs import as_strings
+from keras_attn.text.models.base import TextModel, real_tokens
+from keras_attn.text.models.checks import check_backend, check_rows, weights_part
+from keras_attn.text.models.heads import NextToken
+from keras_attn.text.models.search import (
+    NOT_FOUND,
+    Advance,
+    Hypotheses,
+    as_rows,
+    distinct,
+    search_beams,
+)
+from keras_attn.text.models.search_options import (
+    BEAM_SIZE,
+    LENGTH_PENALTY,
+    SearchOptions,
+    search_options,
+)
 from keras_attn.text.tokenizer import END, START, Tokenizer, as_tensor
 from keras_attn.training.losses import as_column
 

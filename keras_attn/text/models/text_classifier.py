@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_attn.explain.protocol import ClassifierMaps
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
-from keras_attn.models.base import real_tokens
-from keras_attn.models.checks import size_if_used
-from keras_attn.models.classifier import WholeTextClassifier
-from keras_attn.models.encoders import ENCODERS
-from keras_attn.models.fine_tuning import FineTunable
 from keras_attn.ops.fast.packing import batched_by_length
 from keras_attn.ops.fast.paths import lengths_up_to
 from keras_attn.ops.tensors import Tensor
+from keras_attn.text.explain.protocol import ClassifierMaps
+from keras_attn.text.models.base import real_tokens
+from keras_attn.text.models.checks import size_if_used
+from keras_attn.text.models.classifier import WholeTextClassifier
+from keras_attn.text.models.encoders import ENCODERS
+from keras_attn.text.models.fine_tuning import FineTunable
 from keras_attn.text.sentences import squeeze_spaces
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
 

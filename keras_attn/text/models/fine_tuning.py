@@ -11,13 +11,13 @@ from keras import ops
 
 from keras_attn.data.vectors.vocabulary import VectorSource
 from keras_attn.layers.pooling import AttentionPooling
-from keras_attn.models.base import real_tokens
-from keras_attn.models.checks import NoEffect, check_ids
-from keras_attn.models.classifier_base import Classifier
 from keras_attn.ops.tensors import Tensor
-from keras_attn.pretrained.encoder import PretrainedEncoder
-from keras_attn.pretrained.loading import load_pretrained
-from keras_attn.training.optimizers import FineTuningAdam
+from keras_attn.text.models.base import real_tokens
+from keras_attn.text.models.checks import NoEffect, check_ids
+from keras_attn.text.models.classifier_base import Classifier
+from keras_attn.text.pretrained.encoder import PretrainedEncoder
+from keras_attn.text.pretrained.loading import load_pretrained
+from keras_attn.text.training.optimizers import FineTuningAdam
 
 EncoderSource: TypeAlias = str | os.PathLike[str] | PretrainedEncoder
 

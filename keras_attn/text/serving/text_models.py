@@ -4,16 +4,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from keras_attn.explain.translation import for_replay
 from keras_attn.explain.weights import traced_weights
-from keras_attn.models.base import TextModel
-from keras_attn.models.classifier_base import Classifier
-from keras_attn.models.search_options import SearchOptions
-from keras_attn.models.translator import Translator
 from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor, Tensors, at_least_one, widen
 from keras_attn.serving.endpoints import Endpoints, as_request
-from keras_attn.serving.strings import split_at_aspects, valid_start
+from keras_attn.text.explain.translation import for_replay
+from keras_attn.text.models.base import TextModel
+from keras_attn.text.models.classifier_base import Classifier
+from keras_attn.text.models.search_options import SearchOptions
+from keras_attn.text.models.translator import Translator
+from keras_attn.text.serving.strings import split_at_aspects, valid_start
 from keras_attn.text.tokenizer import PAD
 
 _BYTES_PER_TOKEN = 32  # Several times what any language needs.

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from keras_attn.explain.protocol import TranslatorMaps
 from keras_attn.layers.bahdanau import BahdanauAttention
 from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.layers.core import checks
@@ -14,11 +13,12 @@ from keras_attn.layers.core.base import register
 from keras_attn.layers.decoder import AttentionDecoder
 from keras_attn.layers.local import LocalAttention
 from keras_attn.layers.luong import LuongAttention
-from keras_attn.models.base import real_tokens
-from keras_attn.models.checks import size_if_used
-from keras_attn.models.translator import Translator
 from keras_attn.ops.masks import masked_mean
 from keras_attn.ops.tensors import Tensor
+from keras_attn.text.explain.protocol import TranslatorMaps
+from keras_attn.text.models.base import real_tokens
+from keras_attn.text.models.checks import size_if_used
+from keras_attn.text.models.translator import Translator
 from keras_attn.text.tokenizer import Tokenizer
 
 ATTENTIONS = ("bahdanau", "luong", "local")

@@ -16,8 +16,8 @@ import keras
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.batches import count_batches
 from keras_attn.text.tokenizer import PAD
-from keras_attn.training import workers
-from keras_attn.training.checkpoints import describe, seed_states
+from keras_attn.text.training import workers
+from keras_attn.text.training.checkpoints import describe, seed_states
 from keras_attn.training.losses import loss_terms
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attn.models.base import real_tokens
 from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.tensors import Tensor, dtype_of, widen
+from keras_attn.text.models.base import real_tokens
 
 
 def adversarial_step(model: Any, data: Any) -> dict[str, Tensor]:

@@ -7,18 +7,18 @@ from keras import ops
 
 from keras_attn.data.aspects import split_at_aspect
 from keras_attn.data.vectors.vocabulary import VectorSource
-from keras_attn.explain.protocol import ClassifierMaps
 from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
-from keras_attn.models.base import real_tokens
-from keras_attn.models.checks import check_paired
-from keras_attn.models.fine_tuning import EncoderSource, FineTunable
 from keras_attn.ops.masks import masked_mean, real_lengths, real_positions
 from keras_attn.ops.tensors import Tensor, dtype_of
+from keras_attn.text.explain.protocol import ClassifierMaps
 from keras_attn.text.framing import Frame
 from keras_attn.text.inputs import as_strings
+from keras_attn.text.models.base import real_tokens
+from keras_attn.text.models.checks import check_paired
+from keras_attn.text.models.fine_tuning import EncoderSource, FineTunable
 from keras_attn.text.sentences import squeeze_spaces
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
 

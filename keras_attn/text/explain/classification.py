@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_attn.explain.explanation import Explanation
-from keras_attn.explain.protocol import ClassifierMaps, Classifies
 from keras_attn.explain.rollout import rollout, self_attention_view, unpadded
 from keras_attn.explain.views import EMPTY, Card, Document, Sentence, ShadedText, View, named_rows
 from keras_attn.explain.weights import outputs_and_weights
 from keras_attn.explain.words import Word, as_text, first_pieces, join_pieces, sum_by_word
+from keras_attn.text.explain.protocol import ClassifierMaps, Classifies
 from keras_attn.text.tokenizer import PAD
 
 

@@ -15,13 +15,13 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.sublayers import all_layers
-from keras_attn.models.checks import NoEffect, check_backend, check_ids
 from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.batches import count_batches, is_by_length, sorted_batches
+from keras_attn.text.models.checks import NoEffect, check_backend, check_ids
 from keras_attn.text.tokenizer import PAD, Tokenizer
-from keras_attn.training import replicas
-from keras_attn.training.checkpoints import with_checkpoint
+from keras_attn.text.training import replicas
+from keras_attn.text.training.checkpoints import with_checkpoint
 from keras_attn.training.schedules import WarmupDecay, check_rate_can_be_set
 from keras_attn.training.whole_model import WholeModel
 

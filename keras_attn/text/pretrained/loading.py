@@ -8,9 +8,9 @@ import numpy as np
 
 from keras_attn.data.hugging_face import damaged, model_folder, need_libraries, read_json
 from keras_attn.layers.weights.names import assign_weights, named_weights
-from keras_attn.pretrained import tokenizer_files
-from keras_attn.pretrained.encoder import PretrainedEncoder
-from keras_attn.pretrained.families import (
+from keras_attn.text.pretrained import tokenizer_files
+from keras_attn.text.pretrained.encoder import PretrainedEncoder
+from keras_attn.text.pretrained.families import (
     ACTIVATIONS,
     FAMILIES,
     FIRST_NORM,

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_attn.training.cluster import read_place
+from keras_attn.text.training.cluster import read_place
 
 
 @functools.cache  # A second strategy's messages would be mistaken for the first one's.

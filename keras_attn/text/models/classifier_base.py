@@ -9,19 +9,25 @@ import numpy as np
 from keras import ops
 
 from keras_attn.data.vectors.vocabulary import VectorSource, pretrained_vocabulary
-from keras_attn.explain import classification, text_models
-from keras_attn.explain.protocol import ClassifierMaps
 from keras_attn.layers.core import checks
-from keras_attn.models.adversarial import adversarial_step
-from keras_attn.models.base import TextModel, real_tokens
-from keras_attn.models.checks import NoEffect, check_backend, check_ids, check_rows, weights_part
-from keras_attn.models.embeddings import PretrainedEmbedding, SubwordEmbedding
-from keras_attn.models.heads import OneLabel, SeveralLabels
 from keras_attn.ops.tensors import Tensor, wide_dtype
 from keras_attn.text.batches import length_batches
+from keras_attn.text.explain import classification, text_models
+from keras_attn.text.explain.protocol import ClassifierMaps
 from keras_attn.text.inputs import as_answers, as_labels, as_strings
+from keras_attn.text.models.adversarial import adversarial_step
+from keras_attn.text.models.base import TextModel, real_tokens
+from keras_attn.text.models.checks import (
+    NoEffect,
+    check_backend,
+    check_ids,
+    check_rows,
+    weights_part,
+)
+from keras_attn.text.models.embeddings import PretrainedEmbedding, SubwordEmbedding
+from keras_attn.text.models.heads import OneLabel, SeveralLabels
 from keras_attn.text.tokenizer import Tokenizer
-from keras_attn.training.thresholds import LabelCounts
+from keras_attn.text.training.thresholds import LabelCounts
 
 _FEWEST_BATCHES = 80
 _WHOLE_WORDS = 8.0  # The `merge_factor` where long pieces share what short ones learn.

@@ -10,9 +10,9 @@ from keras import ops
 
 from keras_attn.text.batches import count_batches
 from keras_attn.text.inputs import as_answers, as_label_lists, as_labels
+from keras_attn.text.training.metrics import for_class_numbers, needs_indicators
+from keras_attn.text.training.thresholds import ChooseThresholds
 from keras_attn.training.losses import ClassCrossentropy, TokenAccuracy, TokenCrossentropy
-from keras_attn.training.metrics import for_class_numbers, needs_indicators
-from keras_attn.training.thresholds import ChooseThresholds
 
 
 class OneLabel(NamedTuple):

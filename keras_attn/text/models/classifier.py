@@ -5,9 +5,9 @@ from typing import Any, Self
 import numpy as np
 
 from keras_attn.data.vectors.vocabulary import VectorSource
-from keras_attn.models.classifier_base import Classifier
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.inputs import as_pairs, as_texts
+from keras_attn.text.models.classifier_base import Classifier
 
 
 class WholeTextClassifier(Classifier):

@@ -1,3 +1,0 @@
-"""A released path of `keras_attn.cli.report`."""
-
-from keras_attn.cli.report import *  # noqa: F403

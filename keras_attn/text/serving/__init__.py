@@ -1,0 +1,1 @@
+"""How the text models show themselves to `keras_attn.serving`."""

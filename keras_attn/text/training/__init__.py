@@ -1,0 +1,1 @@
+"""What only the text models train with: checkpoints, workers, thresholds and metrics."""
