@@ -51,15 +51,37 @@ def beam_search(
     no_repeat_ngram: int | None = None,
     n_best: int | None = None,
 ) -> Hypotheses:
-    """`search_beams` for a model that takes each hypothesis as a row of its own.
+    """Beam search over a step function of your own. It needs TensorFlow, and works in a graph.
+
+    Id 0 pads, id 2 opens each hypothesis and id 3 ends it, as with a `Tokenizer`.
 
     Args:
-        step: `(last ids, memory, state, index)` to `(logits, new state)`.
+        step: `(last ids, memory, state, index)` to `(logits, new state)`, with a row for each
+            hypothesis.
         memory: A nest of batch-first tensors that no step changes.
         state: A nest of batch-first tensors that follows each hypothesis.
+        limits: `(batch,)`: the most tokens for each row, counting the end token.
+        beam_size: The number of open hypotheses. 1 is greedy search.
+        length_penalty: α in `((5 + length) / 6)^α`, by which log probabilities are divided.
+        no_repeat_ngram: No run of this many tokens may come twice in a hypothesis.
+        n_best: Return so many for each row, the best first, along a new axis after the batch. One
+            that was not found scores -inf.
+
+    Returns:
+        `ids`, `(batch, steps)`: each row's best tokens, the end token, then padding; and their
+        `scores`, `(batch,)`.
+
+    Example:
+        >>> table = 9 * np.eye(5, dtype="float32")[[3, 3, 4, 3, 3]]  # 4 follows 2, and 3 follows 4.
+        >>> def step(ids, memory, state, index):
+        ...     return keras.ops.take(table, ids, axis=0), state
+        >>> found = keras_attn.beam_search(step, (), (), [3], beam_size=2, length_penalty=0.6)
+        >>> found.ids.numpy().tolist()
+        [[4, 3, 0]]
     """
     import tensorflow as tf
 
+    limits = tf.cast(limits, tf.int32)
     advance, state = as_rows(step, memory, state, beam_size)
     options = (beam_size, length_penalty, no_repeat_ngram, n_best)
     return search_beams(advance, state, limits, tf.reduce_max(limits), *options)
