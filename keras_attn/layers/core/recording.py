@@ -5,7 +5,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import keras
 
@@ -14,12 +14,33 @@ from keras_attn.ops import backend
 ASK = "return_attention_scores"
 
 
+class Axes(NamedTuple):
+    """What one array of weights means. A layer's `weight_axes` has one for each that it returns.
+
+    Attributes:
+        kind: The axes after the batch, with those in brackets optional:
+            "self", "cross": `([rows], queries, keys)`. A single query has no axis.
+            "pooling": `([rows], keys)`.
+            "words", "sentences": a document's `(sentences, words)` and `(sentences,)`.
+            "channels", "places": a gate's `(channels,)` and its one to three spatial axes.
+        keys, queries: The arguments of `call` whose steps those are. The mask of each is the
+            argument with `_mask` after its name, or `mask` for the first.
+        rows: What to call one of the rows.
+    """
+
+    kind: Literal["self", "cross", "pooling", "words", "sentences", "channels", "places"]
+    keys: str = "inputs"
+    queries: str = "inputs"
+    rows: str = "head"
+
+
 class Use(NamedTuple):
-    """One call of a layer: the weights that it gave, and the arguments that it got, by name."""
+    """One call of a layer: its weights, the arguments that it got by name, and its output."""
 
     layer: keras.Layer
     weights: Any
     arguments: dict[str, Any]
+    output: Any = None
 
 
 Record: TypeAlias = list[Use]
@@ -67,7 +88,8 @@ def recordable(method: Callable) -> Callable:
         with recording(None):  # The layers inside this one are not outermost.
             *outputs, weights = method(layer, *args, **{**kwargs, ASK: True})
         names = list(inspect.signature(method).parameters)[1:]
-        record.append(Use(layer, weights, dict(zip(names, args, strict=False)) | kwargs))
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        record.append(Use(layer, weights, arguments, outputs[0]))
         if kwargs.get(ASK):
             outputs.append(weights)
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
