@@ -140,6 +140,31 @@ def test_lora_learns_an_update_of_low_rank_and_its_weights_fit_a_plain_layer(tmp
     assert_close(plain(X), model(X))
 
 
+@pytest.fixture
+def adapted():
+    """A model with LoRA on a layer of ours and on two of Keras's."""
+    model = ka.TextClassifier(ka.Tokenizer.train(["a b"]), ["x", "y"], width=4, units=2)
+    for layer in (model.embedding, model.pooling, model.head):
+        layer.enable_lora(2)
+    return model
+
+
+def test_thawing_leaves_the_kernels_under_lora_frozen(adapted):
+    for part in (adapted, adapted.pooling):
+        part.trainable = False
+        part.trainable = True
+        frozen = [weight.name for weight in adapted.weights if not weight.trainable]
+        assert sorted(frozen) == ["embeddings", "kernel", "kernel"]
+
+
+def test_all_adapters_go_on_learning_after_loading(adapted):
+    loaded = reloaded(adapted)
+    loaded.compile("sgd", run_eagerly=True)
+    loaded.train_on_batch(np.array([[5, 6]]), np.array([1]))
+    seconds = [weight for weight in loaded.weights if weight.name.endswith("_b")]
+    assert [x.any() for x in arrays(seconds)] == [True] * 3
+
+
 def test_int8_makes_a_block_over_three_times_smaller_and_lora_still_trains(tmp_path):
     model, x = (
         keras.Sequential([keras.Input((3, 128)), ka.TransformerBlock(4, 512)]),

@@ -4,6 +4,7 @@ Keras hands `trainable=False` to no sublayer that a constructor makes, and a con
 what was done to one afterwards. So a frozen or quantized sublayer would come back as it was made.
 """
 
+import functools
 import json
 import weakref
 from typing import Any
@@ -40,6 +41,21 @@ class SublayerOwner(keras.Layer):
             _restore(child, json.loads(self._saved_differences).get(str(number), {}))
 
     @property
+    def trainable(self) -> bool:
+        return super().trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        keras.Layer.trainable.fset(self, value)
+        for kernel in self._adapted_kernels():  # Keras has just thawed them with all the rest.
+            kernel.trainable = False
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        for layer in _adapted_by_keras(self):  # Keras loads these next.
+            layer.load_own_variables = functools.partial(_load_keeping_first_factor, layer)
+
+    @property
     def dtype_policy(self) -> Any:
         return super().dtype_policy
 
@@ -58,6 +74,11 @@ class SublayerOwner(keras.Layer):
                 f"turn into {policy.variable_dtype}. Make a new one with dtype={policy.name!r}, "
                 "and call its `set_weights`."
             )
+
+    def _adapted_kernels(self) -> list[keras.Variable]:
+        """Those beside which LoRA learns an update."""
+        weights = (weight for layer in _adapted_by_keras(self) for weight in layer.weights)
+        return [weight for weight in weights if weight.name in ("kernel", "embeddings")]
 
     def _adopt(self, child: keras.Layer) -> None:
         """Bring a new sublayer into line with this layer."""
@@ -78,6 +99,21 @@ def serialize(value: Any) -> Any:
         # then marks the first config too, but a model has already copied that one.
         keras.saving.serialize_keras_object(value)
     return keras.saving.serialize_keras_object(value)
+
+
+def _adapted_by_keras(owner: keras.Layer) -> list[keras.Layer]:
+    """The layers inside `owner` that have Keras's own LoRA, such as a `Dense` or an `Embedding`."""
+    others = (layer for layer in all_layers(owner) if not isinstance(layer, SublayerOwner))
+    return [layer for layer in others if getattr(layer, "lora_enabled", False)]
+
+
+def _load_keeping_first_factor(layer: keras.Layer, store: Any) -> None:
+    """Keras sets both of LoRA's factors to zero, where neither has a gradient."""
+    firsts = [x for x in layer.weights if x.name in ("lora_kernel_a", "lora_embeddings_a")]
+    values = [keras.ops.copy(first) for first in firsts]
+    type(layer).load_own_variables(layer, store)
+    for first, value in zip(firsts, values, strict=True):
+        first.assign(value)
 
 
 def _hand_down_policy(parent: keras.Layer, policy: Any) -> None:

@@ -26,6 +26,9 @@ class Projection:
         bias: The bias's name, or None for none. By default it follows the kernel's: "query_bias".
         initializer: In place of the default, for an owner that was given none.
         small: It is a few vectors or a table, which neither LoRA nor int8 would gain from.
+
+    Attributes:
+        stored: The kernel's variable, which may be int8 and has no LoRA update.
     """
 
     def __init__(
@@ -48,7 +51,7 @@ class Projection:
             self._make_int8(owner)
         else:
             rules = {"regularizer": owner.kernel_regularizer, "constraint": owner.kernel_constraint}
-            self._kernel = own_weight(owner, name, shape, initializer, **rules)
+            self.stored = own_weight(owner, name, shape, initializer, **rules)
         if bias is not None and owner.use_bias:
             rules = {"regularizer": owner.bias_regularizer, "constraint": owner.bias_constraint}
             bias = bias or name.replace("kernel", "bias")
@@ -59,7 +62,7 @@ class Projection:
     @property
     def kernel(self) -> Tensor:
         """The kernel to compute with: in floating point, and with any LoRA update."""
-        kernel = self._kernel
+        kernel = self.stored
         if self._scale is not None:
             kernel = ops.cast(kernel, self._scale.dtype) / self._scale
         if self._lora:
@@ -79,13 +82,13 @@ class Projection:
             for (part, shape), start in zip(shapes.items(), initializers, strict=True)
         )
         first.regularizer = second.regularizer = owner.kernel_regularizer
-        self._kernel.trainable = False
+        self.stored.trainable = False
         self._lora = first, second, (owner.lora_alpha or rank) / rank
 
     def quantize(self, owner: keras.Layer) -> None:
         """Replace the kernel by int8 and a scale for each output."""
-        whole, scale = _as_int8(self._kernel)
-        forget_variable(owner, self._kernel)
+        whole, scale = _as_int8(self.stored)
+        forget_variable(owner, self.stored)
         for variable, value in zip(self._make_int8(owner), (whole, scale), strict=True):
             variable.assign(value.astype(variable.dtype))
 
@@ -94,8 +97,8 @@ class Projection:
         if not self._lora:
             return {}
         if self._scale is None:
-            return {id(self._kernel): ops.convert_to_numpy(self.kernel)}
-        return dict(zip(map(id, (self._kernel, self._scale)), _as_int8(self.kernel), strict=True))
+            return {id(self.stored): ops.convert_to_numpy(self.kernel)}
+        return dict(zip(map(id, (self.stored, self._scale)), _as_int8(self.kernel), strict=True))
 
     def clear_lora(self) -> None:
         """Set the update to zero. Its first factor stays, or it could never learn again."""
@@ -104,9 +107,9 @@ class Projection:
 
     def _make_int8(self, owner: keras.Layer) -> tuple[keras.Variable, keras.Variable]:
         fixed = functools.partial(own_weight, owner, trainable=False)
-        self._kernel = fixed(self.name, self.shape, "zeros", dtype="int8")
+        self.stored = fixed(self.name, self.shape, "zeros", dtype="int8")
         self._scale = fixed(f"{self.name}_scale", self.shape[-1:], "ones")
-        return self._kernel, self._scale
+        return self.stored, self._scale
 
 
 def own_weight(

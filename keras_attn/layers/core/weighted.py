@@ -105,6 +105,10 @@ class WeightedLayer(MaskedLayer):
         for projection in self._projections:
             projection.clear_lora()
 
+    def _adapted_kernels(self) -> list[keras.Variable]:
+        own = [projection.stored for projection in self._projections if self.lora_rank]
+        return [*super()._adapted_kernels(), *own]
+
     def _adopt(self, child: keras.Layer) -> None:
         super()._adopt(child)
         defaults = WeightedLayer.__init__.__kwdefaults__ or {}
