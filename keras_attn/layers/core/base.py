@@ -8,8 +8,9 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.docstrings import with_inherited_arguments
+from keras_attn.layers.core.lost_masks.finder import MaskFinder
 from keras_attn.layers.core.masking import first_given
-from keras_attn.layers.core.owner import SublayerOwner, serialize, sublayers_config
+from keras_attn.layers.core.owner import serialize, sublayers_config
 from keras_attn.layers.core.recording import gives_weights, recordable
 from keras_attn.layers.core.steps import GRID, SEQUENCE, Steps
 from keras_attn.layers.core.sublayers import set_symbolic_mask
@@ -25,7 +26,7 @@ def is_ours(layer: Any) -> bool:
     return type(layer).__module__.startswith("keras_attn.")
 
 
-class MaskedLayer(SublayerOwner):
+class MaskedLayer(MaskFinder):
     """A layer that takes padding masks, implicit or given by hand.
 
     Attributes:
@@ -101,7 +102,7 @@ class MaskedLayer(SublayerOwner):
         # Keras would refuse these first, without saying how to fix the call.
         if self.call.__module__.startswith("keras_attn."):
             self._check_arguments(args, kwargs)
-        return super().__call__(*args, **kwargs)
+        return super().__call__(*args, **self._with_found_masks(args, kwargs))
 
     def _check_arguments(self, args: tuple, kwargs: dict[str, Any]) -> None:
         checks.no_list_of_tensors(args)

@@ -1,0 +1,1 @@
+"""Finding the padding mask that a step of someone else's model has dropped."""
