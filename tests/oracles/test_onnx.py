@@ -8,6 +8,7 @@ from exporting import as_if_on_a_gpu
 
 import keras_attn as ka
 
+pytestmark = pytest.mark.filterwarnings("ignore:In the future `np.object`")  # From Keras's export.
 LAYERS = {**ANY_SIZE, **FIXED_SIZE}
 # Converting is slow, so these are left to the layers that hold them.
 INSIDE_OTHERS = {"encoder", "pooling", "block"}
@@ -44,3 +45,18 @@ def test_a_model_of_token_ids_made_on_a_cpu(session, tmp_path):
     for ids, wanted in zip(batches, expected, strict=True):
         (found,) = runtime.run(None, {runtime.get_inputs()[0].name: ids})
         np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+def test_int8_kernels_stay_int8_in_the_file_beside_lora(session, tmp_path):
+    layer = ka.MultiHeadSelfAttention(2)
+    model = keras.Sequential([keras.Input((None, 128)), layer])
+    as_floats = 4 * model.count_params()
+    layer.quantize("int8")
+    layer.enable_lora(1, b_initializer=keras.initializers.Constant(0.1))
+    x = np.random.default_rng(0).normal(size=(2, 3, 128)).astype("float32")
+    expected = model(x)
+    model.export(tmp_path / "model.onnx", "onnx", False)
+    assert (tmp_path / "model.onnx").stat().st_size < as_floats / 2.5
+    runtime = session(tmp_path / "model.onnx")
+    (found,) = runtime.run(None, {runtime.get_inputs()[0].name: x})
+    np.testing.assert_allclose(found, expected, atol=1e-4)

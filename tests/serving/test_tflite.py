@@ -44,6 +44,20 @@ def test_a_recurrent_layer_of_any_size_converts_with_select_ops(tmp_path):
     assert "TensorListReserve" in select_ops(content)
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
+def test_an_int8_block_with_no_biases_keeps_its_relu(tmp_path):
+    """The converter turns a narrower kernel into floats, and then has no fault."""
+    block = ka.TransformerBlock(2, 128, use_bias=False)
+    model = keras.Sequential([keras.Input((3, 64), name="x"), block])
+    block.quantize("int8")
+    x = np.random.default_rng(0).normal(size=(2, 3, 64)).astype("float32")
+    expected = model(x)
+    model.export(tmp_path / "model.tflite", "litert", False)
+    run = tf.lite.Interpreter(str(tmp_path / "model.tflite")).get_signature_runner()
+    (found,) = run(x=x).values()
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def error_in_int8(model, rows, folder):
     """Of the real steps, as a share of their size. The same padded rows calibrate it."""
     model.export(folder, verbose=False)

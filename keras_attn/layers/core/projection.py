@@ -9,6 +9,8 @@ import numpy as np
 from keras import ops
 
 from keras_attn.layers.core.sublayers import forget_variable
+from keras_attn.ops.backend import is_exporting_for_any_runtime
+from keras_attn.ops.onnx import is_exporting_to_onnx
 from keras_attn.ops.tensors import Shape, Tensor, linear
 
 DEFAULT_INITIALIZER = "glorot_uniform"
@@ -64,14 +66,19 @@ class Projection:
         """The kernel to compute with: in floating point, and with any LoRA update."""
         kernel = self.stored
         if self._scale is not None:
-            kernel = ops.cast(kernel, self._scale.dtype) / self._scale
+            kernel = ops.cast(_unfolded(kernel), self._scale.dtype) / self._scale
         if self._lora:
             first, second, factor = self._lora
+            first = first if self._scale is None else _unfolded(first)
             kernel = kernel + factor * ops.matmul(first, second)
         return kernel
 
     def __call__(self, x: Tensor, activation: Callable | None = None) -> Tensor:
-        return linear(x, self.kernel, self.bias, activation)
+        kernel, bias = self.kernel, self.bias
+        if kernel is not self.stored and is_exporting_for_any_runtime():
+            # TFLite drops the ReLU after a computed kernel whose bias is absent or all zeros.
+            bias = (ops.zeros(self.shape[-1:]) if bias is None else bias) + 1e-30
+        return linear(x, kernel, bias, activation)
 
     def add_lora(self, owner: Any, holder: keras.Layer, initializers: tuple[Any, Any]) -> None:
         """Freeze the kernel, and learn an update of low rank, whose weights `holder` keeps."""
@@ -137,6 +144,16 @@ def _for_each_matrix(initializer: Any, shape: Shape) -> Any:
         return fresh(initializer)
     starts = [keras.initializers.get(fresh(initializer)) for _ in range(shape[0])]
     return lambda shape, dtype: ops.stack([start(shape[1:], dtype=dtype) for start in starts])
+
+
+def _unfolded(weight: Tensor) -> Tensor:
+    """`weight`, as an ONNX file will keep it, in place of the floats that are computed from it."""
+    if not is_exporting_to_onnx():
+        return weight
+    # tf2onnx works out whatever is constant, unless a step on the way is this large. onnxruntime
+    # then does it once, on loading.
+    zero = ops.min(ops.broadcast_to(ops.arange(2, dtype="int32"), (1_500_000, 2)))
+    return ops.take(ops.expand_dims(weight, 0), zero, axis=0)
 
 
 def _as_int8(kernel: Tensor) -> tuple[np.ndarray, np.ndarray]:
