@@ -24,7 +24,8 @@ def cells(times: dict[str, Any]) -> list[str]:
 
 
 def padded_rows() -> Iterator[list[str]]:
-    from workloads.padded import bahdanau, block, compare, encoder, log_normal, uniform
+    from workloads.layers import bahdanau, block, encoder
+    from workloads.padded import compare, log_normal, uniform
 
     works: dict[str, tuple[Callable, Any]] = {
         "block, questions: B64 T64 D128": (partial(block, 64, 64, 128, 512), log_normal(2.45, 0.5)),
@@ -44,8 +45,25 @@ def padded_rows() -> Iterator[list[str]]:
         yield [name, f"{share:.0%}", *cells(times)]
 
 
+def compiled_rows() -> Iterator[list[str]]:
+    from workloads.compiled import compare
+    from workloads.padded import log_normal, uniform
+
+    works = {
+        "questions: B64 T64 D128": (64, 64, 128, log_normal(2.45, 0.5)),
+        "reviews: B32 T512 D128": (32, 512, 128, log_normal(5.2, 0.62)),
+        "no padding: B32 T128 D256": (32, 128, 256, uniform(128, 128)),
+    }
+    yield ["batch", "real tokens", "Keras", "ours", "speed-up", "first step, ours over Keras's"]
+    for name, sizes in works.items():
+        share, times = compare(*sizes)
+        peer, ours = times.values()
+        ratios = f"{peer.median / ours.median:.2f}×", f"{ours.first / peer.first:.1f}×"
+        yield [name, f"{share:.0%}", peer.in_milliseconds(), ours.in_milliseconds(), *ratios]
+
+
 def layer_rows() -> Iterator[list[str]]:
-    from workloads import layers
+    from workloads import layers, padded
 
     works: dict[str, Callable] = {
         "multi-head B64 T32 D256 H4": partial(layers.multi_head, 64, 32, 256, 4),
@@ -56,7 +74,7 @@ def layer_rows() -> Iterator[list[str]]:
     }
     yield ["work", *HEADINGS]
     for name, make in works.items():
-        yield [name, *cells(layers.compare(make()))]
+        yield [name, *cells(padded.compare(make())[1])]
 
 
 def overhead_rows() -> Iterator[list[str]]:
@@ -136,23 +154,27 @@ def decoding_rows() -> Iterator[list[str]]:
         yield [str(batch), *(way.in_milliseconds() for way in times.values()), *ratios]
 
 
-# The rows of each table, and whether oneDNN is on.
-NAMES: dict[str, tuple[Callable[[], Iterable[list[str]]], bool]] = {
-    "padded": (padded_rows, True),
-    "padded-without-onednn": (padded_rows, False),
-    "overheads": (overhead_rows, True),
-    "layers": (layer_rows, True),
-    "layers-without-onednn": (layer_rows, False),
-    "growth": (growth_rows, True),
-    "options": (option_rows, True),
-    "training": (training_rows, True),
-    "decoding": (decoding_rows, True),
+ONEDNN, NO_ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "1"}, {"TF_ENABLE_ONEDNN_OPTS": "0"}
+
+# The rows of each table, and the variables to set before Keras loads.
+NAMES: dict[str, tuple[Callable[[], Iterable[list[str]]], dict[str, str]]] = {
+    "compiled": (compiled_rows, ONEDNN),
+    "compiled-on-jax": (compiled_rows, {"KERAS_BACKEND": "jax"}),
+    "padded": (padded_rows, ONEDNN),
+    "padded-without-onednn": (padded_rows, NO_ONEDNN),
+    "overheads": (overhead_rows, ONEDNN),
+    "layers": (layer_rows, ONEDNN),
+    "layers-without-onednn": (layer_rows, NO_ONEDNN),
+    "growth": (growth_rows, ONEDNN),
+    "options": (option_rows, ONEDNN),
+    "training": (training_rows, ONEDNN),
+    "decoding": (decoding_rows, ONEDNN),
 }
 
 
 def print_table(name: str) -> None:
-    rows, onednn = NAMES[name]
-    os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(onednn))  # Read once, as TensorFlow loads.
+    rows, variables = NAMES[name]
+    os.environ.update(variables)
     print(f"\n{name}\n")
     for number, row in enumerate(rows()):
         print("|", " | ".join(row), "|", flush=True)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
-from workloads.layers import Work, random_inputs, training_step
+from workloads.steps import Work, training_step
 from workloads.timing import seconds_of
 
 
@@ -19,8 +19,8 @@ def measure(make: Callable[[], Work], *, peer: bool = False) -> tuple[float, flo
 
 def _measure_here(make: Callable[[], Work], peer: bool) -> tuple[float, float]:
     work = make()
-    way = work.keras() if peer else work.ours
-    step = training_step(way, random_inputs(work), xla=False, any_length=False)
+    way = work.keras() if peer and work.keras else work.ours
+    step = training_step(way, "graph", work.random_inputs())
     step()
     times = [seconds_of(step)[0]]
     while sum(times) < 2:

@@ -1,77 +1,53 @@
-"""Our layers and Keras's with the same weights, forward and backward."""
+"""Our layers, each beside Keras's and PyTorch's with the same weights. Any backend."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from keras_attn import LocalAttention, MultiHeadSelfAttention, RelativePositionBias
-from workloads import peers
-from workloads.timing import Timing, all_close, race
+from workloads import peers, torch_peers
+from workloads.steps import Way, Work
 
 WINDOW = 64
 
 
-class Way(NamedTuple):
-    """A function of the inputs, and the weights whose gradients training would need."""
-
-    call: Callable
-    weights: list
-
-
-class Work(NamedTuple):
-    """The shapes of the inputs, and the ways. Peers are made on demand: their masks are large."""
-
-    shapes: list[tuple[int, ...]]
-    ours: Way
-    keras: Callable[[], Way]
-    torch: Callable[[list[np.ndarray]], Callable] | None = None
-
-
-def band(length: int) -> tf.Tensor:
-    steps = np.arange(length)
-    return tf.constant(np.abs(steps[:, None] - steps) <= WINDOW)[None]
-
-
 def multi_head(
-    batch: int, length: int, width: int, heads: int, causal: bool = False, window: int | None = None
+    batch: int,
+    length: int,
+    width: int,
+    heads: int,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    grouped: bool = False,
 ) -> Work:
     shape = (batch, length, width)
-    peer = keras.layers.MultiHeadAttention(heads, width // heads)
+    peer: Any = keras.layers.MultiHeadAttention(heads, width // heads)
+    if grouped:
+        peer = keras.layers.GroupQueryAttention(width // heads, heads, heads // 2)
     peer.build(shape, shape)
-    ours: keras.Layer = MultiHeadSelfAttention(heads, window=window)
-    ours.build(shape)
-    *inward, output_kernel, output_bias = peer.get_weights()
-    kernel = np.concatenate([x.reshape(width, -1) for x in inward[::2]], axis=1)
-    bias = np.concatenate([x.ravel() for x in inward[1::2]])
-    ours.set_weights([kernel, bias, output_kernel.reshape(width, width), output_bias])
+    ours = MultiHeadSelfAttention.from_keras(peer, window=window)
 
-    def with_keras() -> Way:
-        mask = band(length) if window else None
-        return Way(lambda x: peer(x, x, attention_mask=mask, use_causal_mask=causal), peer.weights)
+    def by_keras(x: Any, mask: Any) -> Any:
+        seen = None if mask is None else mask[:, None]
+        if window:
+            steps = ops.arange(length)
+            band = ((steps[:, None] - window <= steps) & (steps <= steps[:, None] + window))[None]
+            seen = band if seen is None else seen & band
+        return peer(x, x, attention_mask=seen, use_causal_mask=causal)
 
-    def with_torch(inputs: list[np.ndarray]) -> Callable:
-        import torch
-        from torch.nn.functional import scaled_dot_product_attention as attention
-
-        x, *weights = (torch.tensor(a, requires_grad=True) for a in (*inputs, *ours.get_weights()))
-        mask = torch.tensor(band(length).numpy()[0]) if window else None
-
-        def step() -> list[np.ndarray]:
-            fused = torch.addmm(weights[1], x.view(-1, width), weights[0])
-            q, k, v = fused.view(batch, length, 3, heads, -1).permute(2, 0, 3, 1, 4)
-            context = attention(q, k, v, mask, is_causal=causal).transpose(1, 2)
-            y = torch.addmm(weights[3], context.reshape(-1, width), weights[2]).view(shape)
-            gradient, *_ = torch.autograd.grad(y, [x, *weights], x.detach())
-            return [y.detach().numpy(), gradient.numpy()]
-
-        return step
+    def with_torch() -> Way:
+        band = _band(length, window) if window else None
+        return torch_peers.multi_head(ours.get_weights(), heads, band, causal)
 
     return Work(
-        [shape], Way(partial(ours, use_causal_mask=causal), ours.weights), with_keras, with_torch
+        [shape],
+        Way(lambda x, mask: ours(x, mask=mask, use_causal_mask=causal), ours.weights),
+        lambda: Way(by_keras, peer.weights),
+        with_torch,
     )
 
 
@@ -82,66 +58,66 @@ def causal_with(option: str, length: int, width: int, heads: int) -> Work:
     ours.build(shape := (1, length, width))
     segments = np.arange(length)[None] // 1000 if option == "segments" else None
     call = partial(ours, use_causal_mask=True, segment_ids=segments)
-    return Work([shape], Way(call, ours.weights), lambda: Way(call, ours.weights))
+    return Work([shape], Way(lambda x, mask: call(x, mask=mask), ours.weights))
 
 
 def local(batch: int, length: int, width: int) -> Work:
+    """For batches with no padding."""
     shape = (batch, length, width)
     ours = LocalAttention(WINDOW)
     ours.build(shape, shape)
 
     def with_keras() -> Way:
-        project, mask = keras.layers.Dense(width, use_bias=False), band(length)
+        project = keras.layers.Dense(width, use_bias=False)
         project.build(shape)
         project.set_weights([ours.get_weights()[0][0]])
+        band = ops.convert_to_tensor(_band(length, WINDOW)[None])
 
         class BandedAttention(keras.layers.Attention):
             """`Attention` takes no mask over pairs, but its scoring step does."""
 
-            def _calculate_score_mask(self, *_: Any) -> tf.Tensor:
-                return mask
+            def _calculate_score_mask(self, *_: Any) -> Any:
+                return band
 
         attention = BandedAttention()
-        return Way(lambda query, value: attention([project(query), value]), project.weights)
+        return Way(lambda query, value, _: attention([project(query), value]), project.weights)
 
-    return Work([shape, shape], Way(ours, ours.weights), with_keras)
+    return Work([shape, shape], reading(ours), with_keras)
 
 
 def bahdanau(batch: int, length: int, units: int) -> Work:
     shape = (batch, length, units)
     ours, peer = peers.bahdanau(units)
-    return Work([shape, shape], Way(ours, ours.weights), lambda: Way(peer.call, peer.weights))
+    by_keras = Way(lambda query, value, mask: peer(query, value, mask=mask), peer.weights)
+    return Work([shape, shape], reading(ours), lambda: by_keras)
 
 
-def random_inputs(work: Work) -> list[np.ndarray]:
-    rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape, "float32") for shape in work.shapes]
+def block(batch: int, length: int, width: int, ff_dim: int) -> Work:
+    ours, peer = peers.block(width, ff_dim)
+    with_torch = partial(torch_peers.block, ours.get_weights(), peers.HEADS, width, ff_dim)
+    return Work([(batch, length, width)], training(ours), partial(training, peer), with_torch)
 
 
-def training_step(way: Way, inputs: list[np.ndarray], *, xla: bool, any_length: bool) -> Callable:
-    """A graph of the output and all gradients. Returns the output and the inputs' gradients."""
-    tensors = [tf.constant(x) for x in inputs]
-    specs = [tf.TensorSpec((None, None, x.shape[2]) if any_length else x.shape) for x in inputs]
-
-    @tf.function(input_signature=specs, jit_compile=xla, autograph=False)
-    def step(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        with tf.GradientTape() as tape:
-            tape.watch(tensors)
-            output = way.call(*tensors)
-        # The first input stands for the gradient from above: a constant could be folded away.
-        return [output, *tape.gradient(output, [*tensors, *way.weights], tensors[0])]
-
-    return lambda: step(*tensors)[: 1 + len(inputs)]
+def encoder(cell: str, batch: int, length: int, width: int, units: int) -> Work:
+    ours, peer = peers.encoder(cell, width, units)
+    with_torch = partial(torch_peers.encoder, ours.get_weights(), cell, width, units)
+    return Work([(batch, length, width)], training(ours), partial(training, peer), with_torch)
 
 
-def compare(work: Work) -> dict[str, Timing]:
-    inputs, peer = random_inputs(work), work.keras()
-    ways = {
-        "Keras graph": training_step(peer, inputs, xla=False, any_length=False),
-        "Keras XLA": training_step(peer, inputs, xla=True, any_length=False),
-        "ours": training_step(work.ours, inputs, xla=False, any_length=False),
-        "ours, any length": training_step(work.ours, inputs, xla=False, any_length=True),
-    }
-    if work.torch:
-        ways["PyTorch"] = work.torch(inputs)
-    return race(ways, all_close)
+def training(layer: keras.Layer) -> Way:
+    """The way of a built layer that takes one sequence."""
+    return Way(lambda x, mask: layer(x, mask=mask, training=True), layer.trainable_weights)
+
+
+def reading(layer: keras.Layer) -> Way:
+    """The way of a built layer that takes a query and a value."""
+
+    def call(query: Any, value: Any, mask: Any) -> Any:
+        return layer(query, value, query_mask=mask, value_mask=mask, training=True)
+
+    return Way(call, layer.trainable_weights)
+
+
+def _band(length: int, window: int) -> np.ndarray:
+    steps = np.arange(length)
+    return np.abs(steps[:, None] - steps) <= window

@@ -12,24 +12,22 @@ import tensorflow as tf
 from keras_attn import TransformerBlock
 from workloads import layers
 from workloads.peers import HEADS, KerasBlock
+from workloads.steps import training_step
 from workloads.timing import Timing, all_close, race, seconds_of
 
 
 def eager_calls(batch: int, length: int, width: int) -> dict[str, Timing]:
     """Self-attention, forward and backward."""
     work = layers.multi_head(batch, length, width, HEADS)
-    inputs = layers.random_inputs(work)
-    x = tf.constant(inputs[0])
-
-    def step(way: layers.Way) -> list[tf.Tensor]:
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            output = way.call(x)
-        return [output, tape.gradient(output, [x, *way.weights], x)[0]]
-
+    assert work.keras
     assert work.torch
-    ways = {"Keras": partial(step, work.keras()), "ours": partial(step, work.ours)}
-    return race({**ways, "PyTorch": work.torch(inputs)}, all_close, seconds=3)
+    inputs = work.random_inputs()
+    ways = {
+        "Keras": training_step(work.keras(), "eager", inputs),
+        "ours": training_step(work.ours, "eager", inputs),
+        "PyTorch": training_step(work.torch(), "torch", inputs),
+    }
+    return race(ways, all_close, seconds=3)
 
 
 def first_step(ours: bool, blocks: int = 6) -> float:

@@ -48,11 +48,16 @@ class KerasBahdanau(keras.Layer):
 def block(width: int, ff_dim: int) -> Pair:
     ours: keras.Layer = TransformerBlock(HEADS, ff_dim, dropout=0.0)
     ours.build((None, None, width))
-    (peer := KerasBlock(width, ff_dim))(np.zeros((1, 2, width), "float32"))
+    return ours, like(ours, width)
+
+
+def like(ours: Any, width: int) -> KerasBlock:
+    """Keras's block with the weights of ours."""
+    (peer := KerasBlock(width, ours.ff_dim))(np.zeros((1, 2, width), "float32"))
     kernel, bias, *rest = ours.get_weights()
     thirds = zip(np.split(kernel, 3, axis=1), np.split(bias, 3), strict=True)
     _assign(peer, [*sum(thirds, ()), *rest])
-    return ours, peer
+    return peer
 
 
 def bahdanau(units: int) -> Pair:
