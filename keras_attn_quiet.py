@@ -1,4 +1,4 @@
-"""Import this first, and TensorFlow starts without its harmless log lines, and with oneDNN on.
+"""Import this first, and TensorFlow starts without its harmless log lines.
 
 It is outside the package because importing any part of that starts TensorFlow.
 Set TF_CPP_MIN_LOG_LEVEL=0 to see all that TensorFlow logs.
@@ -11,7 +11,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Errors only.
 
 # That level misses what is logged before it is read, and the errors that only mean "no GPU".
