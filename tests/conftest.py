@@ -17,19 +17,19 @@ os.environ.setdefault(
 # Tracing makes millions of objects, which the collector would otherwise search again and again.
 gc.set_threshold(100_000, 20, 20)
 
-# The files that also run under `KERAS_BACKEND=jax` and `KERAS_BACKEND=torch`.
-ANY_BACKEND = [
-    Path(__file__).parent / name
-    for name in (
-        "layers/test_contract.py",
-        "layers/test_backends.py",
-        "layers/test_combinations.py",
-        "layers/test_fused.py",
-        "layers/test_packing.py",
-        "ops/test_fast_paths.py",
-        "saved/test_saved_files.py",
-    )
-]
+ANY_BACKEND = (
+    "explain/test_attribute.py",
+    "layers/test_contract.py",
+    "layers/test_backends.py",
+    "layers/test_combinations.py",
+    "layers/test_fused.py",
+    "layers/test_packing.py",
+    "ops/test_fast_paths.py",
+    "saved/test_saved_files.py",
+    "training/test_token_losses.py",
+)
+# The files that run under `KERAS_BACKEND=jax` and `KERAS_BACKEND=torch`.
+ON_BACKEND = {"jax": ANY_BACKEND, "torch": (*ANY_BACKEND, "oracles/test_captum.py")}
 
 # These files take longest, so they start first.
 SLOWEST = {
@@ -72,9 +72,10 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path):
-    if os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow":
+    names = ON_BACKEND.get(os.environ.get("KERAS_BACKEND"))
+    if names is None:
         return None
-    return not any(path.is_relative_to(collection_path) for path in ANY_BACKEND)
+    return not any((Path(__file__).parent / x).is_relative_to(collection_path) for x in names)
 
 
 def is_thorough(item):
