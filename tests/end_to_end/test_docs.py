@@ -145,6 +145,8 @@ def check_command(command):
     match Path(program).name:
         case "python" | "python3":
             check_python(arguments)
+        case "keras-attn":
+            check_python(["-m", "keras_attn", *arguments])
         case "pip":
             project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
             for extras in re.findall(r"(?:\.|keras.attn)\[(.*?)\]", " ".join(arguments)):
