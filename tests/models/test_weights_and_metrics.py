@@ -64,7 +64,8 @@ def test_a_translators_weights_are_for_rows(name, rows):
     logits = np.asarray(model(x))
     losses = -np.take_along_axis(log_softmax(logits, -1), y[..., None], -1)[..., 0]
     weighed = (losses * weights[:, None])[y > 0].sum() / (y > 0).sum()
-    assert float(TokenCrossentropy(0.0)(y, logits, weights)) == pytest.approx(weighed, rel=1e-5)
+    model.compile(loss=TokenCrossentropy(0.0), run_eagerly=True)  # It is told what pads.
+    assert model.test_on_batch(x, y, weights)[0] == pytest.approx(weighed, rel=1e-5)
 
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0)
     metric = metrics.SparseCategoricalCrossentropy("mean", from_logits=True)

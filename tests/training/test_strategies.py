@@ -21,7 +21,8 @@ def test_each_kind_of_loss_counts_its_own_terms():
         return None if found is None else found.numpy().tolist()
 
     sparse = keras.losses.SparseCategoricalCrossentropy
-    assert terms(keras_attn.TokenCrossentropy()) == terms(sparse(ignore_class=0)) == [2, 1]
+    for kind in (keras_attn.TokenCrossentropy, sparse):
+        assert terms(kind(ignore_class=0)) == [2, 1]
     assert terms(sparse()) == terms("mse") == [1, 1]
     assert terms(sparse(reduction="mean_with_sample_weight")) == [3, 0.5]
     assert terms(sparse(reduction="sum")) is None

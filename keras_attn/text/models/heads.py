@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_attn.text.batches import count_batches
 from keras_attn.text.inputs import as_answers, as_label_lists, as_labels
+from keras_attn.text.tokenizer import PAD
 from keras_attn.text.training.metrics import for_class_numbers, needs_indicators
 from keras_attn.text.training.thresholds import ChooseThresholds
 from keras_attn.training.losses import ClassCrossentropy, TokenAccuracy, TokenCrossentropy
@@ -164,10 +165,10 @@ class NextToken:
                 "`loss` out, or give it `from_logits=True, ignore_class=0`.",
                 stacklevel=3,
             )
-        return TokenCrossentropy(label_smoothing=0.1) if given is None else given
+        return _without_padding(TokenCrossentropy(label_smoothing=0.1) if given is None else given)
 
     def accuracy(self) -> keras.Metric:
-        return TokenAccuracy()
+        return TokenAccuracy(ignore_class=PAD)
 
     def metric(self, given: Any) -> Any:
         if needs_indicators(given):
@@ -176,7 +177,7 @@ class NextToken:
                 "`keras_attn.TokenAccuracy`, or score what `translate` gives, as with BLEU."
             )
         # Keras's accuracy would count the padding.
-        return TokenAccuracy(given) if given in ("accuracy", "acc") else given
+        return _without_padding(TokenAccuracy(given) if given in ("accuracy", "acc") else given)
 
     def fit_options(self, options: dict[str, Any]) -> dict[str, Any]:
         if options.get("class_weight") is not None:
@@ -185,3 +186,10 @@ class NextToken:
                 "for each row, or give each batch one for each token."
             )
         return options
+
+
+def _without_padding(given: Any) -> Any:
+    """A translator's logits have no mask, so our loss and metric are told which target pads."""
+    if isinstance(given, TokenCrossentropy | TokenAccuracy) and given.ignore_class is None:
+        return given.from_config({**given.get_config(), "ignore_class": PAD})
+    return given
