@@ -15,7 +15,7 @@ from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.steps import SEQUENCE
 from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.layers.core.weighted import WeightedLayer
-from keras_attn.ops import backend
+from keras_attn.ops import backend, target
 from keras_attn.ops.masks import clear_masked, real_lengths, real_positions, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor, at_least_one, widen
 
@@ -91,7 +91,7 @@ class BidirectionalEncoder(WeightedLayer):
     ) -> Tensor:
         inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
         real = mask = self._inputs_mask(inputs, mask, inputs_mask)
-        if backend.on("tensorflow") and backend.suits_ragged_work(inputs):
+        if backend.on("tensorflow") and target.current().suits_ragged_work(inputs):
             return with_mask(self._encode_real_tokens(inputs, mask), mask)
         batch, steps, _ = ops.shape(inputs)
         if backend.is_shape_only(inputs):
@@ -115,7 +115,7 @@ class BidirectionalEncoder(WeightedLayer):
 
     def _encode(self, inputs: Tensor, mask: Tensor | None, training: bool | None) -> Tensor:
         # A server may have no GPU, and XLA cannot compile cuDNN's ops.
-        if backend.is_exporting() or backend.server_has_xla() or backend.has_fixed_shapes():
+        if target.current().export or target.current().compiled:
             with without_cudnn(self.rnn):
                 return self.rnn(inputs, mask=mask, training=training)
         if mask is None or not backend.gpu_visible():

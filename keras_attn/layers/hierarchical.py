@@ -10,7 +10,7 @@ from keras_attn.layers.core.attention_layer import child_seed
 from keras_attn.layers.core.base import register
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.pooling import AttentionPooling
-from keras_attn.ops import backend
+from keras_attn.ops import target
 from keras_attn.ops.masks import non_empty, real_positions, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor
 
@@ -149,7 +149,7 @@ class HierarchicalAttention(WeightedLayer):
 
     def _pool_words(self, sentences: Tensor, mask: Tensor | None, training: bool | None) -> Any:
         """Run the word level on the sentences that hold a word, where shapes may depend on data."""
-        if mask is None or not backend.allows_data_dependent_shapes(mask):
+        if mask is None or not target.current().frees_shapes(mask):
             return self.word_level(sentences, mask=mask, training=training)[0]
         # The first sentence is always encoded, so that empty ones have a valid row to gather.
         first = ops.equal(ops.arange(ops.shape(mask)[0]), 0)

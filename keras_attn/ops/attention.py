@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from keras import ops
 
-from keras_attn.ops import alignment, backend
+from keras_attn.ops import alignment, target
 from keras_attn.ops.masks import (
     all_of,
     clear_masked,
@@ -192,7 +192,7 @@ def _align_visible(
     if visible is None:
         return recipe.align(scores, seed)
     # A bias may be -inf, below which nothing lies.
-    if not backend.is_exporting_for_any_runtime() or operands.attention_bias is not None:
+    if not target.current().portable or operands.attention_bias is not None:
         hidden = ops.cast(ops.logical_not(visible), dtype)
         return recipe.align(scores + hidden * alignment.HIDDEN, seed)
     # An export may be turned into int8, whose 256 levels must span the scores. So hidden keys lie

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attn.ops.backend import has_fixed_shapes, is_shape_only, on
+from keras_attn.ops import target
+from keras_attn.ops.backend import is_shape_only, on
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
 
 _TURNS_AT_ONCE = 2  # One turn's single-threaded steps overlap the next; more only cost memory.
@@ -53,7 +54,7 @@ def scan(step: Callable, carry: Any, inputs: Any, *, turns_at_once: int = 10) ->
 
 def append(filled: Tensor, new: Tensor, index: Tensor, axis: int) -> Tensor:
     """Put `new` after the first `index` entries: in place with fixed shapes, else at the end."""
-    if not has_fixed_shapes():  # `slice_update` needs XLA, which TF Serving lacks.
+    if not target.current().compiled:  # `slice_update` needs XLA, which TF Serving lacks.
         return ops.concatenate([filled, new], axis=axis)
     return ops.slice_update(filled, [index if i == axis else 0 for i in range(len(new.shape))], new)
 

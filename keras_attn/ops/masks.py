@@ -4,8 +4,8 @@ import functools
 
 from keras import ops
 
+from keras_attn.ops import target
 from keras_attn.ops.backend import is_shape_only
-from keras_attn.ops.onnx import is_exporting_to_onnx
 from keras_attn.ops.tensors import Tensor, dtype_of
 
 
@@ -40,7 +40,7 @@ def clear_masked(x: Tensor, mask: Tensor | None) -> Tensor:
 def zero_unless(kept: Tensor, x: Tensor) -> Tensor:
     """`x` where `kept`, and zero elsewhere, even in place of NaN or infinity."""
     zero = ops.zeros((), dtype_of(x))
-    if is_exporting_to_onnx():
+    if target.current().export == "onnx":
         # tf2onnx turns a choice into products, which keep NaN, unless the choice is about NaN.
         return ops.where(ops.isnan(ops.where(kept, 0.0, float("nan"))), zero, x)
     return ops.where(kept, x, zero)

@@ -6,10 +6,8 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops
 
-from keras_attn.ops.onnx import is_exporting_to_onnx
-
-Tensor: TypeAlias = Any
-"""A tensor of the active Keras backend."""
+from keras_attn.ops import target
+from keras_attn.ops.backend import Tensor as Tensor
 
 Tensors: TypeAlias = dict[str, Tensor]
 """Tensors by name."""
@@ -50,7 +48,7 @@ def linear(
     each row of the batch. `activation` sees that matrix, so that TensorFlow can fuse the two.
     """
     dtype = dtype_of(x)
-    kernel, flat = ops.cast(kernel, dtype), not is_exporting_to_onnx()
+    kernel, flat = ops.cast(kernel, dtype), target.current().export != "onnx"
     if flat:
         product = ops.matmul(ops.reshape(x, (-1, kernel.shape[0])), kernel)
     else:  # tf2onnx would merge the last reshape wrongly with the next.

@@ -9,7 +9,7 @@ import keras
 
 from keras_attn.layers.bidirectional_encoder import without_cudnn
 from keras_attn.layers.core.sublayers import all_layers
-from keras_attn.ops import backend
+from keras_attn.ops import backend, target
 from keras_attn.serving.endpoints import Endpoints
 from keras_attn.serving.keras_models import keras_endpoints
 from keras_attn.serving.server_ops import check_runs_on_stock_server
@@ -68,7 +68,7 @@ def export(
         raise ValueError(f"`{next(iter(search))}` is for translators, not '{model.name}'.")
 
     if not isinstance(model, TextModel):
-        with backend.for_server(xla=False), without_cudnn(model):
+        with target.resolved(export="server"), without_cudnn(model):
             endpoints = keras_endpoints(model, warmup, input_signature)
     elif input_signature is None:
         endpoints = text_endpoints(model, warmup, search_options(**search))
@@ -113,7 +113,7 @@ def _write(folder: Path, model: keras.Model, endpoints: Endpoints, xla: bool) ->
         for name, function in endpoints.signatures.items()
     }
     try:
-        with backend.for_server(xla=xla), without_cudnn(model):
+        with target.resolved(export="xla server" if xla else "server"), without_cudnn(model):
             options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
             tf.saved_model.save(root, str(folder), signatures, options)
         write_warmup(folder, signatures, endpoints.warmup)

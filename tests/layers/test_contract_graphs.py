@@ -11,8 +11,7 @@ from layer_cases import CASES, VARIANTS, each
 from tensorflow.core.protobuf import saved_model_pb2
 
 from keras_attn.layers.hard import collect_samples
-from keras_attn.ops import backend
-from keras_attn.ops.fast import paths
+from keras_attn.ops import backend, target
 from keras_attn.testing import backends
 from keras_attn.testing.backends import load_export, trace
 
@@ -47,7 +46,7 @@ def forced(monkeypatch):
 @pytest.mark.thorough("mlp", "block_causal_norm_first", "stack", "bahdanau_gru")
 def test_a_graph_with_xla_gives_the_eager_outputs_and_gradients(case, forced):
     # The branch for long inputs is slow to trace and would not run, so one case stands for all.
-    with contextlib.nullcontext() if case is CASES["own_score"] else paths.lengths_up_to(32):
+    with contextlib.nullcontext() if case is CASES["own_score"] else target.resolved(longest=32):
         case.check("xla")
     assert forced == [case.attends]
 

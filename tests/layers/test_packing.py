@@ -11,7 +11,7 @@ from keras import ops
 from layer_cases import CASES, each
 
 import keras_attn as ka
-from keras_attn.ops import backend, sizes
+from keras_attn.ops import backend, sizes, target
 from keras_attn.ops.fast import groups, packing, paths
 from keras_attn.testing import backends
 
@@ -103,7 +103,7 @@ def test_rows_of_like_length_make_one_group(mask, rows):
 
 
 def test_batches_that_are_known_to_be_by_length_are_not_packed(paths_taken):
-    with packing.batched_by_length():
+    with target.resolved(by_length=True):
         decode(decoder())
     assert "groups" not in paths_taken
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
 
-from keras_attn.ops import alignment, backend
+from keras_attn.ops import alignment, graphs
 from keras_attn.ops.attention import Recipe, attend
 from keras_attn.ops.fast import bands, chunks, flash, fused, layout, paths
 from keras_attn.ops.scores import additive_scores, dot_scores, mlp_scores
@@ -237,15 +237,15 @@ def test_additive_scores_in_compiled_chunks(name, queries, paths_taken):
 def test_chunks_have_one_shape_at_any_lengths_and_skip_what_no_query_sees(monkeypatch):
     import tensorflow as tf
 
-    calls, shapes, run_shared = tf.Variable(0), set(), backend.run_shared
+    calls, shapes, run_shared = tf.Variable(0), set(), graphs.shared
 
-    def counted(function, settings, tensors, xla):
+    def counted(function, settings, tensors, xla=False):
         if function is chunks._scores:
             shapes.add(tuple(tuple(x.shape) for x in tensors.values()))
             calls.assign_add(1)
         return run_shared(function, settings, tensors, xla=xla)
 
-    monkeypatch.setattr(backend, "run_shared", counted)
+    monkeypatch.setattr(graphs, "shared", counted)
     kind = KINDS["additive with weights"]
     graph = as_graph(Kind(kind.recipe), make_tensors(Kind(kind.recipe), 1, 2, 2))
     assert shapes == {((4, BLOCK, WIDTH), (4, 2, WIDTH), (WIDTH,))}

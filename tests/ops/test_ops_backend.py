@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_attn.ops import backend, loops
+from keras_attn.ops import backend, loops, target
 
 
 def test_is_exporting_only_while_a_saved_model_is_traced(tmp_path):
     module = tf.Module()
-    module.ask = tf.function(lambda: tf.constant(backend.is_exporting()), input_signature=[])
+    module.ask = tf.function(
+        lambda: tf.constant(target.current().export == "any"), input_signature=[]
+    )
     assert not module.ask()
     tf.saved_model.save(module, tmp_path)
     assert tf.saved_model.load(tmp_path).ask()
@@ -19,7 +21,7 @@ def test_is_exporting_only_while_a_saved_model_is_traced(tmp_path):
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_knows_when_it_is_traced_and_when_compiled(jit_compile):
     def ask():
-        return tf.constant([backend.is_tracing(), backend.can_compile()])
+        return tf.constant([backend.is_tracing(), target.current().can_compile])
 
     assert list(ask()) == [False, True]
     assert list(tf.function(ask, jit_compile=jit_compile)()) == [True, not jit_compile]

@@ -14,8 +14,7 @@ from keras_attn.layers.core.owner import serialize, sublayers_config
 from keras_attn.layers.core.recording import gives_weights, recordable
 from keras_attn.layers.core.steps import GRID, SEQUENCE, Steps
 from keras_attn.layers.core.sublayers import set_symbolic_mask
-from keras_attn.ops import backend
-from keras_attn.ops.fast.paths import lengths_up_to
+from keras_attn.ops import backend, target
 from keras_attn.ops.tensors import Tensor
 
 register = keras.saving.register_keras_serializable(package="keras_attn")
@@ -72,7 +71,7 @@ class MaskedLayer(MaskFinder):
         mask = first_given(*map(kwargs.get, ("mask", "query_mask", "inputs_mask")))
         args, kwargs = keras.tree.map_structure(_as_dense, (args, kwargs))
         try:
-            with lengths_up_to(0):  # Every path gives the same shapes.
+            with target.resolved(longest=0):  # Every path gives the same shapes.
                 outputs = keras.Operation.compute_output_spec(self, *args, **kwargs)
         except ValueError as error:  # Keras buries the cause under advice on shape inference.
             raise (error.__context__ or error) from None
@@ -102,7 +101,8 @@ class MaskedLayer(MaskFinder):
         # Keras would refuse these first, without saying how to fix the call.
         if self.call.__module__.startswith("keras_attn."):
             self._check_arguments(args, kwargs)
-        return super().__call__(*args, **self._with_found_masks(args, kwargs))
+        with target.resolved():
+            return super().__call__(*args, **self._with_found_masks(args, kwargs))
 
     def _check_arguments(self, args: tuple, kwargs: dict[str, Any]) -> None:
         checks.no_list_of_tensors(args)

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attn.ops import backend
+from keras_attn.ops import target
 from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.normalization import normalize, rms_normalize
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of
@@ -16,7 +16,7 @@ class QuickNormalization(keras.layers.LayerNormalization):
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         # Converters know Keras's form.
-        if not backend.can_compile() or backend.is_exporting_for_any_runtime():
+        if not target.current().can_compile or target.current().portable:
             return super().call(inputs)
         inputs = ops.cast(inputs, self.compute_dtype)
         beta = self.beta if self.center else ops.zeros_like(self.gamma)
@@ -43,7 +43,7 @@ def ready_for_norms(x: Tensor, mask: Tensor | None) -> Tensor:
 
     A norm divides by a step's spread, and one over no spread would take up all 256 levels.
     """
-    if mask is None or not backend.is_exporting_for_any_runtime():
+    if mask is None or not target.current().portable:
         return x
     signs = ops.cast(ops.arange(x.shape[-1], dtype="int32") % 2 * 2 - 1, dtype_of(x))
     return x + zero_masked(signs, ops.logical_not(mask))

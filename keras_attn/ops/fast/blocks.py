@@ -6,7 +6,7 @@ the keys that none of its queries sees.
 
 from keras import ops
 
-from keras_attn.ops import backend, loops
+from keras_attn.ops import loops, target
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, weigh
 from keras_attn.ops.fast import layout
 from keras_attn.ops.fast.tiles import Grid
@@ -34,7 +34,7 @@ def attend_in_blocks(
     grid = Grid(*even_parts(sizes["b"], room // parts[1]), *parts)
     if isinstance(count := grid.row_parts * grid.query_parts, int) and count == 1:
         return core(recipe, operands)
-    skips_keys = not recipe.return_weights and backend.allows_data_dependent_shapes(operands.query)
+    skips_keys = not recipe.return_weights and target.current().frees_shapes(operands.query)
 
     def block_of(row: Size, column: Size, tile: Tensors) -> Operands:
         if "seed" in tile:

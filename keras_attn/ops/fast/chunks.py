@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from keras import ops
 
-from keras_attn.ops import backend, loops
+from keras_attn.ops import graphs, loops, target
 from keras_attn.ops.scores import additive_scores, mlp_output, mlp_scores
 from keras_attn.ops.sizes import larger, pad_axis, parts_needed
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of, widen
@@ -28,7 +28,7 @@ def additive_in_chunks(
     down, across = parts_needed(queries, _QUERIES), parts_needed(keys, _KEYS)
     grid = (batch, down, _QUERIES, across, _KEYS)
     cells = batch * down * across
-    if wanted is None or backend.has_fixed_shapes():
+    if wanted is None or target.current().compiled:
         live = ops.ones((cells,), "bool")
         chosen = ops.arange(cells, dtype="int32")
     else:
@@ -93,7 +93,7 @@ def _plainly(whole: Tensors) -> Tensors:
 
 def _forward(whole: Tensors) -> Tensors:
     def call(_: tuple, places: Tensors) -> tuple[tuple, Tensors]:
-        return (), backend.run_shared(_scores, None, _chunks_at(places, whole), xla=True)
+        return (), graphs.shared(_scores, None, _chunks_at(places, whole), xla=True)
 
     return loops.scan(call, (), _places(whole), turns_at_once=4)[1]
 
@@ -102,7 +102,7 @@ def _backward(both: Tensors) -> Tensors:
     def call(totals: Tensors, turn: Tensors) -> tuple[Tensors, tuple]:
         places = {name: turn[name] for name in ("query", "key")}
         chunks = {**_chunks_at(places, both), "above": turn["above"]}
-        found = backend.run_shared(_gradient, None, chunks, xla=True)
+        found = graphs.shared(_gradient, None, chunks, xla=True)
         added = {name: loops.add_at(totals[name], x, found[name]) for name, x in places.items()}
         return {**added, "vector": totals["vector"] + found["vector"]}, ()
 

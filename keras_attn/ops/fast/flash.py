@@ -9,7 +9,7 @@ from collections.abc import Callable
 import keras
 from keras import ops
 
-from keras_attn.ops import backend, loops
+from keras_attn.ops import graphs, loops
 from keras_attn.ops.alignment import HIDDEN
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend
 from keras_attn.ops.masks import mask_or_ones
@@ -50,7 +50,7 @@ def attend_flash(_: Core, recipe: Recipe, operands: Operands) -> Attended:
     }
 
     def forward(row: Size, column: Size, head: Tensors) -> Tensors:
-        return backend.run_shared(_forward, None, head, xla=True)
+        return graphs.shared(_forward, None, head, xla=True)
 
     def backward(
         row: Size, column: Size, head: Tensors, result: Tensors, above: Tensors
@@ -61,7 +61,7 @@ def attend_flash(_: Core, recipe: Recipe, operands: Operands) -> Attended:
                 "above": both["context"],
                 **keras.tree.map_structure(ops.stop_gradient, result),
             }
-            return backend.run_shared(_backward, None, known, xla=True)
+            return graphs.shared(_backward, None, known, xla=True)
 
         return loops.quick_gradient(quickly, _plainly, head, {"context": above["context"]})
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from keras import ops
 
-from keras_attn.ops import backend, loops
+from keras_attn.ops import backend, graphs, loops
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe
 from keras_attn.ops.fast import layout
 from keras_attn.ops.masks import real_lengths
@@ -32,7 +32,7 @@ class _Side(NamedTuple):
 def attend_in_groups(core: Core, recipe: Recipe, operands: Operands) -> Attended:
     """`attend` for packed operands. The result is packed too."""
     plan = core, recipe
-    return Attended(**backend.traced_once(_in_groups, plan, layout.by_name(operands)))
+    return Attended(**graphs.shared(_in_groups, plan, layout.by_name(operands)))
 
 
 def _in_groups(plan: tuple[Core, Recipe], tensors: Tensors) -> Tensors:
@@ -56,7 +56,7 @@ def _in_groups(plan: tuple[Core, Recipe], tensors: Tensors) -> Tensors:
         for number, group in enumerate(groups):
             group["seed"] = vary_seed(tensors["seed"], stream=3, step=number)
 
-    contexts = [backend.traced_once(_context, plan, group)["context"] for group in groups]
+    contexts = [graphs.shared(_context, plan, group)["context"] for group in groups]
     return {"context": queries.collect(contexts)}
 
 

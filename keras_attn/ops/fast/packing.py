@@ -1,13 +1,8 @@
 """The real tokens of a padded batch as one matrix, so that no work is spent on padding."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
-
 from keras import ops
 
-from keras_attn.ops import backend, loops
-from keras_attn.ops.fast.paths import is_inferring_shapes
+from keras_attn.ops import backend, graphs, loops, target
 from keras_attn.ops.masks import real_lengths, real_positions
 from keras_attn.ops.sizes import rounded_count
 from keras_attn.ops.tensors import Tensor, Tensors
@@ -15,24 +10,12 @@ from keras_attn.ops.tensors import Tensor, Tensors
 # The least work, as steps times the square of their width, that repays the moving.
 LEAST_WORK = {"in a graph": 2**22, "eagerly": 2**25}
 
-_little_padding = contextvars.ContextVar("little_padding", default=False)
-
-
-@contextlib.contextmanager
-def batched_by_length(known: bool | None = True) -> Iterator[None]:
-    """If `known`, rows in the block are of like length, so there is too little padding to skip."""
-    token = _little_padding.set(bool(known))
-    try:
-        yield
-    finally:
-        _little_padding.reset(token)
-
 
 def packing_pays(x: Tensor, mask: Tensor | None) -> bool:
     """Whether a `(batch, steps, width)` tensor can be packed here, and is large enough."""
-    if mask is None or _little_padding.get() or is_inferring_shapes():
+    if mask is None or target.current().by_length or target.current().longest == 0:
         return False
-    if not backend.suits_ragged_work(x):
+    if not target.current().suits_ragged_work(x):
         return False
     batch, steps, width = x.shape
     if not backend.is_tracing():
@@ -51,7 +34,7 @@ class Packing:
 
     def __init__(self, mask: Tensor) -> None:
         self.mask = mask
-        found = backend.traced_once(_indices, None, {"real": ops.reshape(mask, (-1,))})
+        found = graphs.shared(_indices, None, {"real": ops.reshape(mask, (-1,))})
         self._places, self._numbers = found["places"], found["numbers"]
 
     def pack(self, x: Tensor) -> Tensor:

@@ -3,13 +3,11 @@
 Every way gives the same result, but for which weights dropout drops.
 """
 
-import contextlib
-import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
-from keras_attn.ops import backend, loops
+from keras_attn.ops import backend, graphs, loops, target
 from keras_attn.ops.attention import Attended, Operands, Recipe, attend, fields_in_use
 from keras_attn.ops.fast import layout
 from keras_attn.ops.fast.bands import attend_in_bands, bands_pay
@@ -44,8 +42,6 @@ LIMITS = {
     "hidden layer": Limits(2**17, 2**21, 16),
 }
 _GPU_FACTOR = 16  # A GPU needs far more work at a time.
-
-_longest: contextvars.ContextVar[int | None] = contextvars.ContextVar("longest", default=None)
 
 
 class Path(NamedTuple):
@@ -94,30 +90,12 @@ def route_for(operands: Operands, jit_compile: bool | str) -> Route:
     known = all(isinstance(size, int) for size in layout.sizes_of(operands).values())
     if not known and not backend.is_tracing():  # JAX's symbolic sizes cannot be compared.
         return Route((), False, False)
-    if (on_server := backend.server_has_xla()) is not None:
-        jit_compile = on_server and bool(jit_compile)
-    # A stock TF Serving has XLA turned off.
-    allowed = not backend.is_exporting() if jit_compile == "auto" else bool(jit_compile)
-    wanted = allowed and (jit_compile != "auto" or backend.gpu_visible())
-    return Route(PATHS, wanted and backend.can_compile(), allowed, _longest.get())
-
-
-@contextlib.contextmanager
-def lengths_up_to(longest: int) -> Iterator[None]:
-    """Inside the block, choose as if lengths unknown at trace time were at most `longest`.
-
-    That spares tracing a path that would never run. Longer inputs still give the right result.
-    """
-    token = _longest.set(longest)
-    try:
-        yield
-    finally:
-        _longest.reset(token)
-
-
-def is_inferring_shapes() -> bool:
-    """Whether only the shapes of the results matter, which `lengths_up_to(0)` says."""
-    return _longest.get() == 0
+    where = target.current()
+    if where.export in ("server", "xla server"):
+        jit_compile = where.export == "xla server" and bool(jit_compile)
+    allowed = not where.export if jit_compile == "auto" else bool(jit_compile)
+    wanted = allowed and (jit_compile != "auto" or where.gpu)
+    return Route(PATHS, wanted and where.can_compile, allowed, where.longest)
 
 
 def is_long_and_causal(length: int | None, heads: int) -> bool:
@@ -134,7 +112,7 @@ def _lengths(route: Route, operands: Operands) -> tuple[Size, Size]:
 
 
 def _cpu_graph() -> bool:
-    return backend.is_tracing() and not backend.runs_on_gpu()
+    return backend.is_tracing() and not target.current().gpu
 
 
 def _run_groups(route: Route, recipe: Recipe, operands: Operands) -> Attended:
@@ -158,7 +136,7 @@ def _bands_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
 
 
 def _chunks_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
-    has_xla = route.may_compile or backend.has_fixed_shapes()
+    has_xla = route.may_compile or target.current().compiled
     if recipe.score not in IN_CHUNKS or not (has_xla and _cpu_graph()):
         return False
     one_query, heads = operands.query.shape[2] == 1, operands.parameters[0].shape[1]
@@ -177,7 +155,7 @@ def _run_chunks(route: Route, recipe: Recipe, operands: Operands) -> Attended:
     in_chunks = dataclasses.replace(recipe, score=IN_CHUNKS[recipe.score], skips_hidden=True)
     _, queries, keys = layout.sizes_of(operands).values()
     long = _long_for_chunks(operands, queries, keys)
-    if isinstance(long, bool) or backend.has_fixed_shapes():
+    if isinstance(long, bool) or target.current().compiled:
         return route(in_chunks, operands)
     # A short input has no need of the paths for long ones.
     short = dataclasses.replace(route, longest=1)
@@ -185,7 +163,7 @@ def _run_chunks(route: Route, recipe: Recipe, operands: Operands) -> Attended:
 
 
 def _flash_pays(route: Route, recipe: Recipe, operands: Operands) -> bool:
-    has_xla = route.may_compile and _cpu_graph() and backend.can_compile()
+    has_xla = route.may_compile and _cpu_graph() and target.current().can_compile
     return has_xla and suits_flash(operands) and _blocks_pay(route, recipe, operands)
 
 
@@ -200,12 +178,12 @@ def _limits_in_pairs(recipe: Recipe, operands: Operands) -> Limits | None:
         per_pair = heads
     else:
         return None
-    scale = _GPU_FACTOR if backend.runs_on_gpu() else 1
+    scale = _GPU_FACTOR if target.current().gpu else 1
     return Limits(limits.row * scale // per_pair, limits.block * scale // per_pair, limits[2])
 
 
 def _blocks_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
-    if backend.is_exporting_for_any_runtime():  # TFLite's built-in ops lack these loops.
+    if target.current().portable:  # TFLite's built-in ops lack these loops.
         return False
     limits, (queries, keys) = _limits_in_pairs(recipe, operands), _lengths(route, operands)
     if limits is None or operands.query.shape[2] == 1:
@@ -218,13 +196,13 @@ def _run_blocks(route: Route, recipe: Recipe, operands: Operands) -> Attended:
     assert limits
     known = None not in (operands.query.shape[2], operands.key.shape[2])
     # XLA fails on shapes from a branch, and unrolls a single turn.
-    if known or backend.has_fixed_shapes():
+    if known or target.current().compiled:
         return Attended(**_in_blocks((route, recipe, limits), layout.by_name(operands)))
 
     def in_blocks() -> Attended:
         # One graph for all layers that are alike, as the loops take long to trace.
         plan, tensors = (route, recipe, limits), layout.by_name(operands)
-        return Attended(**backend.run_shared(_in_blocks, plan, tensors, xla=False))
+        return Attended(**graphs.shared(_in_blocks, plan, tensors, xla=False))
 
     _, queries, keys = layout.sizes_of(operands).values()
     large = queries > limits.row // larger(keys, 1)

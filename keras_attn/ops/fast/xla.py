@@ -5,7 +5,7 @@ import warnings
 
 from keras import ops
 
-from keras_attn.ops import backend
+from keras_attn.ops import backend, graphs, target
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend
 from keras_attn.ops.fast import layout
 from keras_attn.ops.masks import mask_or_ones
@@ -39,7 +39,7 @@ def attend_compiled(_: Core, recipe: Recipe, operands: Operands) -> Attended:
         padding = [(0, missing.get(axis, 0)) for axis in axes]
         tensors[name] = ops.pad(tensor, padding) if any(axes) else tensor
 
-    padded = backend.shared_graph(_attend_by_name, recipe, tuple(signature), xla=True)(tensors)
+    padded = graphs.shared_graph(_attend_by_name, recipe, tuple(signature), xla=True)(tensors)
     return Attended(**{name: layout.trim(name, x, sizes) for name, x in padded.items()})
 
 
@@ -55,7 +55,7 @@ def round_up(axis: str, size: Size) -> Size:
 def warn_of_many_compilations(operands: Operands) -> None:
     """Warn if lengths may vary inside compiled code on a GPU, where Keras compiles by default."""
     varied = None in (operands.query.shape[2], operands.key.shape[2])
-    if varied and backend.has_fixed_shapes() and backend.runs_on_gpu():
+    if varied and target.current().compiled and target.current().gpu:
         _warn_once()
 
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.ops import backend
+from keras_attn.ops import target
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of
 from keras_attn.text.tokenizer import PAD, RESERVED, Tokenizer, text_pieces
 
@@ -90,7 +90,7 @@ class PretrainedEmbedding(keras.Layer):
         import tensorflow as tf
 
         flat = ops.reshape(ops.cast(ids, "int32"), (-1,))
-        if backend.allows_data_dependent_shapes(flat):  # Long texts repeat most of their ids.
+        if target.current().frees_shapes(flat):  # Long texts repeat most of their ids.
             distinct, places = tf.unique(flat)
             rows = ops.take(self._rows(distinct), places, axis=0)
         else:

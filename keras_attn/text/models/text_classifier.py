@@ -8,8 +8,7 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
-from keras_attn.ops.fast.packing import batched_by_length
-from keras_attn.ops.fast.paths import lengths_up_to
+from keras_attn.ops import target
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.explain.protocol import ClassifierMaps
 from keras_attn.text.models.base import real_tokens
@@ -120,7 +119,7 @@ class TextClassifier(FineTunable, WholeTextClassifier):
 
     def _read(self, x: Tensor, mask: Tensor, training: bool | None) -> Tensor:
         residual = ENCODERS[self.architecture].residual
-        with lengths_up_to(self.max_length), batched_by_length(training):
+        with target.resolved(longest=self.max_length, by_length=bool(training)):
             for name in self._stage_names:
                 y = getattr(self, name)(x, mask=mask, training=training)
                 x = x + y if name in residual else y

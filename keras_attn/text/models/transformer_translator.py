@@ -9,9 +9,7 @@ from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.core.caches import Cache
 from keras_attn.layers.transformer_stack import TransformerStack
-from keras_attn.ops import backend, loops
-from keras_attn.ops.fast.packing import batched_by_length
-from keras_attn.ops.fast.paths import lengths_up_to
+from keras_attn.ops import loops, target
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.explain.protocol import TranslatorMaps
 from keras_attn.text.models.base import real_tokens
@@ -81,11 +79,11 @@ class TransformerTranslator(Translator):
         self.decoder.build(shape, shape)
 
     def call(self, inputs: tuple[Tensor, Tensor], training: bool | None = None) -> Tensor:
-        source, target = inputs
-        options = {"mask": real_tokens(target), "training": training}
-        with lengths_up_to(self.max_length + 1), batched_by_length():
+        source, so_far = inputs
+        options = {"mask": real_tokens(so_far), "training": training}
+        with target.resolved(longest=self.max_length + 1, by_length=True):
             memory, memory_mask = self._read_source(source, training)
-            x = self.target_positions(self.embedding(target), **options)
+            x = self.target_positions(self.embedding(so_far), **options)
             return self._logits(self.decoder(x, memory, memory_mask=memory_mask, **options))
 
     def start(self, source: Tensor, max_length: int | Tensor) -> tuple[Any, Any]:
@@ -104,13 +102,13 @@ class TransformerTranslator(Translator):
 
         if type(self).step is not TransformerTranslator.step:  # A subclass's own must be heard.
             return super()._start_search(source, steps, beam_size)
-        room = steps * beam_size if backend.has_fixed_shapes() else 1
+        room = steps * beam_size if target.current().compiled else 1
         memory, caches = self.start(source, room)
         state = (
             ops.zeros((ops.shape(source)[0], beam_size, room), "bool"),
             [{name: cache[name] for name in ("key", "value")} for cache in caches],
         )
-        if not backend.has_fixed_shapes():  # Growing from nothing spares the empty slots.
+        if not target.current().compiled:  # Growing from nothing spares the empty slots.
             state = tf.nest.map_structure(_emptied, state)
 
         def advance(last: Tensor, parents: Tensor, state: Any, index: Tensor) -> tuple[Tensor, Any]:
@@ -118,7 +116,7 @@ class TransformerTranslator(Translator):
             seen = tf.gather(state[0], parents, batch_dims=1)
             seen = loops.append(seen, itself, index * beam_size, axis=2)
             x, caches = self._embed_at(last, index), _with_memory(state[1], memory)
-            with lengths_up_to(self.max_length + 1):
+            with target.resolved(longest=self.max_length + 1):
                 features, caches = self.decoder.branch(x, caches, index, seen)
             logits = self._logits(ops.reshape(features, (-1, self.width)))
             return logits, (seen, _without_memory(caches))
@@ -133,7 +131,7 @@ class TransformerTranslator(Translator):
     def _read_source(self, source: Tensor, training: bool | None) -> tuple[Tensor, Tensor]:
         options = {"mask": real_tokens(source), "training": training}
         x = self.source_positions(self.embedding(source), **options)
-        with lengths_up_to(self.max_length + 1):
+        with target.resolved(longest=self.max_length + 1):
             return self.encoder(x, **options), options["mask"]
 
     def _embed_at(self, ids: Tensor, index: int | Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from keras_attn.layers.parts.dropout import QuickDropout
 from keras_attn.layers.parts.normalization import QuickNormalization
 from keras_attn.layers.positional_encoding import PositionalEncoding
 from keras_attn.layers.transformer_stack import TransformerStack
-from keras_attn.ops.fast.paths import lengths_up_to
+from keras_attn.ops import target
 from keras_attn.ops.tensors import Shape, Tensor
 from keras_attn.text.pretrained_tokenizer import PretrainedTokenizer
 from keras_attn.training.whole_model import WholeModel
@@ -109,7 +109,7 @@ class PretrainedEncoder(WholeModel):
             first = ops.zeros((1, 1), "int32")
             embedded = embedded + self.types(first if token_types is None else token_types)
         x = self.norm(self.positions(embedded, mask=mask), training=training)
-        with lengths_up_to(self.max_length):
+        with target.resolved(longest=self.max_length):
             return self.stack(self.noise(x, training=training), mask=mask, training=training)
 
     def compute_mask(self, ids: Tensor, previous_mask: Any = None) -> Tensor:

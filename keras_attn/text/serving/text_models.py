@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_attn.explain.weights import traced_weights
-from keras_attn.ops import backend
+from keras_attn.ops import target
 from keras_attn.ops.tensors import Tensor, Tensors, at_least_one, widen
 from keras_attn.serving.endpoints import Endpoints, as_request
 from keras_attn.text.explain.translation import for_replay
@@ -109,7 +109,7 @@ def _translate(
 
     ids, _ = model.source_ids(valid_start(request["text"], _byte_limit(model)))
     source = ids.to_tensor(PAD)
-    compiled = backend.server_has_xla() and model.compiles_search
+    compiled = target.current().export == "xla server" and model.compiles_search
     best = (model.compiled_search if compiled else model.search)(source, *search.arguments)
     texts, scores = model.spell(best, search.n_best)
     outputs = {"translation": texts[:, 0], "score": scores[:, 0]}
