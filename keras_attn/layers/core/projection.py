@@ -9,8 +9,8 @@ import numpy as np
 from keras import ops
 
 from keras_attn.layers.core.sublayers import forget_variable
+from keras_attn.ops import target
 from keras_attn.ops.backend import is_exporting_for_any_runtime
-from keras_attn.ops.onnx import is_exporting_to_onnx
 from keras_attn.ops.tensors import Shape, Tensor, linear
 
 DEFAULT_INITIALIZER = "glorot_uniform"
@@ -148,7 +148,7 @@ def _for_each_matrix(initializer: Any, shape: Shape) -> Any:
 
 def _unfolded(weight: Tensor) -> Tensor:
     """`weight`, as an ONNX file will keep it, in place of the floats that are computed from it."""
-    if not is_exporting_to_onnx():
+    if target.current().export != "onnx":
         return weight
     # tf2onnx works out whatever is constant, unless a step on the way is this large. onnxruntime
     # then does it once, on loading.
