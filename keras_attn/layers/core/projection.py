@@ -10,7 +10,6 @@ from keras import ops
 
 from keras_attn.layers.core.sublayers import forget_variable
 from keras_attn.ops import target
-from keras_attn.ops.backend import is_exporting_for_any_runtime
 from keras_attn.ops.tensors import Shape, Tensor, linear
 
 DEFAULT_INITIALIZER = "glorot_uniform"
@@ -75,7 +74,7 @@ class Projection:
 
     def __call__(self, x: Tensor, activation: Callable | None = None) -> Tensor:
         kernel, bias = self.kernel, self.bias
-        if kernel is not self.stored and is_exporting_for_any_runtime():
+        if kernel is not self.stored and target.current().portable:
             # TFLite drops the ReLU after a computed kernel whose bias is absent or all zeros.
             bias = (ops.zeros(self.shape[-1:]) if bias is None else bias) + 1e-30
         return linear(x, kernel, bias, activation)
