@@ -3,7 +3,11 @@
 It prints a report to paste into an issue, and starts no new work after about eight minutes. It
 needs only Keras, NumPy and a backend: the first that sees a GPU, unless KERAS_BACKEND names one.
 
-Run: python benchmarks/gpu.py
+With --no-card it needs no GPU, but `pip install "jax[cuda12]==0.10.2"`. It compiles each layer's
+training step for a T4 and an H100, from JAX and from TensorFlow if that is installed, and prints
+the scratch memory beside Keras's. Nothing is run.
+
+Run: python benchmarks/gpu.py [--no-card [WORD ...]]
 """
 
 import argparse
@@ -84,11 +88,54 @@ def time_layers(small: bool, end: float, faults: list[str]) -> None:
             print(f"| {' | '.join(row)} |", flush=True)
 
 
+def compile_layers(words: list[str], faults: list[str]) -> None:
+    from workloads.cards import CARDS, scratch_bytes
+    from workloads.every_layer import ROWS
+
+    rows = [name for name in ROWS if not words or any(word in name for word in words)]
+    if not rows:
+        sys.exit("\n".join([f"No row has any of {words} in its name. The rows are:", *ROWS]))
+    print("| scratch MiB |", " | ".join(f"{card}: ours | Keras | ratio" for card in CARDS), "|")
+    print("|---" * (1 + 3 * len(CARDS)) + "|")
+    for name in rows:
+        work, cells = ROWS[name](), [name]
+        ways = {"ours": work.ours, "Keras": work.keras() if work.keras else None}
+        for card in CARDS:
+            found: dict[str, float] = {}
+            for side, way in ways.items():
+                size = way and partial(scratch_bytes, way, work.shapes, CARDS[card])
+                result = size and attempt(f"{name}, {side}, {card}", size, faults)
+                if isinstance(result, int):
+                    found[side] = result / 2**20
+                cells.append(f"{found[side]:,.0f}" if side in found else "failed" if way else "")
+            cells.append(f"{found['ours'] / found['Keras']:.2f}×" if len(found) == 2 else "")
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def prepare_without_a_card() -> None:
+    """Set JAX's compiler up. Unless KERAS_BACKEND names a backend, run again for each, and exit."""
+    if not importlib.util.find_spec("jax_cuda12_plugin"):
+        sys.exit('--no-card needs the compiler of `pip install "jax[cuda12]==0.10.2"`.')
+    os.environ["JAX_PLATFORMS"], os.environ["CUDA_VISIBLE_DEVICES"] = "cpu", "-1"
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"  # Tuning would run kernels.
+    if os.environ.get("KERAS_BACKEND") not in ("tensorflow", "jax"):
+        statuses = [
+            subprocess.call([sys.executable, *sys.argv], env={**os.environ, "KERAS_BACKEND": name})
+            for name in filter(importlib.util.find_spec, ("tensorflow", "jax"))
+        ]
+        sys.exit(any(statuses))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="tiny sizes and one rule, for a CPU")
     parser.add_argument("--float32", action="store_true", help="time in full precision")
+    parser.add_argument(
+        "--no-card", nargs="*", metavar="WORD", help="only compile: the rows with a WORD, or all"
+    )
     args, start = parser.parse_args(), time.monotonic()
+    if no_card := args.no_card is not None:
+        prepare_without_a_card()
     os.environ["KERAS_BACKEND"] = name = os.environ.get("KERAS_BACKEND") or choose_backend()
     import keras
 
@@ -96,14 +143,20 @@ def main() -> None:
     from keras_attn.cli.devices import gpu_name
 
     # Cards before Ampere lack bfloat16, and JAX on a CPU lacks float16.
-    half = "mixed_float16" if gpu_name() else "mixed_bfloat16"
+    half = "mixed_float16" if no_card or gpu_name() else "mixed_bfloat16"
     policy = "float32" if args.float32 else half
     versions = f"Keras {keras.__version__}, {name} {importlib.import_module(name).__version__}"
-    print(f"keras_attn {keras_attn.__version__}, {versions}, {gpu_name() or 'no GPU'}, {policy}\n")
+    print(
+        f"\nkeras_attn {keras_attn.__version__}, {versions}, {gpu_name() or 'no GPU'}, {policy}\n"
+    )
     faults: list[str] = []
-    check_rules(args.small, start + SECONDS_OF_RULES, faults)
+    if not no_card:
+        check_rules(args.small, start + SECONDS_OF_RULES, faults)
     keras.config.set_dtype_policy(policy)
-    time_layers(args.small, start + SECONDS_IN_ALL, faults)
+    if no_card:
+        compile_layers(args.no_card, faults)
+    else:
+        time_layers(args.small, start + SECONDS_IN_ALL, faults)
     if faults:
         sys.exit("\n\n".join(["\nThese failed:", *faults]))
 

@@ -32,7 +32,7 @@ def multi_head(
     ours = MultiHeadSelfAttention.from_keras(peer, window=window)
 
     def by_keras(x: Any, mask: Any) -> Any:
-        seen = None if mask is None else mask[:, None]
+        seen = peers.key_mask(mask)
         if window:
             steps = ops.arange(length)
             band = ((steps[:, None] - window <= steps) & (steps <= steps[:, None] + window))[None]

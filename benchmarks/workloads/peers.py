@@ -11,6 +11,15 @@ HEADS = 4
 Pair = tuple[keras.Layer, keras.Layer]
 
 
+def key_mask(mask: Any) -> Any:
+    """The `attention_mask` that serves Keras best. On JAX, only a whole one lets it use cuDNN."""
+    if mask is None:
+        return None
+    if keras.backend.backend() == "jax":
+        return keras.ops.broadcast_to(mask[:, None], (*mask.shape, mask.shape[1]))
+    return mask[:, None]
+
+
 class KerasBlock(keras.Layer):
     """The block of Keras's own examples."""
 
@@ -24,8 +33,7 @@ class KerasBlock(keras.Layer):
         self.drop = keras.layers.Dropout(dropout)
 
     def call(self, x: Any, mask: Any = None, training: bool = False) -> Any:
-        keys = None if mask is None else mask[:, None]
-        y = self.attention(x, x, attention_mask=keys)
+        y = self.attention(x, x, attention_mask=key_mask(mask))
         x = self.first_norm(x + self.drop(y, training=training))
         return self.second_norm(x + self.drop(self.out(self.hidden(x)), training=training))
 
