@@ -50,7 +50,7 @@ def main() -> None:
             validation_data=model.dataset(*corpus.valid, shuffle=False),
             epochs=epochs,
             # A pretrained encoder's validation loss turns upwards while its accuracy still rises.
-            callbacks=[KeepBest(by_accuracy=model.fine_tunes and not model.multi_label)],
+            callbacks=[KeepBest(by_accuracy=bool(args.encoder) and not model.multi_label)],
             checkpoint=run.checkpoint,  # Saved after each epoch, and what --resume goes on from.
         )
     model = run.save(model)  # As model.keras. The tokenizer and the labels are inside.

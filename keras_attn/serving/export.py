@@ -15,12 +15,6 @@ from keras_attn.serving.keras_models import keras_endpoints
 from keras_attn.serving.server_ops import check_runs_on_stock_server
 from keras_attn.serving.versions import write_version
 from keras_attn.serving.warmup import write_warmup
-from keras_attn.text.models.base import TextModel
-from keras_attn.text.models.search_options import search_options
-from keras_attn.text.models.translator import Translator
-from keras_attn.text.pretrained_tokenizer import PretrainedTokenizer
-from keras_attn.text.serving.text_models import text_endpoints
-from keras_attn.text.tokenizer import Tokenizer
 
 
 def export(
@@ -63,20 +57,14 @@ def export(
     _check_arguments(model, base_dir, xla)
     options = {"beam_size": beam_size, "length_penalty": length_penalty, "max_length": max_length}
     options |= {"no_repeat_ngram": no_repeat_ngram, "n_best": n_best}
-    search: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    if search and not isinstance(model, Translator):
+    search = {name: value for name, value in options.items() if value is not None}
+    # A text model says itself how it is served.
+    own: Any = input_signature is None and getattr(model, "serving_endpoints", None)
+    if search and not (own and hasattr(model, "translate")):
         raise ValueError(f"`{next(iter(search))}` is for translators, not '{model.name}'.")
-
-    if not isinstance(model, TextModel):
-        with target.resolved(export="server"), without_cudnn(model):
-            endpoints = keras_endpoints(model, warmup, input_signature)
-    elif input_signature is None:
-        endpoints = text_endpoints(model, warmup, search_options(**search))
-    else:
-        raise ValueError("A text model takes strings, so leave out `input_signature`.")
-    return write_version(
-        Path(base_dir).expanduser(), lambda folder: _write(folder, model, endpoints, xla)
-    )
+    with target.resolved(export="server"), without_cudnn(model):
+        served = own(warmup, **search) if own else keras_endpoints(model, warmup, input_signature)
+    return write_version(Path(base_dir).expanduser(), lambda to: _write(to, model, served, xla))
 
 
 def _check_arguments(model: Any, base_dir: Any, xla: Any) -> None:
@@ -143,8 +131,7 @@ def _state(model: keras.Model) -> list[Any]:
     for layer in all_layers(model):
         for value in vars(layer).values():
             for part in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(part, Tokenizer | PretrainedTokenizer):
-                    state.append(part.resource)
-                elif isinstance(part, kinds):
-                    state.append(part)
+                held = part.resource if hasattr(type(part), "resource") else part
+                if isinstance(held, kinds):
+                    state.append(held)
     return state

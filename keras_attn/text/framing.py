@@ -55,6 +55,7 @@ class Frame(NamedTuple):
 
 
 def _cut(texts: list[Any], room: int) -> list[Any]:
+    """As `transformers` cuts: 6 and 9 ids to 2 and 3. `RoundRobinTrimmer` would keep 3 and 2."""
     import tensorflow as tf
 
     if len(texts) == 1:

@@ -129,7 +129,7 @@ class Tokenizer:
 
     def tokenize(self, text: Any) -> Any:
         """A string tensor to ragged int32 ids with one more axis. Works inside a graph."""
-        return self._pieces.tokenize(_normalize(text, self.lowercase))
+        return self.resource.tokenize(_normalize(text, self.lowercase))
 
     def plain_ids(self, text: Any) -> Any:
         """The ids of a text without markers. Here `tokenize` adds none."""
@@ -141,13 +141,13 @@ class Tokenizer:
 
     def names(self, ids: Any) -> Any:
         """The piece of each id, with a byte as `<0xE4>`. Works inside a graph."""
-        return self._pieces.id_to_string(ids)
+        return self.resource.id_to_string(ids)
 
     def detokenize(self, ids: Any) -> Any:
         """`(batch, steps)` ids, dense or ragged, to strings, less padding, start and end."""
         import tensorflow as tf
 
-        return tf.strings.regex_replace(self._pieces.detokenize(ids), "^ ", "", False)
+        return tf.strings.regex_replace(self.resource.detokenize(ids), "^ ", "", False)
 
     def encode(self, texts: Any) -> list[list[int]]:
         """The ids of each text."""
@@ -167,15 +167,11 @@ class Tokenizer:
         return cls(base64.b64decode(config["model"]), lowercase=config["lowercase"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_pieces"}
-
-    @property
-    def resource(self) -> Any:
-        """The state of its ops, which an export must hold."""
-        return self._pieces
+        return {key: value for key, value in vars(self).items() if key != "resource"}
 
     @functools.cached_property
-    def _pieces(self) -> Any:
+    def resource(self) -> Any:
+        """The state of its ops, which an export must hold."""
         import tensorflow as tf
 
         with tf.init_scope():  # It must outlive the graph that first asks for it.
@@ -199,11 +195,7 @@ def _spelling(model: bytes) -> list[bytes]:
 
 def text_pieces(tokenizer: Tokenizer) -> list[str]:
     """The text of each id after the reserved ones."""
-    import sentencepiece
-
-    processor = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.model)
-    pieces = processor.id_to_piece(list(range(RESERVED, tokenizer.vocab_size)))
-    return [piece.replace("▁", " ") for piece in pieces]
+    return [piece.decode() for piece in _spelling(tokenizer.model)[RESERVED:]]
 
 
 def as_tensor(texts: list[Any]) -> Any:

@@ -1,1 +1,1 @@
-"""Losses, schedules, callbacks, REINFORCE, checkpoints, devices and workers."""
+"""Losses, the schedule, `KeepBest` and `Reinforce`, for any model."""

@@ -6,38 +6,38 @@ import keras
 
 from keras_attn import StructuredSelfAttention, Tokenizer
 from keras_attn.text.models.base import real_tokens
-from keras_attn.text.models.classifier import WholeTextClassifier
+from keras_attn.text.models.classifier import Classifier
+from keras_attn.text.models.encoders import Encoder
 from keras_attn.text.models.translator import Translator
-from keras_attn.text.tokenizer import as_tensor
 
 TEXTS = [f"{word} {'x' * (i % 5)} {i}" for i in range(12) for word in ("good", "bad")]
 LABELS = [text.split()[0] for text in TEXTS]
 TOKENIZER = Tokenizer.train(TEXTS)
 
 
-@keras.saving.register_keras_serializable("tests")
-class SmallClassifier(WholeTextClassifier):
+class TwoHops(Encoder):
     """Its pooling adds a loss of its own."""
 
+    def build(self, model):
+        model.pooling = StructuredSelfAttention(model.units, hops=2, penalty=0.5)
+        model.pooling.build((None, None, model.width))
+        return model.width
+
+    def features(self, model, ids, embedded, training):
+        return keras.ops.sum(model.pooling(embedded, mask=real_tokens(ids)), axis=1)
+
+    def config(self, model):
+        return {}
+
+
+@keras.saving.register_keras_serializable("tests")
+class SmallClassifier(Classifier):
     config_keys = ("dropout",)
 
     def __init__(self, tokenizer=TOKENIZER, dropout=0.0, **kwargs):
         sizes = {"width": 6, "units": 3, "token_dropout": 0.0, "max_length": 50}
-        super().__init__(tokenizer, ["bad", "good"], dropout=dropout, **sizes, **kwargs)
-        self.pooling = StructuredSelfAttention(3, hops=2, penalty=0.5)
+        super().__init__(tokenizer, ["bad", "good"], TwoHops(), dropout=dropout, **sizes, **kwargs)
         self.build()
-
-    def _build_encoder(self):
-        self.pooling.build((None, None, 6))
-        return 6
-
-    def features(self, ids, embedded, training):
-        hops = self.pooling(embedded, mask=real_tokens(ids))
-        return keras.ops.sum(hops, axis=1)
-
-    def encode(self, texts):
-        ids = self.tokenizer.tokenize(as_tensor(texts))
-        return ids, ids.row_lengths().numpy()
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -45,6 +45,7 @@ class SmallTranslator(Translator):
     """Each next token comes from the one before it and the sum of the source."""
 
     peak_rate = 1e-2
+    config_keys = ()
 
     def __init__(self):
         super().__init__(TOKENIZER, width=6, dropout=0.0, max_length=50)

@@ -1,29 +1,27 @@
 import keras
 import numpy as np
 import pytest
+from light_models import TwoHops
 
-from keras_attn import StructuredSelfAttention, TextClassifier, Tokenizer
+from keras_attn import TextClassifier, Tokenizer
 from keras_attn.text.models.adversarial import push
-from keras_attn.text.models.classifier import WholeTextClassifier
+from keras_attn.text.models.classifier import Classifier
 
 TOKENIZER = Tokenizer.train(["a b"])
 
 
-class Linear(WholeTextClassifier):
+class FirstHop(TwoHops):
+    def features(self, model, ids, embedded, training):
+        return model.pooling(embedded)[:, 0]
+
+
+class Linear(Classifier):
     """Softmax regression on the first token, plus a penalty of 0.5 × 2 for two equal hops."""
 
     def __init__(self, **kwargs):
         sizes = {"width": 2, "units": 1, "dropout": 0, "token_dropout": 0, "max_length": 1}
-        super().__init__(TOKENIZER, ["no", "yes"], **sizes, **kwargs)
-        self.pooling = StructuredSelfAttention(1, hops=2, penalty=0.5)
+        super().__init__(TOKENIZER, ["no", "yes"], FirstHop(), **sizes, **kwargs)
         self.build()
-
-    def _build_encoder(self):
-        self.pooling.build((None, None, 2))
-        return 2
-
-    def features(self, ids, embedded, training):
-        return self.pooling(embedded)[:, 0]
 
 
 def test_each_text_is_pushed_by_a_share_of_its_own_length():

@@ -48,7 +48,7 @@ def test_a_summary_lists_layers_as_they_run(name):
 def test_a_translator_keeps_only_its_latest_graphs(name, monkeypatch):
     model, graphs = make(name), weakref.WeakSet()
 
-    def search(self, source, beam_size, length_penalty, max_length):
+    def search(self, source, *options):
         graphs.add(tf.compat.v1.get_default_graph())
         return Hypotheses(source, source[:, 0])
 
@@ -57,4 +57,3 @@ def test_a_translator_keeps_only_its_latest_graphs(name, monkeypatch):
         assert model.translate("food", max_length=length) == ["food"]
     gc.collect()
     assert 0 < len(graphs) <= 6
-    assert model._batches_seen.cache_info().maxsize

@@ -108,7 +108,7 @@ def test_each_text_of_a_pair_is_read_alone_and_the_head_compares_them(architectu
         getattr(single, name).set_weights(getattr(model, name).get_weights())
     pair = ("good xx 3", "bad")
     ids = single.encode(pair)[0].to_tensor()
-    u, v = single.features(ids, single.embed(ids, False), False).numpy()
+    u, v = single._encoder.features(single, ids, single.embed(ids, False), False).numpy()
     kernel, bias = model.head.get_weights()
     expected = softmax(np.concatenate([u, v, abs(u - v), u * v]) @ kernel + bias)
     assert_allclose(model(model.encode([pair])[0].to_tensor())[0], expected, atol=1e-5)

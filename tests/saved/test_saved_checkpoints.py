@@ -22,7 +22,7 @@ def resume(saved, folder, epochs, later_config=None, **options):
         model = keras_attn.TextClassifier.from_config(loaded.get_config())
         batches = model.dataset(["the café", "猫"], model.labels)
         validation = {"validation_data": batches, "callbacks": [keras_attn.KeepBest()]}
-        extras = {} if model.fine_tunes else validation
+        extras = {} if isinstance(model.encoder, keras.Model) else validation
     else:
         sizes = {"num_layers": 1, "width": 4, "num_heads": 2, "ff_dim": 3, **options}
         model = keras_attn.TransformerTranslator(loaded.tokenizer, **sizes)

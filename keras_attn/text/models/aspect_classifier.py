@@ -1,5 +1,8 @@
 """A classifier of what a text says about one thing in it."""
 
+# Each method that takes texts takes their aspects too.
+# mypy: disable-error-code="override"
+
 from typing import Any, Self
 
 import numpy as np
@@ -18,13 +21,61 @@ from keras_attn.text.framing import Frame
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.models.base import real_tokens
 from keras_attn.text.models.checks import check_paired
-from keras_attn.text.models.fine_tuning import EncoderSource, FineTunable
-from keras_attn.text.sentences import squeeze_spaces
+from keras_attn.text.models.classifier import Classifier
+from keras_attn.text.models.encoders import Encoder
+from keras_attn.text.models.fine_tuning import EncoderSource, Pretrained
+from keras_attn.text.pretrained.encoder import PretrainedEncoder
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
 
 
+class _Memory(Encoder):
+    def build(self, model: Any) -> int:
+        make, units = model.sublayer, model.units
+        model.encoder = make(BidirectionalEncoder, "encoder", units)
+        model.memory = make(RecurrentMemoryAttention, "memory", units, episodes=model.episodes)
+        model.encoder.build((None, None, model.width))
+        model.memory.build((None, model.width), (None, None, 2 * units + 1))
+        return units
+
+    def features(self, model: Any, inputs: Any, embedded: Tensor, training: Any) -> Tensor:
+        mask, in_aspect = real_tokens(inputs[0]), ops.cast(inputs[1], "bool")
+        encoded = model.encoder(embedded, mask=mask, training=training)
+        memory = weigh_by_location(encoded, mask, in_aspect)
+        aspect = masked_mean(embedded, in_aspect)
+        return model.memory(aspect, memory, value_mask=mask, training=training)
+
+    def attention_maps(self, model: Any, found: dict[str, Any]) -> ClassifierMaps:
+        return ClassifierMaps(found["memory"], "episode")
+
+    def rows(self, model: Any, pieces: Any) -> tuple[Any, Tensor]:
+        return _around_aspect(pieces, model.max_length)
+
+
+class _AsPair(Pretrained):
+    def build(self, model: Any) -> int:
+        model.tokenizer.frame.check_room(model.max_length, 2)
+        return 2 * super().build(model)
+
+    def features(self, model: Any, inputs: Any, embedded: Tensor, training: Any) -> Tensor:
+        states = self.states(model, inputs[0], embedded, training)
+        pooled = model.pooling(states, mask=model.text_tokens(inputs[0]), training=training)
+        return ops.concatenate([pooled, masked_mean(states, ops.cast(inputs[1], "bool"))], axis=-1)
+
+    def rows(self, model: Any, pieces: Any) -> tuple[Any, Tensor]:
+        import tensorflow as tf
+
+        frame = model.tokenizer.frame
+        room = model.max_length - frame.size(2)
+        aspect = pieces[1::3][:, : room // 2]
+        (text, in_aspect), lengths = _around_aspect(pieces, room - aspect.row_lengths())
+        zeros = Frame(*((0,) * len(markers) for markers in frame))
+        in_aspect, _ = zeros.around([in_aspect, tf.zeros_like(aspect)])
+        ids, _ = frame.around([text, aspect])
+        return (ids, in_aspect), lengths + frame.size(2) + aspect.row_lengths()
+
+
 @register
-class AspectClassifier(FineTunable):
+class AspectClassifier(Classifier):
     """`RecurrentMemoryAttention` over a BiLSTM's output, weighted by distance to the aspect.
 
     From Chen et al. 2017. A text either holds its aspect, whose first mention is then meant, or
@@ -38,8 +89,9 @@ class AspectClassifier(FineTunable):
         units: The width of each direction of the LSTM, and of an episode.
         episodes: The number of rounds of attention.
         max_length: Texts are cut to this many tokens around the aspect, with a warning.
-        tokenizer, labels, width, dropout, token_dropout, adversarial, subwords, multi_label: As
-            in every `Classifier`.
+        encoder: As in `TextClassifier`.
+        tokenizer, labels, width, dropout, token_dropout, adversarial, subwords, pretrained_sizes,
+            multi_label: As in every `Classifier`.
     """
 
     takes_aspects = True
@@ -47,6 +99,8 @@ class AspectClassifier(FineTunable):
     peak_rate = 3e-3
     weight_decay = 0.1
     merge_factor = 6.0
+    pretrained_encoder = _AsPair
+    _encoder: _Memory | _AsPair
 
     def __init__(
         self,
@@ -59,18 +113,18 @@ class AspectClassifier(FineTunable):
         dropout: float = 0.5,
         token_dropout: float = 0.3,
         max_length: int = 256,
+        encoder: PretrainedEncoder | None = None,
+        adversarial: float = 0.0,
+        subwords: bool = False,
+        pretrained_sizes: tuple[int, int] | None = None,
+        multi_label: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            tokenizer, labels, width, units, dropout, token_dropout, max_length, **kwargs
-        )
+        chosen = _Memory() if encoder is None else _AsPair(encoder)
+        sizes = (width, units, dropout, token_dropout, max_length)
+        options = (adversarial, subwords, pretrained_sizes, multi_label)
+        super().__init__(tokenizer, labels, chosen, *sizes, *options, **kwargs)
         self.episodes = checks.size("episodes", episodes)
-        if self.fine_tunes:
-            self.tokenizer.frame.check_room(self.max_length, 2)
-        else:
-            self.encoder = self._sublayer(BidirectionalEncoder, "encoder", units)
-            memory = RecurrentMemoryAttention
-            self.memory = self._sublayer(memory, "memory", units, episodes=episodes)
         self.build()
 
     @classmethod
@@ -94,30 +148,6 @@ class AspectClassifier(FineTunable):
         """
         whole = ["".join(parts) for parts in _split(texts, aspects)]
         return cls._for_texts(whole, labels, vectors, encoder=encoder, **options)
-
-    def _build_encoder(self) -> int:
-        if self.fine_tunes:
-            return 2 * self._build_pooling()
-        self.encoder.build((None, None, self.width))
-        self.memory.build((None, self.width), (None, None, 2 * self.units + 1))
-        return self.units
-
-    def call(self, inputs: tuple[Tensor, Tensor], training: bool | None = None) -> Tensor:
-        return self.from_embedded(inputs, self.embed(inputs[0], training), training)
-
-    def features(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
-        ids, in_aspect = inputs
-        mask, in_aspect = real_tokens(ids), ops.cast(in_aspect, "bool")
-        if self.fine_tunes:
-            states, pooled = self._pooled(ids, embedded, self.text_tokens(ids), True, training)
-            return ops.concatenate([pooled, masked_mean(states, in_aspect)], axis=-1)
-        encoded = self.encoder(embedded, mask=mask, training=training)
-        return self.memory(
-            masked_mean(embedded, in_aspect),
-            weigh_by_location(encoded, mask, in_aspect),
-            value_mask=mask,
-            training=training,
-        )
 
     def text_tokens(self, ids: Tensor) -> Tensor:
         """The aspect that follows the text is no part of it."""
@@ -151,27 +181,9 @@ class AspectClassifier(FineTunable):
         whole = ["".join(parts) for parts in _split(texts, aspects)]
         return self._explain(whole, *self.encode(texts, aspects))
 
-    def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
-        if self.fine_tunes:
-            *encoder, pooling = found.values()
-            return ClassifierMaps(pooling, "", encoder)
-        return ClassifierMaps(found["memory"], "episode")
-
     def tokenize(self, parts: Tensor) -> tuple[Any, Tensor]:
         """From three strings for each row: before the aspect, the aspect, and after it."""
-        import tensorflow as tf
-
-        pieces = self.tokenizer.plain_ids(squeeze_spaces(parts))
-        if not self.fine_tunes:
-            return _around_aspect(pieces, self.max_length)
-        frame = self.tokenizer.frame
-        room = self.max_length - frame.size(2)
-        aspect = pieces[1::3][:, : room // 2]
-        (text, in_aspect), lengths = _around_aspect(pieces, room - aspect.row_lengths())
-        zeros = Frame(*((0,) * len(markers) for markers in frame))
-        in_aspect, _ = zeros.around([in_aspect, tf.zeros_like(aspect)])
-        ids, _ = frame.around([text, aspect])
-        return (ids, in_aspect), lengths + frame.size(2) + aspect.row_lengths()
+        return self._encoder.rows(self, self._encoder.text_ids(self, parts))
 
     def encode(self, texts: Any, aspects: Any) -> tuple[Any, np.ndarray]:
         parts = [part for parts in _split(texts, aspects) for part in parts]

@@ -19,7 +19,7 @@ from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.batches import count_batches, is_by_length, sorted_batches
 from keras_attn.text.models.checks import NoEffect, check_backend, check_ids
-from keras_attn.text.tokenizer import PAD, Tokenizer
+from keras_attn.text.tokenizer import PAD
 from keras_attn.text.training import replicas
 from keras_attn.text.training.checkpoints import with_checkpoint
 from keras_attn.training.schedules import WarmupDecay, check_rate_can_be_set
@@ -41,22 +41,22 @@ class TextModel(WholeModel):
         weight_decay: That of the default optimizer.
         open_warmup_steps: The default warm-up when the length of training is unknown.
         useful_steps, epoch_range: About how long the model gains from training.
+        fewest_steps: A small corpus gets up to 20 epochs to reach these.
         defaults_version: Goes up when a default rate changes, so that older checkpoints resume.
-        fine_tunes: Whether it is built on a pretrained encoder, whose tokenizer it then has.
         input_ranks: The rank of each tensor of ids that `call` takes.
     """
 
-    config_keys: ClassVar[tuple[str, ...]] = ("max_length",)
+    config_keys: ClassVar[tuple[str, ...]] = ()
     peak_rate: float
-    open_warmup_steps: ClassVar[int]
+    open_warmup_steps: int
     weight_decay: ClassVar[float | None] = None
     useful_steps: int
     epoch_range: tuple[int, int]
+    fewest_steps = 0
     defaults_version: ClassVar[int] = 1
     input_ranks: ClassVar[tuple[int, ...]] = (2,)
     train_function: Callable | None
     test_function: Callable | None
-    fine_tunes = False
     _in_loop = False
     _most_rows: ClassVar[int] = 128  # In a batch that predicts.
 
@@ -64,15 +64,10 @@ class TextModel(WholeModel):
         super().__init_subclass__(**kwargs)
         if cls.__module__.startswith("keras_attn."):
             own = inspect.getfullargspec(cls.__init__)
-            cls.config_keys = (*dict.fromkeys([*cls.config_keys, *own.args[2:], *own.kwonlyargs]),)
+            cls.config_keys = (*own.args[2:], *own.kwonlyargs)
 
     def __init__(self, tokenizer: Any, max_length: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if not (isinstance(tokenizer, Tokenizer) or self.fine_tunes):
-            raise ValueError(
-                "`tokenizer` must be a `keras_attn.Tokenizer`, as from `Tokenizer.train(texts)`. "
-                f"Received: a {type(tokenizer).__name__}"
-            )
         check_backend(only_warn=True)
         self.tokenizer = tokenizer
         self.max_length = checks.size("max_length", max_length)
@@ -102,7 +97,9 @@ class TextModel(WholeModel):
                 of batch. On a GPU, the layers still compile their own attention.
         """
         if optimizer is None:
-            optimizer = self._default_optimizer(checks.optional_size("total_steps", total_steps))
+            steps = checks.optional_size("total_steps", total_steps)
+            warmup = self.open_warmup_steps if steps is None else min(steps // 10 + 1, 500)
+            optimizer = self._default_optimizer(WarmupDecay(self.peak_rate, warmup, steps))
         elif total_steps is not None:
             raise ValueError(
                 "`total_steps` shapes the default optimizer's schedule, so it cannot go with an "
@@ -218,7 +215,8 @@ class TextModel(WholeModel):
 
     def suggest_epochs(self, batches: Sized) -> int:
         """A good number of epochs over `batches`: more for a small corpus than for a large one."""
-        return int(np.clip(round(self.useful_steps / len(batches)), *self.epoch_range))
+        usual = np.clip(round(self.useful_steps / len(batches)), *self.epoch_range)
+        return int(max(usual, min(round(self.fewest_steps / len(batches)), 20)))
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -250,17 +248,12 @@ class TextModel(WholeModel):
         finally:
             self._in_loop = before
 
-    def _default_rate(self, total_steps: int | None, open_warmup_steps: int) -> WarmupDecay:
-        warmup = open_warmup_steps if total_steps is None else min(total_steps // 10 + 1, 500)
-        return WarmupDecay(self.peak_rate, warmup, total_steps)
-
-    def _default_optimizer(self, total_steps: int | None) -> keras.Optimizer:
-        rate = self._default_rate(total_steps, self.open_warmup_steps)
+    def _default_optimizer(self, rate: Any) -> keras.Optimizer:
         return keras.optimizers.Adam(
             rate, beta_2=0.98, epsilon=1e-8, weight_decay=self.weight_decay, global_clipnorm=1.0
         )
 
-    def _sublayer(self, kind: Callable, name: str, *args: Any, **options: Any) -> Any:
+    def sublayer(self, kind: Callable, name: str, *args: Any, **options: Any) -> Any:
         """A named sublayer with this model's precision."""
         return kind(*args, name=name, dtype=self.dtype_policy, **options)
 
@@ -269,9 +262,7 @@ class TextModel(WholeModel):
 
         An export holds this same function, so it must work inside a graph.
         """
-        return self._cut(self.tokenizer.tokenize(text))
-
-    def _cut(self, ids: Any) -> tuple[Any, Tensor]:
+        ids = self.tokenizer.tokenize(text)
         return ids[:, : self.max_length], ids.row_lengths()
 
     def _tokenize_and_warn(self, text: Tensor, what: str = "texts", unit: str = "tokens") -> Any:

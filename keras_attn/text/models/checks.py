@@ -11,6 +11,7 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.ops.tensors import dtype_of
 from keras_attn.text.inputs import as_sample_weights
+from keras_attn.text.tokenizer import Tokenizer
 
 
 class NoEffect(UserWarning):
@@ -22,6 +23,16 @@ def size_if_used(name: str, value: int | None, default: int, unused_with: str | 
     if value is not None and unused_with:
         warnings.warn(f"`{name}` has no effect with {unused_with}. Leave it out.", NoEffect, 3)
     return checks.size(name, default if value is None else value)
+
+
+def own_tokenizer(tokenizer: Any) -> Tokenizer:
+    """Refuse anything else, a pretrained encoder's too."""
+    if not isinstance(tokenizer, Tokenizer):
+        raise ValueError(
+            "`tokenizer` must be a `keras_attn.Tokenizer`, as from `Tokenizer.train(texts)`. "
+            f"Received: a {type(tokenizer).__name__}"
+        )
+    return tokenizer
 
 
 def check_backend(*, only_warn: bool = False) -> None:

@@ -13,13 +13,14 @@ from keras_attn.layers.hierarchical import HierarchicalAttention
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.explain.protocol import ClassifierMaps
 from keras_attn.text.models.base import real_tokens
-from keras_attn.text.models.classifier import WholeTextClassifier
+from keras_attn.text.models.classifier import Classifier
+from keras_attn.text.models.encoders import Encoder
 from keras_attn.text.sentences import split_sentences, wrap_sentences
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
 
 
 @register
-class DocumentClassifier(WholeTextClassifier):
+class DocumentClassifier(Classifier):
     """`HierarchicalAttention` over the sentences of raw text.
 
     Sentences end at line breaks and at Western and Chinese stops. `call` takes
@@ -31,7 +32,8 @@ class DocumentClassifier(WholeTextClassifier):
         sentence_dropout: The share of sentences left out in training, which also saves their time.
         sentence_length: A sentence of more tokens goes on as a new sentence.
         max_length: Documents are cut to this many sentences, with a warning.
-        tokenizer, labels, width, dropout, adversarial, subwords: As in every `Classifier`.
+        tokenizer, labels, width, dropout, adversarial, subwords, pretrained_sizes, multi_label: As
+            in every `Classifier`.
     """
 
     input_ranks = (3,)
@@ -54,11 +56,15 @@ class DocumentClassifier(WholeTextClassifier):
         sentence_dropout: float = 0.5,
         sentence_length: int = 40,
         max_length: int = 256,
+        adversarial: float = 0.0,
+        subwords: bool = False,
+        pretrained_sizes: tuple[int, int] | None = None,
+        multi_label: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            tokenizer, labels, width, units, dropout, token_dropout, max_length, **kwargs
-        )
+        sizes = (width, units, dropout, token_dropout, max_length)
+        options = (adversarial, subwords, pretrained_sizes, multi_label)
+        super().__init__(tokenizer, labels, _Hierarchy(), *sizes, *options, **kwargs)
         if encoder not in (None, *RNNS):
             raise ValueError(
                 '`encoder` must be "gru", "lstm" or None. A `DocumentClassifier` takes no '
@@ -67,47 +73,44 @@ class DocumentClassifier(WholeTextClassifier):
         self.encoder = encoder
         self.sentence_length = checks.size("sentence_length", sentence_length)
         self.sentence_dropout = checks.rate("sentence_dropout", sentence_dropout)
-        self.seed_generator = keras.random.SeedGenerator()
-        self.hierarchy = self._sublayer(HierarchicalAttention, "hierarchy", units, encoder=encoder)
         self.build()
 
-    def _build_encoder(self) -> int:
-        embedded = (None, None, None, self.width)
-        self.hierarchy.build(embedded)
-        return self.hierarchy.compute_output_shape(embedded)[-1]
-
-    def features(self, ids: Tensor, embedded: Tensor, training: bool | None) -> Tensor:
-        mask = real_tokens(ids)
-        if training and self.sentence_dropout:
-            mask = ops.logical_and(mask, self._sample_sentences(ops.any(mask, axis=-1))[..., None])
-        if training and self.token_dropout:
-            mask = ops.logical_and(mask, self._sample_tokens(ids))
-        return self.hierarchy(embedded, mask=mask, training=training)
-
-    def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
-        words, sentences = found["hierarchy"]
-        return ClassifierMaps(words * sentences[..., None])
-
-    def _blank_tokens(self, vectors: Tensor) -> Tensor:
-        """Tokens are masked instead. Over a long text, blanks add up to a bias towards a class."""
-        return vectors
-
-    def _sample_tokens(self, ids: Tensor) -> Tensor:
-        """Which tokens to keep."""
-        ones = ops.ones(ops.shape(ids), self.compute_dtype)
-        kept = self.token_noise(ops.reshape(ones, (-1, 1, 1)), training=True) > 0
-        return ops.reshape(kept, ops.shape(ids))
-
-    def _sample_sentences(self, real: Tensor) -> Tensor:
-        """Which sentences to keep. A document that has any keeps at least one."""
-        noise = keras.random.uniform(ops.shape(real), seed=self.seed_generator)
-        highest = ops.max(ops.where(real, noise, 0.0), axis=1, keepdims=True)
-        return noise >= ops.minimum(highest, self.sentence_dropout)
-
     def tokenize(self, text: Tensor) -> tuple[Any, Tensor]:
-        ids = self.tokenizer.tokenize(split_sentences(text))
-        return self._cut(wrap_sentences(ids, self.sentence_length))
+        ids = wrap_sentences(self.tokenizer.tokenize(split_sentences(text)), self.sentence_length)
+        return ids[:, : self.max_length], ids.row_lengths()
 
     def encode(self, texts: Any) -> tuple[Any, np.ndarray]:
         ids = self._tokenize_and_warn(as_tensor(self._rows(texts)), unit="sentences")
         return ids, ids.row_lengths().numpy() * self.sentence_length
+
+
+class _Hierarchy(Encoder):
+    def build(self, model: Any) -> int:
+        model.seed_generator, shape = keras.random.SeedGenerator(), (None, None, None, model.width)
+        make, cell = model.sublayer, model.encoder
+        model.hierarchy = make(HierarchicalAttention, "hierarchy", model.units, encoder=cell)
+        model.hierarchy.build(shape)
+        return model.hierarchy.compute_output_shape(shape)[-1]
+
+    def embed(self, model: Any, ids: Tensor, training: Any) -> Tensor:
+        """Dropped tokens are masked. Over a long text, blanks add up to a bias towards a class."""
+        return model.feature_noise(model.embedding(ids), training=training)
+
+    def features(self, model: Any, inputs: Any, embedded: Tensor, training: Any) -> Tensor:
+        mask = real_tokens(inputs)
+        if training and model.sentence_dropout:  # A document keeps at least one sentence.
+            real = ops.any(mask, axis=-1)
+            noise = keras.random.uniform(ops.shape(real), seed=model.seed_generator)
+            highest = ops.max(ops.where(real, noise, 0.0), axis=1, keepdims=True)
+            mask &= (noise >= ops.minimum(highest, model.sentence_dropout))[..., None]
+        if training and model.token_dropout:
+            ones = ops.reshape(ops.ones(ops.shape(mask), model.compute_dtype), (-1, 1, 1))
+            mask &= ops.reshape(model.token_noise(ones, training=True) > 0, ops.shape(mask))
+        return model.hierarchy(embedded, mask=mask, training=training)
+
+    def attention_maps(self, model: Any, found: dict[str, Any]) -> ClassifierMaps:
+        words, sentences = found["hierarchy"]
+        return ClassifierMaps(words * sentences[..., None])
+
+    def config(self, model: Any) -> dict[str, Any]:
+        return {}  # Its `encoder` is the name of an RNN.

@@ -68,7 +68,7 @@ class RecurrentTranslator(Translator):
         self.window = size_if_used("window", window, 10, unused)
         self.useful_steps = 1400 if width <= 64 else 2300
 
-        layers, make = keras.layers, self._sublayer
+        layers, make = keras.layers, self.sublayer
         self.noise = make(layers.Dropout, "noise", dropout)
         self.encoder = make(BidirectionalEncoder, "encoder", units // 2, cell="gru")
         self.bridge = make(layers.Dense, "bridge", units, "tanh")
@@ -123,12 +123,12 @@ class RecurrentTranslator(Translator):
 
     def _make_attention(self) -> keras.Layer:
         if self.attention == "bahdanau":
-            return self._sublayer(BahdanauAttention, "attention", self.width)
+            return self.sublayer(BahdanauAttention, "attention", self.width)
         # Under Adam the unscaled scores saturate within an epoch, and attention stops learning.
         if self.attention == "luong":
-            return self._sublayer(LuongAttention, "attention", "scaled_dot")
+            return self.sublayer(LuongAttention, "attention", "scaled_dot")
         options = {"mode": "predictive", "units": self.width}
-        return self._sublayer(LocalAttention, "attention", self.window, "scaled_dot", **options)
+        return self.sublayer(LocalAttention, "attention", self.window, "scaled_dot", **options)
 
     def _embed(self, ids: Tensor, training: bool | None) -> Tensor:
         return self.noise(self.embedding(ids) * math.sqrt(self.width), training=training)

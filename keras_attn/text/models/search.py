@@ -20,6 +20,20 @@ class Hypotheses(NamedTuple):
     scores: Tensor
 
 
+class SearchOptions(NamedTuple):
+    """The options of `Translator.search`, checked."""
+
+    beam_size: int
+    length_penalty: float
+    max_length: int | None
+    no_repeat_ngram: int | None
+    n_best: int | None
+
+    def with_spares(self) -> "SearchOptions":
+        """Spare hypotheses take the place of those that spell the same text."""
+        return self._replace(n_best=self.n_best and 2 * self.n_best - 1)
+
+
 Advance: TypeAlias = Callable[[Tensor, Tensor, Any, Tensor], tuple[Tensor, Any]]
 """`(last ids, parents, state, index)` to `(batch * beams, vocabulary)` logits and the new state.
 

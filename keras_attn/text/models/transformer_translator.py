@@ -63,10 +63,10 @@ class TransformerTranslator(Translator):
         stack = functools.partial(
             TransformerStack, num_layers, num_heads, ff_dim, dropout=dropout, norm_first=True
         )
-        self.source_positions = self._sublayer(AddPositions, "source_positions", dropout)
-        self.encoder = self._sublayer(stack, "encoder")
-        self.target_positions = self._sublayer(AddPositions, "target_positions", dropout)
-        self.decoder = self._sublayer(stack, "decoder", causal=True, cross_attention=True)
+        self.source_positions = self.sublayer(AddPositions, "source_positions", dropout)
+        self.encoder = self.sublayer(stack, "encoder")
+        self.target_positions = self.sublayer(AddPositions, "target_positions", dropout)
+        self.decoder = self.sublayer(stack, "decoder", causal=True, cross_attention=True)
         self.build()
 
     def build(self, input_shape: Any = None) -> None:

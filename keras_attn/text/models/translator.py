@@ -20,22 +20,18 @@ from keras_attn.text.explain import text_models, translation
 from keras_attn.text.explain.protocol import TranslatorMaps
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.models.base import TextModel, real_tokens
-from keras_attn.text.models.checks import check_backend, check_rows, weights_part
+from keras_attn.text.models.checks import check_backend, check_rows, own_tokenizer, weights_part
 from keras_attn.text.models.heads import NextToken
 from keras_attn.text.models.search import (
     NOT_FOUND,
     Advance,
     Hypotheses,
+    SearchOptions,
     as_rows,
     distinct,
     search_beams,
 )
-from keras_attn.text.models.search_options import (
-    BEAM_SIZE,
-    LENGTH_PENALTY,
-    SearchOptions,
-    search_options,
-)
+from keras_attn.text.serving.text_models import translator_endpoints
 from keras_attn.text.tokenizer import END, START, Tokenizer, as_tensor
 from keras_attn.training.losses import as_column
 
@@ -56,6 +52,7 @@ class Translator(TextModel):
     input_ranks = (2, 2)
     open_warmup_steps = 100
     epoch_range = (3, 80)
+    beam_size, length_penalty = 4, 0.6
     sizes: ClassVar[dict[str, dict[str, Any]]]
     """What `for_corpus` changes in the defaults for a "narrow" and for a "large" corpus."""
     compiles_search: ClassVar[bool] = False
@@ -64,10 +61,10 @@ class Translator(TextModel):
     def __init__(
         self, tokenizer: Tokenizer, *, width: int, dropout: float, max_length: int, **kwargs: Any
     ) -> None:
-        super().__init__(tokenizer, max_length, **kwargs)
+        super().__init__(own_tokenizer(tokenizer), max_length, **kwargs)
         self.width = checks.size("width", width)
         self.dropout = checks.rate("dropout", dropout)
-        self.embedding = self._sublayer(
+        self.embedding = self.sublayer(
             keras.layers.Embedding,
             "embedding",
             tokenizer.vocab_size,
@@ -137,8 +134,8 @@ class Translator(TextModel):
     def translate(
         self,
         texts: Any,
-        beam_size: int = BEAM_SIZE,
-        length_penalty: float = LENGTH_PENALTY,
+        beam_size: int | None = None,
+        length_penalty: float | None = None,
         *,
         max_length: int | None = None,
         no_repeat_ngram: int | None = None,
@@ -162,7 +159,7 @@ class Translator(TextModel):
     ) -> list[list[tuple[str, float]]]:
         """As `translate`, but each text always gets a list of `(translation, score)`."""
         checks.option("jit_compile", jit_compile, ("auto", True, False))
-        options = search_options(*search, **named)
+        options = self._options(*search, **named)
         source, lengths = self._sources(as_strings(texts))
         budget = _SEARCH_TOKENS // options.beam_size
         return self._predict_rows(self._translate, source, lengths, budget, jit_compile, options)
@@ -170,14 +167,14 @@ class Translator(TextModel):
     def explain(
         self,
         texts: Any,
-        beam_size: int = BEAM_SIZE,
-        length_penalty: float = LENGTH_PENALTY,
+        beam_size: int | None = None,
+        length_penalty: float | None = None,
         *,
         max_length: int | None = None,
         no_repeat_ngram: int | None = None,
     ) -> Any:
         """What `translate` gives each text, aligned with its words, to show, save or plot."""
-        options = search_options(beam_size, length_penalty, max_length, no_repeat_ngram).arguments
+        options = self._options(beam_size, length_penalty, max_length, no_repeat_ngram)
         texts = as_strings(texts)
         check_backend()
         explain_batch = functools.partial(translation.explain_batch, self, options)
@@ -187,8 +184,8 @@ class Translator(TextModel):
     def search(
         self,
         source: Tensor,
-        beam_size: int = BEAM_SIZE,
-        length_penalty: float = LENGTH_PENALTY,
+        beam_size: int | None = None,
+        length_penalty: float | None = None,
         max_length: int | None = None,
         no_repeat_ngram: int | None = None,
         n_best: int | None = None,
@@ -203,7 +200,9 @@ class Translator(TextModel):
             no_repeat_ngram: No run of this many tokens may come twice in a translation.
             n_best: Return so many hypotheses for each row, along a new axis after the batch.
         """
-        search_options(beam_size, length_penalty, max_length, no_repeat_ngram, n_best)
+        beam_size, length_penalty, *_ = self._options(
+            beam_size, length_penalty, max_length, no_repeat_ngram
+        )
         tokens = real_lengths(real_tokens(source)) - 1
         limits = ops.where(tokens > 0, max_length or 2 * tokens + 20, 0) + 1
         steps = (max_length or 2 * ops.shape(source)[1] + 18) + 1
@@ -233,6 +232,30 @@ class Translator(TextModel):
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         return super().compute_metrics(x, y, y_pred, as_column(sample_weight))
 
+    def serving_endpoints(self, warmup: Any, **search: Any) -> Any:
+        """What `keras_attn.export` writes."""
+        return translator_endpoints(self, warmup, self._options(**search))
+
+    def _options(
+        self,
+        beam_size: int | None = None,
+        length_penalty: float | None = None,
+        max_length: int | None = None,
+        no_repeat_ngram: int | None = None,
+        n_best: int | None = None,
+    ) -> SearchOptions:
+        """Check the options, and widen the beam to `n_best`."""
+        beam_size = self.beam_size if beam_size is None else beam_size
+        length_penalty = self.length_penalty if length_penalty is None else length_penalty
+        n_best = checks.optional_size("n_best", n_best)
+        return SearchOptions(
+            max(checks.size("beam_size", beam_size), n_best or 1),
+            checks.non_negative("length_penalty", length_penalty),
+            checks.optional_size("max_length", max_length),
+            checks.optional_size("no_repeat_ngram", no_repeat_ngram),
+            n_best,
+        )
+
     def _start_search(self, source: Tensor, steps: Any, beam_size: int) -> tuple[Advance, Any]:
         return as_rows(self.step, *self.start(source, steps), beam_size)
 
@@ -243,9 +266,9 @@ class Translator(TextModel):
             often = next(self._batches_seen(shape, options)) > _BATCHES_BEFORE_COMPILING
             jit_compile = often and self.compiles_search
         if jit_compile:
-            best = self.compiled_search(source, *options.arguments)
+            best = self.compiled_search(source, *options.with_spares())
         else:
-            best = self._as_graph(self.search, source, *options.arguments)
+            best = self._as_graph(self.search, source, *options.with_spares())
         texts, scores = (
             x.numpy().tolist() for x in self._as_graph(self.spell, best, options.n_best)
         )

@@ -9,10 +9,7 @@ from keras_attn.ops import target
 from keras_attn.ops.tensors import Tensor, Tensors, at_least_one, widen
 from keras_attn.serving.endpoints import Endpoints, as_request
 from keras_attn.text.explain.translation import for_replay
-from keras_attn.text.models.base import TextModel
-from keras_attn.text.models.classifier_base import Classifier
-from keras_attn.text.models.search_options import SearchOptions
-from keras_attn.text.models.translator import Translator
+from keras_attn.text.models.search import SearchOptions
 from keras_attn.text.serving.strings import split_at_aspects, valid_start
 from keras_attn.text.tokenizer import PAD
 
@@ -26,25 +23,28 @@ _WARMUP = {
 }
 
 
-def text_endpoints(model: TextModel, warmup: Any, search: SearchOptions) -> Endpoints:
-    """`serving_default` and `explain`. `search` holds the options of a translator's search."""
+def classifier_endpoints(model: Any, warmup: Any) -> Endpoints:
+    names = ["text", *["aspect"] * model.takes_aspects, *["text_pair"] * model.pairs]
+    return _endpoints(functools.partial(_classify, model), names, warmup)
+
+
+def translator_endpoints(model: Any, warmup: Any, search: SearchOptions) -> Endpoints:
+    return _endpoints(functools.partial(_translate, model, search), ["text"], warmup)
+
+
+def _endpoints(answer: Callable, names: list[str], warmup: Any) -> Endpoints:
+    """`serving_default` and `explain`, from `answer(request, explain)`."""
     import tensorflow as tf
 
-    names = ["text"]
-    if isinstance(model, Classifier):
-        names += ["aspect"] * model.takes_aspects + ["text_pair"] * model.pairs
     inputs = {name: tf.TensorSpec([None], tf.string, name) for name in names}
     if warmup is None:
         warmup = {name: _WARMUP[name] for name in names}
-    answer: Callable = (
-        functools.partial(_translate, search=search) if isinstance(model, Translator) else _classify
-    )
 
     def serve(request: Tensors, explain: bool) -> Tensors:
         # The models need a row, so an empty batch borrows one.
         filled = {name: _at_least_one_row(strings) for name, strings in request.items()}
         rows = tf.shape(request["text"])[0]
-        return {name: x[:rows] for name, x in answer(model, filled, explain).items()}
+        return {name: x[:rows] for name, x in answer(filled, explain).items()}
 
     signatures: dict[str, Callable] = {
         "serving_default": functools.partial(serve, explain=False),
@@ -53,7 +53,7 @@ def text_endpoints(model: TextModel, warmup: Any, search: SearchOptions) -> Endp
     return Endpoints(inputs, signatures, as_request(warmup, inputs))
 
 
-def _classify(model: Classifier, request: Tensors, explain: bool) -> Tensors:
+def _classify(model: Any, request: Tensors, explain: bool) -> Tensors:
     import tensorflow as tf
 
     text, outputs = valid_start(request["text"], _byte_limit(model)), {}
@@ -79,7 +79,7 @@ def _classify(model: Classifier, request: Tensors, explain: bool) -> Tensors:
     return {"probabilities": probabilities, **outputs}
 
 
-def _weighed_tokens(model: Classifier, ids: Tensor, found: dict[str, Any]) -> Tensors:
+def _weighed_tokens(model: Any, ids: Tensor, found: dict[str, Any]) -> Tensors:
     """One weight for each token: the mean over hops, groups or episodes."""
     import tensorflow as tf
 
@@ -102,15 +102,13 @@ def _weighed_tokens(model: Classifier, ids: Tensor, found: dict[str, Any]) -> Te
     }
 
 
-def _translate(
-    model: Translator, request: Tensors, explain: bool, search: SearchOptions
-) -> Tensors:
+def _translate(model: Any, search: SearchOptions, request: Tensors, explain: bool) -> Tensors:
     import tensorflow as tf
 
     ids, _ = model.source_ids(valid_start(request["text"], _byte_limit(model)))
     source = ids.to_tensor(PAD)
     compiled = target.current().export == "xla server" and model.compiles_search
-    best = (model.compiled_search if compiled else model.search)(source, *search.arguments)
+    best = (model.compiled_search if compiled else model.search)(source, *search.with_spares())
     texts, scores = model.spell(best, search.n_best)
     outputs = {"translation": texts[:, 0], "score": scores[:, 0]}
     if search.n_best:
@@ -129,7 +127,7 @@ def _translate(
     }
 
 
-def _byte_limit(model: TextModel) -> int:
+def _byte_limit(model: Any) -> int:
     """How much of a text is tokenized, so that what `max_length` drops costs nothing either."""
     tokens = model.max_length * getattr(model, "sentence_length", 1)
     return max(_BYTES_PER_TOKEN * tokens, _FEWEST_BYTES)
@@ -146,7 +144,7 @@ def _padded(ragged: Any) -> Tensor:
     return functools.reduce(at_least_one, range(1, ids.shape.rank), ids)
 
 
-def _pieces(model: TextModel, ids: Tensor) -> Tensor:
+def _pieces(model: Any, ids: Tensor) -> Tensor:
     """The tokenizer's name for each id, and "" for padding. A byte is spelled as `<0xE4>`."""
     import tensorflow as tf
 

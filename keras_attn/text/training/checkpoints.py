@@ -29,7 +29,7 @@ _RATES = ("dropout", "learning_rate", "weight_decay")
 # Up to format 3, the digest of an object covered its module. These are where ours then stood.
 _HASHED_MODULES = {
     "keras_attn>Tokenizer": "keras_attn.text.tokenizer",
-    "keras_attn>WarmupDecay": "keras_attn.text.models.training",
+    "keras_attn>WarmupDecay": "keras_attn.models.training",
 }
 
 

@@ -117,7 +117,7 @@ def test_a_compiled_search_gives_the_same_translations(served, tmp_path):
 @pytest.mark.parametrize("name", TRANSLATORS)
 def test_a_score_is_the_log_probability_over_the_length_penalty(served, name):
     model, answer = served(name).model, served(name).ask(TEXTS[:1], None, "explain")
-    chosen = model.tokenizer._pieces.string_to_id(answer["target_tokens"][0]).numpy()
+    chosen = model.tokenizer.resource.string_to_id(answer["target_tokens"][0]).numpy()
     source = np.array([[*model.tokenizer.encode(TEXTS[0])[0], END]])
     logs = tf.nn.log_softmax(model((source, np.array([[START, *chosen[:-1]]])))[0]).numpy()
     penalty = ((5 + len(chosen)) / 6) ** SEARCH[name].get("length_penalty", 0.6)
@@ -202,7 +202,7 @@ def test_explain_adds_the_tokens_and_weights_of_the_models_own_explanation(serve
         assert not weights[..., len(words) :].any()
         if name in TRANSLATORS:  # An untrained model's words have many pieces: average them.
             pieces = answer["target_tokens"][row]
-            ids = model.model.tokenizer._pieces.string_to_id(pieces[pieces != ""]).numpy()
+            ids = model.model.tokenizer.resource.string_to_id(pieces[pieces != ""]).numpy()
             ends = np.cumsum([word.pieces for word in join_pieces(model.model.tokenizer, ids)])
             *by_word, padding = np.split(weights[:, : len(words)], ends)
             means = [part.mean(axis=0) for part in by_word]
@@ -295,7 +295,6 @@ def test_keras_exports_a_freshly_loaded_model_on_ids_of_any_length(loader, tmp_p
         ("document", {"beam_size": 2}, "`beam_size` is for translators"),
         ("transformer", {"beam_size": 0}, "`beam_size`"),
         ("document", {"xla": "auto"}, "`xla` must be True or False"),
-        ("document", {"input_signature": []}, "leave out `input_signature`"),
         ("document", {"warmup": ["a"]}, "a dict with a batch for each of ['text']"),
         ("document", {"warmup": {"text": "a"}}, "must be string of shape (None,)"),
         ("document", {"warmup": {"text": [1]}}, "must be string of shape (None,)"),
