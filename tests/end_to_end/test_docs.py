@@ -1,4 +1,8 @@
-"""Every code block of the README and the manual. tests/README.md says what is checked."""
+"""Every code block of the README, the manual and the notebooks.
+
+Python runs. Shell commands would train, install or need a server, so each script runs only until
+it has accepted its flags.
+"""
 
 import argparse
 import itertools
@@ -25,6 +29,8 @@ from keras_attn.data.corpora.loaders import LOADERS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "tests/README.md"]
+TOOL = runpy.run_path(str(ROOT / "tools/write_notebooks.py"))
+TUTORIALS = {ROOT / page: ROOT / path for page, path in TOOL["NOTEBOOKS"].items()}
 ENCODER = Path("sentence-transformers/all-MiniLM-L6-v2")
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 PLACEHOLDER = re.compile(r"\b[A-Z]+\b(?!-)|\.\.\.|[…|]")
@@ -161,13 +167,29 @@ def check_command(command):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+    "page", [x for x in PAGES if blocks(x, "python") and x not in TUTORIALS], ids=lambda x: x.name
 )
 def test_the_python_runs(page):
     shutil.copytree(ROOT / "docs/tickets", "docs/tickets")
     ENCODER.parent.mkdir()
     write_checkpoint(ENCODER)  # A folder of that name is read in place of the download.
     run_python(page)
+
+
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.name)
+def test_a_tutorial_runs_as_a_notebook_in_an_empty_folder(page):
+    cells = json.loads(TOOL["notebook"](page))["cells"]
+    code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    assert code[1:] == [block.code.strip() for block in blocks(page, "python")]
+    namespace = {"__name__": "__main__"}
+    for number, source in enumerate(code):
+        exec(compile(source, f"{page.name}, block {number}", "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.name)
+def test_a_notebook_is_what_its_tutorial_makes(page):
+    same = TUTORIALS[page].read_text("utf-8") == TOOL["notebook"](page)
+    assert same, "Edit the tutorial, not the notebook, then run: python tools/write_notebooks.py"
 
 
 @each_page
