@@ -24,6 +24,7 @@ ANY_BACKEND = (
     "layers/test_combinations.py",
     "layers/test_fused.py",
     "layers/test_packing.py",
+    "layers/test_patterns.py",
     "ops/test_fast_paths.py",
     "saved/test_saved_files.py",
     "training/test_token_losses.py",

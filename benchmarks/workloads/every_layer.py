@@ -49,9 +49,12 @@ def _cross() -> Work:
 
 
 def _stack() -> Work:
-    blocks = keras.Sequential([peers.KerasBlock(256, 1024) for _ in range(2)])
+    first, second = (_way(peers.KerasBlock(256, 1024), [SEQUENCE], "mask") for _ in range(2))
+    way = Way(
+        lambda x, mask: second.call(first.call(x, mask), mask), first.weights + second.weights
+    )
     work = _alone(ka.TransformerStack(2, peers.HEADS, 1024, dropout=0.0))
-    return work._replace(keras=partial(_way, blocks, [SEQUENCE], "mask"))
+    return work._replace(keras=lambda: way)
 
 
 def _self(batch: int, length: int, **options: Any) -> Callable[[], Work]:
