@@ -24,20 +24,22 @@ from keras_attn import (
     WarmupDecay,
     explain_model,
     export,
+    read_series,
 )
 from keras_attn.atomic_files import replacing
 from keras_attn.cli import flags
 from keras_attn.cli.devices import show_device
-from keras_attn.cli.runs import save_model
-from keras_attn.data.series import etth1, made_up_series, read_series
-from keras_attn.data.windows import (
+from keras_attn.cli.forecasting import (
     Windows,
     cut_windows,
     errors,
+    etth1,
     find_season,
     linear_model,
+    made_up_series,
     repeat_season,
 )
+from keras_attn.cli.runs import save_model
 
 PATCHES = 14  # The past is read in this many pieces, each a season long if the series allows.
 MOST_WINDOWS = 100_000

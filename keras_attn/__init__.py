@@ -2,6 +2,7 @@
 
 from keras_attn.data.corpora.loaders import load_corpus
 from keras_attn.data.readers import read_labelled, read_pairs
+from keras_attn.data.series import read_series
 from keras_attn.explain.faithfulness import faithfulness
 from keras_attn.explain.heads import explain_heads
 from keras_attn.explain.images import explain_images
@@ -88,4 +89,5 @@ __all__ = [
     "named_weights",
     "read_labelled",
     "read_pairs",
+    "read_series",
 ]

@@ -10,7 +10,8 @@ import keras
 
 from keras_attn.cli.own_corpus import read_split
 from keras_attn.cli.report import as_line
-from keras_attn.data.reading.request import ASPECT, LABEL, SOURCE, TARGET, Request, text_roles
+from keras_attn.data.reading.roles import ASPECT, FIRST, LABEL, PAIR, SOURCE, TARGET, TEXT, Request
+from keras_attn.data.reading.tables import Form
 from keras_attn.data.splits import ASPECT_MARK
 
 COLUMN_FLAGS = ("text", "pair", "aspect", "source")
@@ -39,15 +40,16 @@ def read_inputs(model: Any, args: argparse.Namespace) -> list[Any]:
         roles = [SOURCE.at(args.text_column if args.source_column is None else args.source_column)]
         used, answer = ["text_column", "source_column", *SEARCH_FLAGS], TARGET
     else:
-        roles = text_roles(args.text_column, args.pair_column, pairs=model.pairs)
+        roles = [(FIRST if model.pairs else TEXT).at(args.text_column)]
+        roles += [PAIR.at(args.pair_column)] * model.pairs
         roles += [ASPECT.at(args.aspect_column)] * model.takes_aspects
         used, answer = [f"{role.name}_column" for role in roles], LABEL
     for name in (*(f"{role}_column" for role in COLUMN_FLAGS), *SEARCH_FLAGS):
         if name not in used and getattr(args, name) is not None:
             flag = f"--{name}".replace("_", "-")
             raise ValueError(f"{flag} is not for the kind of model in {args.model}. Leave it out.")
-    form = (args.encoding, args.separator, args.quote)
-    request = Request((*roles, answer), *form, is_test=True, ignores_answers=True)
+    form = Form(args.encoding, args.separator, args.quote)
+    request = Request((*roles, answer), form, is_test=True, ignores_answers=True)
     request.precedent.labels.update(getattr(model, "labels", []))
     return read_split([args.file], request).inputs
 

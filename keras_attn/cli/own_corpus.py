@@ -9,7 +9,7 @@ from pathlib import Path
 from keras_attn.data.aspects import read_aspects
 from keras_attn.data.readers import read_aligned, read_columns
 from keras_attn.data.reading.messages import excerpt, refusal, some, warn
-from keras_attn.data.reading.request import (
+from keras_attn.data.reading.roles import (
     ASPECT,
     LABEL,
     SOURCE,
@@ -18,6 +18,7 @@ from keras_attn.data.reading.request import (
     Request,
     labelled_roles,
 )
+from keras_attn.data.reading.tables import Form
 from keras_attn.data.splits import Corpus, Split, labels_of, select, split_validation
 
 ROLES = {"classify": (TEXT, LABEL), "translate": (SOURCE, TARGET), "aspect": (TEXT, ASPECT, LABEL)}
@@ -47,11 +48,11 @@ def read_own_corpus(args: argparse.Namespace) -> Corpus:
 
 
 def _request(args: argparse.Namespace) -> Request:
-    form = (args.encoding, args.separator, args.quote)
+    form = Form(args.encoding, args.separator, args.quote)
     if args.task == "classify":
         roles = labelled_roles(args.text_column, args.pair_column, args.label_column)
-        return Request(roles, *form, label_separator=args.label_separator)
-    return Request(tuple(x.at(getattr(args, f"{x.name}_column")) for x in ROLES[args.task]), *form)
+        return Request(roles, form, label_separator=args.label_separator)
+    return Request(tuple(x.at(getattr(args, f"{x.name}_column")) for x in ROLES[args.task]), form)
 
 
 def read_split(paths: list[Path], request: Request) -> Split:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from keras_attn.data.readers import read_rows
-from keras_attn.data.reading.cleaning import clean, collect
+from keras_attn.data.reading.labels import clean, collect
 from keras_attn.data.reading.messages import Row, excerpt, refusal, warn, where
-from keras_attn.data.reading.request import ASPECT, LABEL, TEXT, Request
+from keras_attn.data.reading.roles import ASPECT, LABEL, TEXT, Request
 from keras_attn.data.reading.textfile import TextFile
 from keras_attn.data.splits import ASPECT_MARK, Split
 

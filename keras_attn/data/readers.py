@@ -1,21 +1,18 @@
-"""Reading users' files, whose form is told by their content."""
+"""Reading users' files of texts, whose form is told by their content."""
 
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from keras_attn.data.reading import json_and_parquet, messages
-from keras_attn.data.reading.cleaning import collect
-from keras_attn.data.reading.delimited import read_delimited
-from keras_attn.data.reading.fasttext_and_conll import is_conll, is_fasttext, read_fasttext
-from keras_attn.data.reading.folders import read_folder
-from keras_attn.data.reading.messages import Row, refusal
-from keras_attn.data.reading.request import SOURCE, TARGET, Columns, Request, labelled_roles
-from keras_attn.data.reading.textfile import TextFile, open_bytes, open_text
-from keras_attn.data.reading.workbooks import read_workbook
-
-__all__ = ["read_labelled", "read_pairs"]
+from keras_attn.data.reading.columns import wanted_cells
+from keras_attn.data.reading.headers import header_rank
+from keras_attn.data.reading.labels import collect
+from keras_attn.data.reading.messages import Row
+from keras_attn.data.reading.roles import SOURCE, TARGET, Columns, Request, labelled_roles
+from keras_attn.data.reading.tables import Form, read_table, read_text
+from keras_attn.data.reading.text_forms import read_folder, rows_of_no_table
+from keras_attn.data.reading.textfile import TextFile
 
 
 def read_labelled(
@@ -31,8 +28,8 @@ def read_labelled(
 ) -> tuple[list[Any], list[Any]]:
     """Read `(texts, labels)` from CSV, TSV, JSON, xlsx, Parquet, fastText or class folders.
 
-    Files may be gzipped. Cells are stripped and their accents composed. Guesses, and rows
-    skipped for lack of a text or label, are reported as warnings.
+    Files may be gzipped. Cells are stripped and accents composed. Labels that differ only in
+    case, spacing or a final `.` or `.0` are one class. Guesses and skipped rows give warnings.
 
     Args:
         path: A file, or a folder that holds a folder of `.txt` files for each class.
@@ -40,9 +37,10 @@ def read_labelled(
         label_column: A name or position. With a list of columns, each text gets a list of labels:
             the names of the columns that hold a 1, or else the labels that those columns hold.
         pair_column: The column of a second text. Each text is then a `(first, second)` tuple.
+            One named `text_pair` or the like is found, unless `text_column` is given.
         label_separator: The text between labels in one cell. Each text then gets a list of labels.
-        encoding: By default UTF-8, or else a guess.
-        separator: The text between cells, such as `"|||"`. By default a comma, semicolon or tab.
+        encoding: By default it is detected.
+        separator: The text between cells, such as `"|||"`. By default it is found.
         quote: The character around cells, or `"none"` if quotes are only text. By default `"`.
 
     Raises:
@@ -54,7 +52,7 @@ def read_labelled(
         (['Hot and fresh', 'Cold'], ['good', 'bad'])
     """
     roles = labelled_roles(text_column, pair_column, label_column)
-    request = Request(roles, encoding, separator, quote, label_separator=label_separator)
+    request = Request(roles, Form(encoding, separator, quote), label_separator=label_separator)
     texts, labels = read_columns(Path(path).expanduser(), request)
     return texts, labels
 
@@ -86,7 +84,7 @@ def read_pairs(
         (['A dog'], ['Ein Hund'])
     """
     roles = (SOURCE.at(source_column), TARGET.at(target_column))
-    request, first = Request(roles, encoding, separator, quote), Path(path).expanduser()
+    request, first = Request(roles, Form(encoding, separator, quote)), Path(path).expanduser()
     if target_path is None:
         sources, targets = read_columns(first, request)
     else:
@@ -106,28 +104,12 @@ def read_rows(
     path: Path, request: Request, own_form: Callable[[TextFile], Iterable[Row]] = lambda _: []
 ) -> Iterable[Row]:
     """Return a file's records, with a raw cell for each role. `own_form` gets the first try."""
-    signature = _checked_signature(path)
-    if signature.startswith(b"PK\x03\x04"):
-        return read_workbook(path, request)
-    if signature == b"PAR1\x15":
-        return json_and_parquet.read_records(path, json_and_parquet.parquet_records(path), request)
-    file = open_text(path, request.encoding)
-    if not (first_lines := file.first_lines(1)):
-        raise refusal(path, None, "the file is empty. Export it again.")
-    file.report_guess()
-    if json_and_parquet.is_json(file):
-        return json_and_parquet.read_records(path, json_and_parquet.json_records(file), request)
-    if rows := own_form(file):
-        return rows
-    if request.separator and request.separator in first_lines[0]:
-        return read_delimited(file, request)
-    if is_fasttext(first_lines[0]) and request.is_text_and_label:
-        return read_fasttext(file, request)
-    if all(role.chosen is None for role in request.roles) and is_conll(file):
-        problem = "this is token tagging, with a token and its tag on each line, as in CoNLL."
-        cure = "Give whole texts, or choose the columns if each word is a text."
-        raise refusal(path, None, f"{problem} {cure}")
-    return read_delimited(file, request)
+    table = read_table(path, request.form, lambda top: header_rank(top, request))
+    if table.file:
+        rows = own_form(table.file) or rows_of_no_table(table.file, table.separator, request)
+        if rows is not None:
+            return rows
+    return wanted_cells(path, table, request)
 
 
 def read_aligned(source_path: Path, target_path: Path, request: Request) -> list[list[str]]:
@@ -136,7 +118,8 @@ def read_aligned(source_path: Path, target_path: Path, request: Request) -> list
         raise ValueError(
             "Two aligned files have no columns to choose. Give one file, or no column."
         )
-    sources, targets = (_aligned_lines(path, request) for path in (source_path, target_path))
+    files = [read_text(path, request.form) for path in (source_path, target_path)]
+    sources, targets = ([line.strip() for line in file.lines()] for file in files)
     # Blank lines at the end may be an editor's, or an empty last record.
     shorter, longer = sorted((sources, targets), key=len)
     if any(longer[len(shorter) :]):
@@ -149,20 +132,3 @@ def read_aligned(source_path: Path, target_path: Path, request: Request) -> list
         pairs.pop()
     rows = (row for row in enumerate(pairs, start=1) if request.is_test or any(row[1]))
     return collect(source_path, rows, request)
-
-
-def _aligned_lines(path: Path, request: Request) -> list[str]:
-    _checked_signature(path)
-    file = open_text(path, request.encoding)
-    file.report_guess()
-    return [line.strip() for line in file.lines()]
-
-
-def _checked_signature(path: Path) -> bytes:
-    """Return a file's first bytes, unless it is too large."""
-    with open_bytes(path) as file:
-        signature = file.read(5)
-        file.seek(messages.MAX_FILE_BYTES)  # In gzip too, and without holding what it passes.
-        if file.read(1):
-            raise refusal(path, None, messages.TOO_LARGE)
-    return signature

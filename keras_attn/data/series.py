@@ -1,158 +1,115 @@
-"""Time series for the forecasting example: a user's CSV file, ETTh1, or a made-up one.
+"""Reading a time series from a user's file."""
 
-Each is a table of floats, a row for each step from the oldest, with NaN for an empty cell.
-"""
-
-import io
-import re
-import warnings
+import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
-import pandas as pd
+from keras_attn.data.reading import numbers
+from keras_attn.data.reading.headers import columns_named
+from keras_attn.data.reading.layout import mostly, series_rows, values_rank
+from keras_attn.data.reading.messages import excerpt, listing, refusal, some, warn
+from keras_attn.data.reading.tables import Form, read_table
 
-from keras_attn.data.corpora.downloads import corpus_file
-from keras_attn.data.reading.messages import excerpt, refusal, warn
-from keras_attn.data.reading.textfile import open_text
-
-_ETTH1_ROWS = 14_400  # Papers use the first 20 months of 30 days.
-_CLOCK_NAME = re.compile(r"date|day|month|year|time|timestamp|index|step|column 1", re.IGNORECASE)
-_SWAP_MARKS = str.maketrans(",.", ".,")
-_NUMBER_CURE = "A column to forecast holds only numbers, as -1234.5, and empty cells."
-_HEADER_CURE = "The first line must name the columns, and each later one hold a time step."
+if TYPE_CHECKING:
+    import pandas as pd
 
 
-def etth1() -> pd.DataFrame:
-    """Seven hourly readings of a power transformer (Zhou et al. 2021)."""
-    return read_series(corpus_file("etth1", "ETTh1.csv"))[:_ETTH1_ROWS]
+def read_series(
+    path: str | os.PathLike[str],
+    *,
+    time_column: str | int | None = None,
+    columns: str | int | Sequence[str | int] | None = None,
+    date_format: str | None = None,
+    decimal: str | None = None,
+    missing: str | float | Sequence[str | float] | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    quote: str | None = None,
+) -> "pd.DataFrame":
+    """Read a time series from CSV, TSV, JSON, xlsx or Parquet. Needs the `examples` extra.
 
+    Args:
+        path: A table with a row for each time, in any order.
+        time_column: A name, or a position from 0. By default it is found. With `"none"`, each row
+            is one step, oldest first.
+        columns: The names or positions of the readings. By default all columns of numbers.
+        date_format: A `strptime` pattern, such as `"%d/%m/%Y"`. By default it is found.
+        decimal: `"."` or `","`. By default it is found for each column.
+        missing: Codes for a missing reading, such as `-200`, beside the usual `NA`, `?` and `.`.
+            A likely code is refused unless this gives a number, or is `"none"`.
+        encoding, separator, quote: As in `read_labelled`.
 
-def made_up_series() -> pd.DataFrame:
-    """200 days of a shop, by the hour. Its thermometer sometimes fails."""
-    rng = np.random.default_rng(0)
-    hours = np.arange(200 * 24)
-    daylight = -np.cos(2 * np.pi * hours / 24)
-    weather = np.convolve(rng.normal(size=len(hours) + 199), np.hanning(200) / 4, "valid")
-    temperature = 15 + 4 * daylight + weather + rng.normal(0, 0.5, len(hours))
-    temperature[rng.random(len(hours)) < 0.02] = np.nan
-    is_weekend = hours // 24 % 7 >= 5
-    visitors = rng.poisson(5 + daylight.clip(0) * np.where(is_weekend, 70, 30))
-    return pd.DataFrame({"visitors": visitors, "temperature": temperature}, dtype=float)
+    Returns:
+        A `DataFrame` of floats with a row for each step, oldest first, and NaN for each missing
+        reading. Its index holds the times, or counts from 0 if the file has none.
 
+    Raises:
+        ValueError: The file is malformed or ambiguous. The message gives the line and the fix.
 
-def read_series(path: Path) -> pd.DataFrame:
-    """The numeric columns of a CSV file. A warning names each other column but that of the time."""
-    cells, decimal_comma = _cells(path)
-    numbers = cells.apply(lambda x: x.str.translate(_SWAP_MARKS)) if decimal_comma else cells
-    numbers = numbers.apply(pd.to_numeric, errors="coerce").astype(float)
-    clock, times = _clock(path, cells, numbers)
-
-    problems = {
-        name: problem
-        for name in cells
-        if name != clock and (problem := _problem(cells[name], numbers[name]))
-    }
-    usable = [name for name in cells if name != clock and name not in problems]
-    if not usable:
-        found = "".join(f" In {excerpt(x)}, {why}." for x, why in list(problems.items())[:3])
-        raise refusal(
-            path, None, f"no column can be forecast.{found} {_NUMBER_CURE} {_HEADER_CURE}"
-        )
-    for name, problem in problems.items():
-        warn(path, f"the column {excerpt(name)} is left out: {problem}. {_NUMBER_CURE}")
-    lines = cells.index if times is None else _in_order(path, cells, clock, times)
-    return numbers.loc[lines, usable].reset_index(drop=True)
-
-
-def _cells(path: Path) -> tuple[pd.DataFrame, bool]:
-    """The cells as text, by line number, and whether numbers are written as 1,5."""
-    text = "".join(open_text(path, None).lines())
-    blank_lines = len(text) - len(text.lstrip("\n"))
-    text = text.strip("\n")
-    separator = max(",;\t|", key=re.sub('".*?"', "", text.partition("\n")[0]).count)
+    Example:
+        >>> _ = Path("sales.csv").write_text("day;sales\\n6.3.24;1,5\\n3.3.24;2\\n4.3.24;3")
+        >>> keras_attn.read_series("sales.csv")["sales"].tolist()
+        [2.0, 3.0, nan, 1.5]
+    """
     try:
-        cells = pd.read_csv(
-            io.StringIO(text),
-            sep=separator,
-            header=None,  # Or pandas would take a row's surplus cells for an index.
-            dtype=str,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    except ValueError as error:
-        problem = str(error).split("C error: ")[-1].strip().rstrip(".")
-        raise refusal(path, None, f"this is no table ({problem}). {_HEADER_CURE}") from None
+        import pandas as pd
+    except ImportError as error:
+        raise ImportError("read_series needs pandas: pip install 'keras-attn[examples]'") from error
+    from keras_attn.data.reading import clocks
 
-    cells = cells.apply(lambda column: column.str.strip())
-    cells = cells.mask(cells == "")
-    cells = cells.dropna(axis=1, how="all")  # As after a separator at the end of each line.
-    cells.index += 1 + blank_lines
-    names = [name if pd.notna(name) else f"column {i + 1}" for i, name in cells.iloc[0].items()]
-    if any(re.fullmatch(r"-?\d+[.,]\d+|\d+[-/.]\d+[-/.]\d+.*", name) for name in names):
-        raise refusal(path, cells.index[0], f"this is a row of data. {_HEADER_CURE}")
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise refusal(path, None, f"two columns are named {excerpt(twice[0])}. Rename one.")
-    filled = cells[1:].notna().any(axis=1)
-    if not filled.any():
-        raise refusal(path, None, f"it has no rows. {_HEADER_CURE}")
-    rows = cells[1:].set_axis(names, axis=1).loc[filled.idxmax() : filled[::-1].idxmax()]
-    return rows, separator == ";" and bool(re.search(r"\d,\d", text))
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ','. Received: {decimal!r}")
+    path = Path(path).expanduser()
+    table = read_table(path, Form(encoding, separator, quote), values_rank, as_shown=False)
+    names, rows = series_rows(path, table)
+    cells = pd.DataFrame([row[1] for row in rows], [row[0] for row in rows], names, object)
+    is_filled = cells.ne("").any(axis=1)
+    chosen = time_column if time_column in (None, "none") else _name(path, time_column, names)
+    not_readings, times = clocks.find_times(path, cells[is_filled], chosen, date_format)
+    if times is not None:
+        cells = cells[is_filled]
+    elif len(names) == 1 and not table.has_header:  # Here a blank line is an empty cell.
+        cells = cells.reindex(range(cells.index[0], cells.index[-1] + 1), fill_value="")
 
-
-def _problem(cells: pd.Series, numbers: pd.Series) -> str:
-    wrong = cells[cells.notna() & ~np.isfinite(numbers)]
-    if len(wrong):
-        return f"line {wrong.index[0]} holds {excerpt(wrong.iloc[0])}, which is not a plain number"
-    return "" if numbers.notna().any() else "it is empty"
-
-
-def _clock(path: Path, cells: pd.DataFrame, numbers: pd.DataFrame) -> tuple[str, pd.Series | None]:
-    """The name of the column that tells the time, if any, and its times if they can be read."""
-    for name in cells:
-        given = cells[name].dropna()
-        if numbers[name].count() < len(given) / 2 and (times := _dates(given)) is not None:
-            return name, times
-    first = cells.columns[0]
-    if len(cells.columns) > 1 and _CLOCK_NAME.fullmatch(first):
-        counts = numbers[first].dropna()
-        if counts.is_unique and counts.diff().abs().nunique() == 1:
-            return first, counts
-        # As 20240131 or "Monday": such steps cannot be checked.
-        warn(path, f"the column {excerpt(first)} is taken for the time, and must run oldest first.")
-        return first, None
-    return "", None
-
-
-def _dates(cells: pd.Series) -> pd.Series | None:
-    """Seconds. 01/02/2024 is read the way that fits more rows, or else gives the evener steps."""
-    if not re.search(r"\d{4}|\d+[-/.]\w+[-/.]\d+", cells.iloc[0]):
-        return None
-    with warnings.catch_warnings(action="ignore"):  # Of the formats that pandas guesses.
-        readings = [
-            pd.to_datetime(cells, errors="coerce", utc=True, **way)
-            for way in ({"format": "ISO8601"}, {"dayfirst": False}, {"dayfirst": True})
+    others = [name for name in names if name not in not_readings]
+    wanted = [_name(path, column, names) for column in _listed(columns)]
+    if not wanted:
+        wanted = [
+            x for x in others if mostly(numbers.is_number, cells[x][:: len(cells) // 2000 + 1])
         ]
-    seconds = [(x - pd.Timestamp(0, tz="UTC")).dt.total_seconds() for x in readings]
-    best = min(seconds, key=lambda x: (-x.count(), x.diff().abs().sum()))
-    return best if best.count() > len(cells) / 2 else None
+        left_out = some([excerpt(x) for x in others if x not in wanted and cells[x].any()])
+        if not wanted:
+            raise refusal(path, None, f"no column of {listing(names)} holds readings. Add one.")
+        if left_out:
+            warn(path, f"left out the columns that hold no numbers: {left_out}.")
+    marks = [str(mark) for mark in _listed(missing)]
+    readings = _readings(path, cells[wanted], decimal, marks, table.separator)
+    if times is None:
+        return readings.reset_index(drop=True)
+    return clocks.on_steps(path, readings, times, cells[others])
 
 
-def _in_order(path: Path, cells: pd.DataFrame, clock: str, times: pd.Series) -> pd.Index:
-    """The lines from the oldest. One with nothing on it is no step."""
-    times = times.reindex(cells.dropna(how="all").index)
-    if times.isna().any():
-        line = times.isna().idxmax()
-        found = excerpt(cells[clock].fillna("")[line])
-        problem = f"{excerpt(clock)} holds {found}, which is not a time like the others."
-        raise refusal(path, line, f"{problem} Correct it, or delete a row that is no time step.")
-    times = times.sort_values(kind="stable")
-    steps = times.diff()[1:]
-    uneven = steps[(steps == 0) | (steps > 1.5 * steps.median())]
-    if len(uneven):
-        warn(
-            path,
-            f"{len(uneven):,} of the times repeat or follow a gap, first on line "
-            f"{uneven.index[0]}, but each row counts as one step. Give each time one row, with "
-            "empty cells for what is missing.",
-        )
-    return times.index
+def _readings(
+    path: Path, cells: "pd.DataFrame", decimal: str | None, missing: list[str], separator: str
+) -> "pd.DataFrame":
+    columns = {name: cells[name].to_dict() for name in cells}
+    shown = {x: {decimal} if decimal else numbers.marks_shown(columns[x]) for x in columns}
+    elsewhere, readings = set().union(*shown.values()), {}
+    for name, column in columns.items():
+        mark = "".join(shown[name]) or numbers.decimal_mark(path, column, elsewhere, separator)
+        readings[name] = numbers.read_numbers(path, name, column, mark, missing)
+        if not any(x == "none" or numbers.is_number(x) for x in missing):
+            numbers.refuse_codes(path, name, list(column), readings[name])
+    return type(cells)(readings, cells.index)
+
+
+def _name(path: Path, column: str | int | None, names: list[str]) -> str:
+    found = columns_named(column, names) if isinstance(column, str) else [column]
+    if len(found) != 1 or found[0] not in range(len(names)):
+        raise refusal(path, None, f"{column!r} is not one of its columns: {listing(names)}.")
+    return names[found[0] or 0]
+
+
+def _listed(value: object) -> list:
+    return [] if value is None else [value] if isinstance(value, str | int | float) else list(value)

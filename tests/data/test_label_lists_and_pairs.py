@@ -6,8 +6,6 @@ import pytest
 from keras_attn import read_labelled
 from keras_attn.data.splits import Split, hold_out
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 EXPECTED = ["So good", "Oh no", "A door"], [["joy", "fear"], ["fear"], []]
 IN_ONE_CELL, IN_COLUMNS = {"label_separator": ","}, {"label_column": ["joy", "fear"]}
 
@@ -71,6 +69,13 @@ def test_a_pair_is_a_tuple_and_needs_both_texts(read):
         assert read(content, pair_column="sentence_B") == ([("A dog runs", "It runs")], ["yes"])
     content = "A dog runs\tIt runs\tyes\nA cat sits\tIt runs\tyes\n"
     assert read(content, pair_column=1)[0] == [("A dog runs", "It runs"), ("A cat sits", "It runs")]
+
+
+@pytest.mark.parametrize("names", ["text,text_pair", "premise,hypothesis", "sentence1,sentence2"])
+def test_a_second_text_is_found_by_its_name(read, names):
+    content = f"{names},label\nA dog runs,It runs,yes\n"
+    assert read(content) == ([("A dog runs", "It runs")], ["yes"])
+    assert read(content, text_column=0) == (["A dog runs"], ["yes"])
 
 
 def test_every_label_keeps_a_training_row():

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from keras_attn.data.readers import read_labelled, read_pairs
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(look alike|lists of labels|single quotes)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(lists of labels|single quotes)")
 seeded = settings(
     max_examples=20,
     derandomize=True,
@@ -92,8 +92,9 @@ def read_back(reader, *contents):
 def test_tables(form, data):
     write, impossible = FORMS[form]
     rows = data.draw(rows_of(cells(impossible), cells(impossible)))
-    assert read_back(read_labelled, write(("text", "label"), rows)) == columns(rows)
     assert read_back(read_pairs, write(("source", "target"), rows)) == columns(rows)
+    rows = [(text, f"{number}:{label}") for number, (text, label) in enumerate(rows)]  # Unalike.
+    assert read_back(read_labelled, write(("text", "label"), rows)) == columns(rows)
 
 
 @seeded

@@ -64,7 +64,7 @@ def test_a_file_with_gaps_is_forecast_in_its_own_units(kind, tmp_path, capsys):
     run("--train", tmp_path / "shop.csv", *flags)
 
     printed = capsys.readouterr()
-    assert "the column 'town' is left out" in printed.err
+    assert "hold no numbers: 'town'" in printed.err
     lines = r"repeating the last season (.*)\nlinear model (.*)\nMSE (\d\.\d{3})\n\Z"
     assert max(map(float, re.search(lines, printed.out).groups())) < 0.3  # The mean scores 1.
     forecast = pd.read_csv(tmp_path / "forecast.csv")

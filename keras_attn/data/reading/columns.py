@@ -1,52 +1,86 @@
-"""Deciding which column plays which role, from a header or else from the cells."""
+"""From a table's rows to the cells of each role, by its header or else by its content."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 
-from keras_attn.data.reading.messages import Row, excerpt, refusal, some, warn
-from keras_attn.data.reading.request import (
-    INDEX_NAMES,
-    LANGUAGES,
-    SEPARATOR_OPTION,
-    Request,
-    Role,
-    column_key,
-    name_key,
-)
-
-SAMPLE_ROWS = 1000
+from keras_attn.data.reading import messages
+from keras_attn.data.reading.headers import filled, find_header, named_columns
+from keras_attn.data.reading.messages import SEPARATOR_OPTION, Row, excerpt, listing, refusal, warn
+from keras_attn.data.reading.roles import FIRST, INDEX_NAMES, PAIR, TEXT, Request, name_key
+from keras_attn.data.reading.tables import Table
 
 # A column's position for each role. None is an answer column that a test file lacks.
 Positions = list[int | None]
 
 
-def named_columns(cells: Sequence[str], request: Request) -> list[list[int]]:
-    """Return, for each role, the positions in a would-be header that name it."""
-    keys = [column_key(cell) for cell in cells]
-    found = [_named(role, cells, keys, request) for role in request.roles]
-    languages = [index for index, key in enumerate(keys) if key in LANGUAGES.values()]
-    if request.is_parallel and not all(found) and len({keys[i] for i in languages}) > 1:
-        free = [i for i in languages if i not in found[0] + found[1]]
-        if len(free) == found.count([]):
-            return [positions or [free.pop(0)] for positions in found]
-        return [positions or free for positions in found]
-    return found
+def wanted_cells(path: Path, table: Table, request: Request) -> Iterator[Row]:
+    """Settle the columns, which may add the role of a second text, and return their cells."""
+    rows = (row for row in table.rows if table.has_header or messages.is_filled(row[1]))
+    if not (sample := list(islice(rows, messages.SAMPLE_ROWS))):
+        return iter(())
+    if (index := 0 if table.has_header else find_header(sample, request)) is None:
+        widths = Counter(len(cells) for _, cells in sample if len(cells) > 1)
+        width = widths.most_common(1)[0][0] if widths else 1
+        fitting = [row for row in sample if not table.separator or len(row[1]) <= width]
+        positions = _columns_by_content(path, fitting, request)
+        header = _unknown_header(path, fitting, positions, request)
+        sample = [row for row in sample if row is not header]
+        # Unless the user chose the columns, those that few rows reach hold what spilled.
+        reach = sorted(_reach(cells) for _, cells in fitting)[len(fitting) * 3 // 4]
+        named = width if request.is_guided else max(reach, *((at or 0) + 1 for at in positions))
+    else:
+        header, above, sample = sample[index], sample[:index], sample[index + 1 :]
+        if any(filled(cells) > 1 for _, cells in above):
+            warn(path, f"line {header[0]} is the header, so the rows above it are skipped.")
+        positions = _columns_by_name(path, header, sample, request)
+        named = max(_reach(header[1]), *((at or 0) + 1 for at in positions))
+        # A column with no name holds no spill if nearly every row fills it, with no space first.
+        beyond = [cells[named:][:1] for _, cells in sample]
+        if sum(x[0][:1].strip() != "" for x in beyond if x) > max(1, 0.9 * len(sample)):
+            named = len(header[1])
+        # Some exports end every row but the header with a separator.
+        width = max(len(header[1]), min((len(cells) for _, cells in sample), default=0))
+
+    def cells_of_rows() -> Iterator[Row]:
+        oddities = defaultdict(list)
+        ends_with_text = named - 1 in positions[: request.input_count] and not request.is_parallel
+        for line, cells in chain(sample, rows):
+            if header and cells == header[1] and len(cells) > 1 and not table.has_header:
+                oddities["the header is repeated, and skipped, at"].append(line)
+                continue
+            # In a sheet no separator can shift a cell, so a note beside the table is harmless.
+            if len(cells) > named and table.separator:
+                spills, is_wide = filled(cells[named:]), len(cells) > width
+                # If the last column is one we ignore, a cell could have shifted into it unseen.
+                hides_shift = is_wide and named - 1 not in positions
+                if hides_shift or (spills and (is_wide or not ends_with_text)):
+                    raise messages.too_many_fields(path, line, len(cells), named)
+                if spills:
+                    cells[named - 1] = table.separator.join(cells[named - 1 : _reach(cells)])
+                    oddities["joined a text that spills into unnamed columns, at"].append(line)
+                elif is_wide:
+                    oddities["found a stray separator at"].append(line)
+            yield line, ["" if at is None or at >= len(cells) else cells[at] for at in positions]
+        for oddity, lines in oddities.items():
+            warn(path, f"{oddity} {messages.where(lines)}.")
+
+    return cells_of_rows()
 
 
-def _named(role: Role, cells: Sequence[str], keys: list[str], request: Request) -> list[int]:
-    if isinstance(role.chosen, str):
-        wanted = name_key(role.chosen)
-        exact = [i for i, cell in enumerate(cells) if cell.strip() == role.chosen.strip()]
-        return exact or [i for i, cell in enumerate(cells) if wanted and name_key(cell) == wanted]
-    choices = ({role.name}, {request.precedent.names.get(role.name)}, role.synonyms.split())
-    found = ([index for index, key in enumerate(keys) if key in names] for names in choices)
-    return next(filter(None, found), [])
-
-
-def columns_by_name(path: Path, header: Row, sample: list[Row], request: Request) -> Positions:
+def _columns_by_name(path: Path, header: Row, sample: list[Row], request: Request) -> Positions:
     """Return the columns under a header. One unnamed role takes the one column left over."""
     line, names = header
+    # The first file settles whether texts come in pairs.
+    is_open = request.roles[0] == TEXT and request.names[1] == "label" and not request.is_test
+    has_second = any(name_key(name) in PAIR.synonyms.split() for name in names)
+    if is_open and not request.precedent.labels and has_second:
+        paired = replace(request, roles=(FIRST, PAIR, *request.answers))
+        first, second = named_columns(names, paired)[:2]
+        if first and len(second) == 1 and any(_column(sample, second[0])):
+            request.roles = paired.roles
     named = named_columns(names, request)
     positions = _chosen_columns(path, header, named, request)
     for index, role in enumerate(request.roles):
@@ -54,7 +88,7 @@ def columns_by_name(path: Path, header: Row, sample: list[Row], request: Request
             continue
         free = [position for position in named[index] if position not in positions]
         if positions[index] is None and len(free) > 1:
-            problem = f"several columns could be the {role.name}: {_listing(names, free)}."
+            problem = f"several columns could be the {role.name}: {listing(names, free)}."
             raise refusal(path, line, f"{problem} Choose one with {role.option}.")
         if positions[index] is None and free:
             positions[index] = free[0]
@@ -77,7 +111,7 @@ def columns_by_name(path: Path, header: Row, sample: list[Row], request: Request
     return positions
 
 
-def columns_by_content(path: Path, sample: list[Row], request: Request) -> Positions:
+def _columns_by_content(path: Path, sample: list[Row], request: Request) -> Positions:
     """Return the columns of a table with no header, or with one in words that we do not know."""
     line, first = max(sample, key=lambda row: len(row[1]))
     positions = _chosen_columns(path, (line, first), [[] for _ in request.roles], request)
@@ -97,7 +131,7 @@ def columns_by_content(path: Path, sample: list[Row], request: Request) -> Posit
         raise refusal(
             path,
             line,
-            f"cannot tell which column is which: {_listing(first)}. Give the file a header with "
+            f"cannot tell which column is which: {listing(first)}. Give the file a header with "
             f"the names {', '.join(request.names)}, or choose columns with {options}. "
             f"If the cells are cut wrongly, give {SEPARATOR_OPTION}.",
         )
@@ -109,8 +143,8 @@ def columns_by_content(path: Path, sample: list[Row], request: Request) -> Posit
 
 def _unplaced(positions: Positions, request: Request) -> list[int]:
     """Return the indices of the roles whose columns are still to be guessed."""
-    pairs = enumerate(zip(request.roles, positions, strict=True))
-    return [index for index, (role, at) in pairs if at is None and request.may_guess(role)]
+    guessable = positions[: request.input_count] if request.answers[1:] else positions
+    return [index for index, at in enumerate(guessable) if at is None]
 
 
 def _chosen_columns(path: Path, header: Row, named: list[list[int]], request: Request) -> Positions:
@@ -126,7 +160,7 @@ def _chosen_columns(path: Path, header: Row, named: list[list[int]], request: Re
             raise refusal(
                 path,
                 line,
-                f"{role.chosen!r} is not one column of its own. This line has {_listing(names)}. "
+                f"{role.chosen!r} is not one column of its own. This line has {listing(names)}. "
                 f"Give {role.option} one of those names or numbers.",
             )
         else:
@@ -144,7 +178,7 @@ def _require(path: Path, header: Row, positions: Positions, request: Request) ->
             raise refusal(
                 path,
                 header[0],
-                f"found no {role.name} column among {_listing(header[1])}. Add one named "
+                f"found no {role.name} column among {listing(header[1])}. Add one named "
                 f"{role.name}, or choose it with {role.option}. If no comma, semicolon or tab "
                 f"separates the columns, give {SEPARATOR_OPTION}.",
             )
@@ -161,14 +195,14 @@ def _text_then_label(left: list[str], right: list[str]) -> tuple[int, int] | Non
     return None
 
 
-def unknown_header(
+def _unknown_header(
     path: Path, sample: list[Row], positions: Positions, request: Request
-) -> int | None:
-    """Return the index of a header in words that we do not know. Any doubt is reported."""
+) -> Row | None:
+    """Return a header in words that we do not know. Any doubt is reported."""
     if positions[-1] is None:
         return None
-    index = next((i for i, (_, cells) in enumerate(sample) if sum(map(bool, cells)) > 1), 0)
-    used = [_column([sample[index]], at or 0)[0] for at in positions]
+    row = next((row for row in sample if filled(row[1]) > 1), sample[0])
+    used = [_column([row], at or 0)[0] for at in positions]
     is_guess = any(role.chosen is None for role in request.roles)
     doubtful, is_header = is_guess, False
     if not request.is_parallel:
@@ -180,13 +214,13 @@ def unknown_header(
         is_header = doubtful and is_guess and others_repeat
     if doubtful:
         reading = ", ".join(map("{} {}".format, request.names, map(excerpt, used)))
-        line = f"line {sample[index][0]} is read as"
+        line = f"line {row[0]} is read as"
         verdict = f"{line} a header, of" if is_header else f"found no header, so {line}"
         cure = f"give the file a header with the names {', '.join(request.names)}."
         warn(path, f"{verdict} {reading}. If that is wrong, {cure}")
     if is_header:
         request.remember(used)
-    return index if is_header else None
+    return row if is_header else None
 
 
 def _is_filler(name: str, cells: list[str]) -> bool:
@@ -199,9 +233,14 @@ def _is_filler(name: str, cells: list[str]) -> bool:
 
 def _is_bookkeeping(cells: list[str]) -> bool:
     """Whether cells are row numbers, or the credits that Tatoeba's files carry."""
-    filled = list(filter(None, cells))
-    are_numbers = all(map(str.isdecimal, filled)) and len(set(filled)) == len(filled)
-    return are_numbers or all(cell.startswith("CC-BY") for cell in filled)
+    given = list(filter(None, cells))
+    are_numbers = all(map(str.isdecimal, given)) and len(set(given)) == len(given)
+    return are_numbers or all(cell.startswith("CC-BY") for cell in given)
+
+
+def _reach(cells: list[str]) -> int:
+    """Return the length of a row without the empty cells at its end."""
+    return max((i + 1 for i, cell in enumerate(cells) if cell.strip()), default=0)
 
 
 def _column(rows: list[Row], index: int) -> list[str]:
@@ -210,7 +249,3 @@ def _column(rows: list[Row], index: int) -> list[str]:
 
 def _mean_length(cells: list[str]) -> float:
     return sum(map(len, cells)) / sum(map(bool, cells))
-
-
-def _listing(names: Sequence[str], positions: Sequence[int] | None = None) -> str:
-    return some([f"{i}: {excerpt(names[i])}" for i in positions or range(len(names))], most=12)

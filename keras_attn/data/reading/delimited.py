@@ -6,76 +6,19 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from keras_attn.data.reading.messages import (
-    MAX_COLUMNS,
-    MAX_ROW_CHARACTERS,
-    TOO_LONG,
-    TOO_WIDE,
-    Row,
-    refusal,
-    warn,
-)
-from keras_attn.data.reading.request import QUOTE_OPTION, SEPARATOR_OPTION, Request
-from keras_attn.data.reading.tables import find_header, full_header, is_filled, read_table
+from keras_attn.data.reading import messages
+from keras_attn.data.reading.messages import QUOTE_OPTION, Rank, Row, is_filled, refusal, warn
 from keras_attn.data.reading.textfile import TextFile
 
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,; ]*\n?', re.IGNORECASE)
-_SNIFFED_ROWS = 200
+_ALIGNED_NUMBERS = re.compile(r"[-+\d.eE ]*(\.\d+ |\d  )[-+\d.eE ]*")
+_FENCE = re.compile(r"```\w*\n?")
 
 
-def read_delimited(file: TextFile, request: Request) -> Iterator[Row]:
-    """Yield the wanted cells of each record."""
-    # The limit is global, so it is only ever raised. `_records` enforces ours.
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
-    declared = _SEP_LINE.fullmatch(next(file.lines(), ""))
-    separator = _find_separator(file, request.separator or (declared and declared[1]), request)
-    if separator is None and request.is_test and request.input_count == 1:
-        # Each line is an input with no answer, and blank ones before the last keep their place.
-        texts = "".join(file.lines()).rstrip().split("\n")
-        unknown = [""] * len(request.answers)
-        return ((line, [text, *unknown]) for line, text in enumerate(texts, start=1))
-    quote = request.quote
+def rows(file: TextFile, separator: str, quote: str | None) -> Iterator[Row]:
+    """Yield the cells of each record."""
     if quote is None:
-        is_csv = declared or separator in (",", ";")
-        quote = '"' if separator and (is_csv or _uses_quotes(file, separator)) else ""
-    return read_table(file.path, _rows(file, separator or "\t", quote), request, ragged=False)
-
-
-def _records(
-    file: TextFile, separator: str, quote: str
-) -> Iterator[tuple[int, list[str], list[str] | None]]:
-    """Yield each record's line number, raw lines, and cells (None if it does not parse)."""
-    raw: list[str] = []
-    size = 0
-    # `csv` takes one character, so NUL, which no line holds, stands for a longer separator.
-    mark = separator if len(separator) == 1 else "\0"
-
-    def feed() -> Iterator[str]:
-        nonlocal size
-        for number, text in enumerate(file.lines()):
-            raw.append("\n" if not number and _SEP_LINE.fullmatch(text) else text)
-            if (size := size + len(text)) > MAX_ROW_CHARACTERS + 1:
-                raise csv.Error
-            yield raw[-1].replace(separator, mark)
-
-    reader = csv.reader(
-        feed(), delimiter=mark, quotechar=quote or None, skipinitialspace=True, strict=True
-    )
-    line = 1
-    while True:
-        try:
-            if (cells := next(reader, None)) is None:
-                return
-            if mark != separator:
-                cells = [cell.replace(mark, separator) for cell in cells]
-        except csv.Error:
-            cells = None
-        if raw[0].strip():
-            yield line, raw, cells
-        line, raw, size = line + len(raw), [], 0
-
-
-def _rows(file: TextFile, separator: str, quote: str) -> Iterator[Row]:
+        quote = '"' if separator in ",;" or _uses_quotes(file, separator) else ""
     for line, raw, cells in _records(file, separator, quote):
         if cells is None:
             problem = (
@@ -83,109 +26,109 @@ def _rows(file: TextFile, separator: str, quote: str) -> Iterator[Row]:
                 'around the whole cell, and double those inside it: "a ""big"" cat". If quotes '
                 f"are only text in this file, give none as {QUOTE_OPTION}."
             )
-            is_long = sum(map(len, raw)) > MAX_ROW_CHARACTERS
-            raise refusal(file.path, line, TOO_LONG if is_long else problem)
-        if len(cells) > MAX_COLUMNS:
-            raise refusal(file.path, line, TOO_WIDE)
+            is_long = sum(map(len, raw)) > messages.MAX_ROW_CHARACTERS
+            raise refusal(file.path, line, messages.TOO_LONG if is_long else problem)
+        if len(cells) > messages.MAX_COLUMNS:
+            raise refusal(file.path, line, messages.TOO_WIDE)
         yield line, cells
 
 
-def _sample(file: TextFile, separator: str, quote: str | None) -> list[Row]:
-    """Return the first rows as this separator cuts them."""
-    sample: list[Row] = []
-    size = 0
-    for line, raw, cells in _records(file, separator, '"' if quote is None else quote):
-        cells = cells or ([raw[0]] if separator in ",;" else raw[0].rstrip("\n").split(separator))
-        if len(cells) > MAX_COLUMNS or is_filled(cells):
-            sample.append((line, cells[: MAX_COLUMNS + 1]))
-        size += sum(map(len, raw))
-        if size > 2 * MAX_ROW_CHARACTERS or len(sample) == _SNIFFED_ROWS:
-            break
-    return sample
+def find_separator(file: TextFile, quote: str | None, rank: Rank) -> str:
+    """Return the separator that ranks highest, or else that cuts the rows most evenly.
+
+    CleverCSV and pandas know no header, so they cut a lone column of `1,5` or `well, yes` in two.
+    """
+    if declared := _SEP_LINE.fullmatch(next(file.lines(), "")):
+        return declared[1]
+
+    def merit(separator: str) -> tuple[float, ...]:
+        top = sample(file, separator, quote)
+        share = evenness(top)
+        return rank(top) or (0, separator == "\t" and share >= 0.5, share * (share >= 0.3))
+
+    is_aligned = _ALIGNED_NUMBERS.fullmatch(file.first_lines(messages.TOP_ROWS)[-1][:1000])
+    # In a tie the tab wins, which leaves commas in the text.
+    return max("\t;,|" + " " * bool(is_aligned), key=merit)
 
 
-def _find_separator(file: TextFile, given: str | None, request: Request) -> str | None:
-    """Return the separator that reveals a header, or else that cuts the rows most evenly."""
-    samples = {mark: _sample(file, mark, request.quote) for mark in ([given] if given else "\t;,")}
-    headers, evenness = {}, {}
-    for mark, sample in samples.items():
-        widths = Counter(len(cells) for _, cells in sample if len(cells) > 1)
-        evenness[mark] = max(widths.values(), default=0) / max(len(sample), 1)
-        if sample and (index := find_header(sample, request)) is not None:
-            line, names = sample[index]
-            headers[mark] = (full_header(sample, request) is not None, -int(line), len(names))
+def sample(file: TextFile, separator: str, quote: str | None) -> list[Row]:
+    """Return the first rows as this separator cuts them, whatever is wrong with them."""
+    records = islice(_records(file, separator, '"' if quote is None else quote), messages.TOP_ROWS)
+    cut = ((line, cells or raw[0].rstrip("\n").split(separator)) for line, raw, cells in records)
+    return [(line, cells[: messages.MAX_COLUMNS]) for line, cells in cut if is_filled(cells)]
 
-    lines = [line[:10_000] for line in islice(filter(str.strip, file.lines()), _SNIFFED_ROWS)]
-    is_spaced = not any(re.search(r"\D[,;]\S|[,;][^\s\d]", line) for line in lines[1:] or lines)
-    if not request.is_test:
-        request.precedent.is_spaced = is_spaced and any(evenness.get(mark) for mark in ",;")
-    if headers:
-        # A header of one name ties, and then the tab, being first, leaves commas in the text.
-        return max(headers, key=lambda mark: headers[mark])
-    if given:
-        return given if evenness[given] else None
-    if evenness["\t"] >= 0.5:
-        return "\t"
 
-    best = max(",;", key=lambda mark: evenness[mark])
-    if request.is_test:  # It may be bare sentences, and many of those hold a comma.
-        if evenness[best] < 0.9 or (is_spaced and not request.may_be_table(samples[best])):
-            if evenness[best] >= 0.5:
-                cure = f"If it is a table, give {SEPARATOR_OPTION}."
-                warn(file.path, f"found no header, so each whole line is one text. {cure}")
-            return None
-    elif evenness[best] < 1:
-        for mark in ("|||", "|", "@"):
-            if {line.count(mark) for line in lines} == {1}:
-                problem = f"every line has one {mark}. If it separates the columns, give it as"
-                raise refusal(file.path, None, f"{problem} {SEPARATOR_OPTION}.")
-    if evenness[best] < 0.3:
+def evenness(top: list[Row]) -> float:
+    """Return the share of the rows that have the commonest width above one cell."""
+    widths = Counter(len(cells) for _, cells in top if len(cells) > 1)
+    return max(widths.values(), default=0) / max(len(top), 1)
+
+
+def _records(
+    file: TextFile, separator: str, quote: str
+) -> Iterator[tuple[int, list[str], list[str] | None]]:
+    """Yield each record's line number, raw lines, and cells (None if it does not parse)."""
+    opens_quote = re.compile(f"(^|{re.escape(separator)}) *{re.escape(quote)}").search
+    lines = enumerate(file.lines(), start=1)
+    for line, text in lines:
+        if text.isspace() or _FENCE.fullmatch(text) or (line == 1 and _SEP_LINE.fullmatch(text)):
+            continue
+        raw = [text]
+        if quote and quote in text and opens_quote(text):
+            yield line, raw, _quoted_cells(raw, lines, separator, quote)
+        else:  # Unlike `csv`, this keeps the space after a comma that belongs to a text.
+            yield line, raw, text.rstrip("\n").split(None if separator == " " else separator)
+
+
+def _quoted_cells(
+    raw: list[str], lines: Iterator[tuple[int, str]], separator: str, quote: str
+) -> list[str] | None:
+    """Parse the record that starts with `raw`, and add to it the `lines` that it goes on in."""
+    # `csv` takes one character, so NUL, which no line holds, stands for a longer separator.
+    mark = separator if len(separator) == 1 else "\0"
+
+    def feed() -> Iterator[str]:
+        size = 0
+        while (size := size + len(raw[-1])) <= messages.MAX_ROW_CHARACTERS + 1 and raw[-1]:
+            yield raw[-1].replace(separator, mark)
+            raw.append(next(lines, (0, ""))[1])
+
+    reader = csv.reader(feed(), delimiter=mark, quotechar=quote, skipinitialspace=True, strict=True)
+    limit = csv.field_size_limit(2 * messages.MAX_ROW_CHARACTERS)
+    try:
+        return [cell.replace(mark, separator) for cell in next(reader)]
+    except csv.Error:
         return None
-    if evenness[","] == evenness[";"]:
-        problem = "the separator could be a comma or a semicolon. Add a first line sep=, or sep=;"
-        raise refusal(file.path, 1, f"{problem} or give {SEPARATOR_OPTION}.")
-    return best
+    finally:
+        csv.field_size_limit(limit)  # It is the whole process's.
 
 
 def _uses_quotes(file: TextFile, separator: str) -> bool:
     """Whether quotes are syntax, as spreadsheets write them, or text, as corpora have them."""
-    votes: Counter[str] = Counter()
-    first: dict[str, int] = {}
+    uses: dict[str, list[int]] = {use: [] for use in ("syntax", "text", "needless", "none", "")}
     for line, raw, cells in _records(file, separator, '"'):
-        if cells and len(cells) > MAX_COLUMNS:
-            raise refusal(file.path, line, TOO_WIDE)
-        vote = "broken" if cells is None else _vote(raw, cells, separator)
-        votes[vote] += 1
-        first.setdefault(vote, line)
-
-    against = votes["broken"] + votes["swallows rows"]
-    cure = f'To leave no doubt, give " or none as {QUOTE_OPTION}.'
-    if votes["protects"]:
-        if bare := first.get("broken") or first.get("swallows rows"):
-            doubt = f"line {first['protects']} quotes a cell, but line {bare} has a bare quote"
-            warn(file.path, f"{doubt}. The commoner use is followed. {cure}")
-        return votes["protects"] >= against
-    if votes["broken"] or votes["inside a cell"]:
-        return False
-    if against:
-        doubt = f"the quote on line {first['swallows rows']} could open a cell with separators"
-        warn(file.path, f"{doubt}, but is read as text. {cure}")
-        return False
+        uses[_use_of_quotes(raw, cells, separator)].append(line)
+    syntax, text = uses["syntax"], uses["text"]
+    if syntax and text:
+        doubt = f"line {syntax[0]} quotes a cell, but line {text[0]} has a bare quote"
+        warn(file.path, f'{doubt}. The commoner use is followed. Give " or none as {QUOTE_OPTION}.')
+    if syntax or text:
+        return len(syntax) >= len(text)
     # A program that quotes without need does so in every row, the header perhaps aside.
-    return not (votes["needless"] and votes["absent"] > 1)
+    return not (uses["needless"] and uses["none"][1:])
 
 
-def _vote(raw: list[str], cells: list[str], separator: str) -> str:
-    """What the quotes of one record do, if they are taken as syntax."""
+def _use_of_quotes(raw: list[str], cells: list[str] | None, separator: str) -> str:
+    if cells is None:
+        return "text"
     if '"' not in raw[0]:
-        return "absent" if len(cells) > 1 else ""
+        return "none" if len(cells) > 1 else ""
     ends_are_rows = min(raw[0].count(separator), raw[-1].count(separator)) >= max(1, len(cells) - 1)
-    if ends_are_rows and (len(raw) > 1 or len(cells) == 1):
-        return "swallows rows"
+    if ends_are_rows and (len(raw) > 1 or len(cells) == 1):  # As syntax, it would swallow rows.
+        return "text"
     pieces = [piece.lstrip(" ") for piece in raw[0].split(separator)]
     if len(raw) > 1 or len(pieces) != len(cells):
-        return "protects"
+        return "syntax"
     if starts := [piece[0] for piece, cell in zip(pieces, cells, strict=True) if '"' in cell]:
-        return "protects" if '"' in starts else "inside a cell"
-    # Excel quotes a cell that holds a comma, even in a TSV.
-    return "" if re.search("[,;]", raw[0]) else "needless"
+        return "syntax" if '"' in starts else "text"
+    return "" if re.search("[,;]", raw[0]) else "needless"  # Excel quotes commas even in a TSV.

@@ -1,14 +1,18 @@
-"""The limits on a file, and errors and warnings that say where in it the trouble is."""
+"""Rows, the limits on a file, and errors and warnings that say where in it the trouble is."""
 
 import inspect
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 MAX_FILE_BYTES = 2_000_000_000
 MAX_ROW_CHARACTERS = 5_000_000
 MAX_COLUMNS = 20_000
+TOP_ROWS = 200  # These show the separator and the sheet.
+SAMPLE_ROWS = 1000  # These show what each column holds.
+
+SEPARATOR_OPTION, QUOTE_OPTION = "separator= (--separator)", "quote= (--quote)"
 
 TOO_LARGE = f"it holds more than the limit of {MAX_FILE_BYTES:,} bytes. Give a part of it."
 TOO_LONG = (
@@ -20,8 +24,24 @@ TOO_WIDE = f"there are more columns than the limit of {MAX_COLUMNS:,}. Keep thos
 # A line's number, or words such as "record 3" where there are no lines. A row has cells there.
 Place = int | str
 Row = tuple[Place, list[str]]
+# How well a table's first rows suit a reader: nothing, or a level from 1 and what breaks ties.
+Rank = Callable[[list[Row]], tuple[int, ...]]
 
 _DATA_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+
+
+def is_filled(cells: list[str]) -> bool:
+    """Whether a row counts. One empty cell does: it is an empty text in a table of one column."""
+    return cells == [""] or any(map(str.strip, cells))
+
+
+def too_many_fields(path: Path, place: Place, found: int, expected: int) -> ValueError:
+    problem = (
+        f"too many fields: {found} where the table has {expected} columns. Put double quotes "
+        "around a cell that holds the separator, or name every column in a header. If the file "
+        f"has another separator or quote, give {SEPARATOR_OPTION} or {QUOTE_OPTION}."
+    )
+    return refusal(path, place, problem)
 
 
 def refusal(path: Path, place: Place | None, problem: str) -> ValueError:
@@ -38,7 +58,7 @@ def warn(path: Path, message: str) -> None:
 
 
 def where(places: Sequence[Place]) -> str:
-    return f"line {some(places)}" if isinstance(places[0], int) else some(places)
+    return some(places) if isinstance(places[0], str) else f"line {some(places)}"
 
 
 def counted(rows: Sequence[Place]) -> str:
@@ -53,3 +73,8 @@ def some(items: Sequence[object], most: int = 5) -> str:
 def excerpt(text: str) -> str:
     """Quote the start of a text."""
     return repr(text if len(text) <= 40 else text[:40] + "...")
+
+
+def listing(names: Sequence[str], positions: Sequence[int] | None = None) -> str:
+    """List columns by position and name."""
+    return some([f"{i}: {excerpt(names[i])}" for i in positions or range(len(names))], most=12)

@@ -8,39 +8,36 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from keras_attn.data.reading import messages, tables
-from keras_attn.data.reading.messages import Row, refusal
-from keras_attn.data.reading.request import Request
+from keras_attn.data.reading import messages
+from keras_attn.data.reading.messages import Rank, Row, refusal
 from keras_attn.data.reading.textfile import open_bytes
 
 _FIXED_DIGITS = re.compile(r"0+(?:\.(0+))?")
 
 
-def read_workbook(path: Path, request: Request) -> Iterator[Row]:
-    """Yield the wanted cells of each row of the one sheet that holds the data."""
-    sheets = {title: rows for title, rows in _visible_sheets(path).items() if rows}
-    titles = list(sheets)
-    for locate in (tables.full_header, tables.find_header):
-        tops = {title: sheets[title][: tables.HEADER_ROWS] for title in titles}
-        if found := [title for title in titles if locate(tops[title], request) is not None]:
-            titles = found
-            break
+def best_sheet(path: Path, rank: Rank, as_shown: bool) -> list[Row]:
+    """Return the rows of the one visible sheet that holds the data."""
+    sheets = {title: rows for title, rows in _visible_sheets(path, as_shown).items() if rows}
+    levels = {title: rank(rows[: messages.TOP_ROWS])[:1] for title, rows in sheets.items()}
+    titles = [title for title in sheets if levels[title] == max(levels.values())]
     if len(titles) > 1:
         problem = f"the data could be in any of the sheets {titles}. Save one in a file of its own."
         raise refusal(path, None, problem)
-    # No separator can shift a cell here, so a note beside the table is harmless.
-    return tables.read_table(path, sheets[titles[0]] if titles else [], request, ragged=True)
+    return sheets[titles[0]] if titles else []
 
 
-def _visible_sheets(path: Path) -> dict[str, list[Row]]:
+def _visible_sheets(path: Path, as_shown: bool) -> dict[str, list[Row]]:
     from openpyxl import load_workbook
 
     # openpyxl remarks on styles and extensions.
     with open_bytes(path) as file, warnings.catch_warnings(action="ignore"):
         try:
-            if not (problem := _past_a_limit(zipfile.ZipFile(file))):
+            problem = messages.TOO_LARGE
+            parts = zipfile.ZipFile(file).infolist()
+            if sum(part.file_size for part in parts) <= messages.MAX_FILE_BYTES:
                 sheets = load_workbook(file, read_only=True, data_only=True).worksheets
-                return {s.title: list(_rows(s)) for s in sheets if s.sheet_state == "visible"}
+                visible = (sheet for sheet in sheets if sheet.sheet_state == "visible")
+                return {sheet.title: list(_rows(sheet, as_shown)) for sheet in visible}
         except MemoryError:
             raise
         except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise.
@@ -49,29 +46,17 @@ def _visible_sheets(path: Path) -> dict[str, list[Row]]:
     raise refusal(path, None, problem)
 
 
-def _past_a_limit(archive: zipfile.ZipFile) -> str | None:
-    """Look for too much XML, or a long stretch without a tag, before openpyxl loads it whole."""
-    parts = [part for part in archive.infolist() if part.filename.endswith(".xml")]
-    if sum(part.file_size for part in parts) > messages.MAX_FILE_BYTES:
-        return messages.TOO_LARGE
-    for part in map(archive.open, parts):
-        stretch = 0
-        while chunk := part.read(1 << 20):
-            stretch = 0 if b"<" in chunk else stretch + len(chunk)
-            if stretch > 4 * messages.MAX_ROW_CHARACTERS:
-                return messages.TOO_LONG
-    return None
-
-
-def _rows(sheet: Any) -> Iterator[Row]:
+def _rows(sheet: Any, as_shown: bool) -> Iterator[Row]:
     sheet.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
     for number, row in enumerate(sheet.iter_rows(), start=1):
-        if cells := tables.trimmed([_shown(cell) for cell in row]):
+        cells = [_text(cell, as_shown) for cell in row]
+        while cells and not cells[-1].strip():
+            cells.pop()
+        if cells:
             yield number, cells
 
 
-def _shown(cell: Any) -> str:
-    """Return a cell as the sheet shows it."""
+def _text(cell: Any, as_shown: bool) -> str:
     value = cell.value
     if value is None or cell.data_type == "e":  # an error, such as #N/A
         return ""
@@ -80,7 +65,7 @@ def _shown(cell: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        if digits := _FIXED_DIGITS.fullmatch(cell.number_format or ""):
+        if as_shown and (digits := _FIXED_DIGITS.fullmatch(cell.number_format or "")):
             return f"{value:0{len(digits[0])}.{len(digits[1] or '')}f}"
         return str(value) if isinstance(value, int) else f"{value:.15g}"
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():

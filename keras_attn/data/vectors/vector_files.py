@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from keras_attn.data.reading.messages import excerpt, refusal, some, warn
-from keras_attn.data.reading.textfile import TextFile, open_text
+from keras_attn.data.reading.textfile import open_text
 
 # Only these two part the fields: published files have words that are other kinds of space.
 _WORD = re.compile(r"[ \t]*([^ \t]+)")
 _HEADER = re.compile(r"[ \t]*([0-9]+)[ \t]+([0-9]+)")
-_FORM = "Each line must be a word and then its numbers, separated by spaces, not binary."
+_FORM = "Each line must be a word and its numbers, not binary. Unpack it if it is an archive."
 
 
 def read_vector_file(path: Path, wanted: Callable[[str, int], bool]) -> dict[str, np.ndarray]:
@@ -21,7 +21,7 @@ def read_vector_file(path: Path, wanted: Callable[[str, int], bool]) -> dict[str
     Only those lines are parsed, so a file of gigabytes takes little memory.
     """
     vectors: dict[str, np.ndarray] = {}
-    promised, width, count = None, None, 0
+    promised, width, count, foreign = None, None, 0, 0
     damaged = []
     for number, line in _lines(path):
         if width is None and (header := _HEADER.fullmatch(line)):
@@ -31,6 +31,7 @@ def read_vector_file(path: Path, wanted: Callable[[str, int], bool]) -> dict[str
         word = _WORD.match(line)[1]  # type: ignore[index]
         if width is None:
             width = len(_fields(line)) - 1
+        foreign += not word.isascii()
         if "\ufffd" in word:
             damaged.append(number)
             continue
@@ -43,6 +44,8 @@ def read_vector_file(path: Path, wanted: Callable[[str, int], bool]) -> dict[str
         raise refusal(path, None, f"there are no vectors in it. {_FORM}")
     if vectors and all(map(_is_number, vectors)):
         raise refusal(path, None, f"there are no words in it, only numbers. {_FORM}")
+    if len(damaged) > foreign / 2:
+        raise refusal(path, damaged[0], f"this is not UTF-8. Save it as UTF-8. {_FORM}")
     if damaged:  # word2vec cuts long words at a byte, even inside a character.
         warn(path, f"left out {len(damaged):,} words that are not UTF-8 (line {some(damaged)}).")
     if promised is not None and count < promised:
@@ -53,10 +56,7 @@ def read_vector_file(path: Path, wanted: Callable[[str, int], bool]) -> dict[str
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
-    file = open_text(path, cure="Unpack it, or give vectors in text form, named .vec or .txt.")
-    if not file.encoding.startswith("utf"):
-        line = TextFile(path, "utf-8").first_undecodable_line()
-        raise refusal(path, line, "this is not UTF-8. Save the file as UTF-8.")
+    file = open_text(path, "utf-8")  # Detecting another would load gigabytes.
     lines = enumerate((text.rstrip(" \t\n\x1a") for text in file.lines("replace")), start=1)
     return ((number, text) for number, text in lines if text)
 

@@ -1,16 +1,23 @@
-"""Cutting a `(steps, columns)` series into windows, and simple forecasts to compare a model with.
+"""Two named series, cutting one into windows, and simple forecasts to compare a model with.
 
-NaN is an empty cell throughout.
+A series is `(steps, columns)`, and NaN is an empty cell throughout.
 """
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from keras_attn.data.corpora.downloads import corpus_file
+from keras_attn.data.series import read_series
+
+if TYPE_CHECKING:
+    import pandas as pd
+
 Forecaster = Callable[[np.ndarray], np.ndarray]
 
+_ETTH1_ROWS = 14_400  # Papers use the first 20 months of 30 days.
 _LONGEST_SEASON = 400  # A year of days.
 
 
@@ -19,6 +26,27 @@ class Windows(NamedTuple):
 
     past: np.ndarray
     future: np.ndarray
+
+
+def etth1() -> "pd.DataFrame":
+    """Seven hourly readings of a power transformer (Zhou et al. 2021)."""
+    return read_series(corpus_file("etth1", "ETTh1.csv"))[:_ETTH1_ROWS]
+
+
+def made_up_series() -> "pd.DataFrame":
+    """200 days of a shop, by the hour. Its thermometer sometimes fails."""
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    hours = np.arange(200 * 24)
+    daylight = -np.cos(2 * np.pi * hours / 24)
+    weather = np.convolve(rng.normal(size=len(hours) + 199), np.hanning(200) / 4, "valid")
+    temperature = 15 + 4 * daylight + weather + rng.normal(0, 0.5, len(hours))
+    temperature[rng.random(len(hours)) < 0.02] = np.nan
+    is_weekend = hours // 24 % 7 >= 5
+    visitors = rng.poisson(5 + daylight.clip(0) * np.where(is_weekend, 70, 30))
+    times = pd.date_range("2024-01-01", periods=len(hours), freq="h", name="time")
+    return pd.DataFrame({"visitors": visitors, "temperature": temperature}, times, dtype=float)
 
 
 def cut_windows(

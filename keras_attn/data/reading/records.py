@@ -8,13 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from keras_attn.data.reading import messages
-from keras_attn.data.reading.columns import SAMPLE_ROWS, columns_by_name
-from keras_attn.data.reading.label_lists import as_cell
 from keras_attn.data.reading.messages import Place, Row, excerpt, refusal
-from keras_attn.data.reading.request import LABEL_SEPARATOR_OPTION, Request, Role, name_key
 from keras_attn.data.reading.textfile import TextFile, open_bytes
-
-Record = tuple[Place, dict[str, Any]]
 
 _OPENING = re.compile(r'(\[\s*)?\{\s*(["\'].*?["\']\s*:|\}?$)|\[$|\[\s*".*\],?$')
 _REMARKS = ("//", "#", "```")
@@ -23,6 +18,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _DECODER = json.JSONDecoder(
     parse_float=str, parse_int=str, parse_constant=lambda name: None, strict=False
 )
+
+
+class Several(str):
+    """A cell that holds a list or an object, as JSON."""
 
 
 def _first_line(file: TextFile) -> str:
@@ -57,12 +56,13 @@ def json_records(file: TextFile) -> Iterator[tuple[Place, Any]]:
         ) from None
 
 
-def parquet_records(path: Path) -> Iterator[Record]:
+def parquet_records(path: Path) -> Iterator[tuple[Place, Any]]:
     """Yield each row of a Parquet file."""
     try:
         from pyarrow import ArrowException, parquet
     except ImportError as error:
-        raise ImportError(f"{path}: reading Parquet needs pyarrow: pip install pyarrow") from error
+        cure = "pip install 'keras-attn[parquet]'"
+        raise ImportError(f"{path}: reading Parquet needs pyarrow: {cure}") from error
     with open_bytes(path) as file:
         try:
             table = parquet.ParquetFile(file)
@@ -76,28 +76,34 @@ def parquet_records(path: Path) -> Iterator[Record]:
             raise refusal(path, None, problem) from None
 
 
-def read_records(path: Path, items: Iterator[tuple[Place, Any]], request: Request) -> Iterator[Row]:
-    """Yield the wanted values of each record."""
+def as_rows(path: Path, items: Iterator[tuple[Place, Any]]) -> Iterator[Row]:
+    """Yield the names of the fields, and then each record's cells. Case is no part of a name."""
     records = ((place, _fields(path, place, item)) for place, item in items if item != {})
-    if not (sample := list(islice(records, SAMPLE_ROWS))):
+    if not (sample := list(islice(records, messages.SAMPLE_ROWS))):
         return
-    keys = list(dict.fromkeys(key for _, record in sample for key in record))
+    first = sample[0][1]
+    known = {key.casefold() for key in first}
+    later = {key.casefold(): key for _, record in sample for key in record}
+    keys = [*first, *(key for folded, key in later.items() if folded not in known)]
     if len(keys) > messages.MAX_COLUMNS:
         raise refusal(path, None, messages.TOO_WIDE)
-    rows = [(place, [str(record.get(key) or "") for key in keys]) for place, record in sample]
-    positions = columns_by_name(path, (sample[0][0], keys), rows, request)
-    wanted = [
-        (role, None if at is None else keys[at])
-        for role, at in zip(request.roles, positions, strict=True)
-    ]
-    for record in chain(sample, records):
-        yield (
-            record[0],
-            [
-                "" if key is None else _cell(path, record, key, role, request)
-                for role, key in wanted
-            ],
-        )
+    yield sample[0][0], keys
+    for place, record in chain(sample, records):
+        folded = {key.casefold(): value for key, value in record.items()}
+        yield place, [as_cell(record.get(key, folded.get(key.casefold()))) for key in keys]
+
+
+def as_cell(value: Any) -> str:
+    """Return a field's value as text."""
+    if isinstance(value, list | dict):
+        return Several(json.dumps(value, ensure_ascii=False, default=as_cell))
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if value is None or value != value:  # NaN
+        return ""
+    text = json.dumps(value) if isinstance(value, bool) else str(value)
+    # Half an emoji, from a text cut short, cannot be encoded later.
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def _fields(path: Path, place: Place, item: Any) -> dict[str, Any]:
@@ -111,32 +117,3 @@ def _fields(path: Path, place: Place, item: Any) -> dict[str, Any]:
             if isinstance(value, dict):
                 flat = value | flat
     return flat
-
-
-def _cell(path: Path, record: Record, key: str, role: Role, request: Request) -> str:
-    place, fields = record
-    if key not in fields:
-        key = next((other for other in fields if name_key(other) == name_key(key)), key)
-    value = fields.get(key)
-    if not isinstance(value, list | dict):
-        return _as_string(value)
-    cure = "Give each record one string."
-    if (
-        role.name == "label"
-        and isinstance(value, list)
-        and not any(isinstance(x, list | dict) for x in value)
-    ):
-        if request.label_separator:
-            return as_cell(list(map(_as_string, value)))
-        cure = f"To let a text have several labels, give , as {LABEL_SEPARATOR_OPTION}."
-    raise refusal(path, place, f"{key!r} holds several values. {cure}")
-
-
-def _as_string(value: Any) -> str:
-    if isinstance(value, bytes):
-        value = value.decode(errors="replace")
-    if value is None or value != value:  # NaN
-        return ""
-    text = json.dumps(value) if isinstance(value, bool) else str(value)
-    # Half an emoji, from a text cut short, cannot be encoded later.
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

@@ -1,13 +1,12 @@
-"""What a reader wants from a file, and the names that people give those columns."""
+"""What a reader of texts wants from a file, and the names that people give those columns."""
 
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from keras_attn.data.reading.messages import Row
+from keras_attn.data.reading.tables import Form
 
-SEPARATOR_OPTION, QUOTE_OPTION = "separator= (--separator)", "quote= (--quote)"
 LABEL_SEPARATOR_OPTION = "label_separator= (--label-separator)"
 
 Columns: TypeAlias = str | int | Sequence[str | int]
@@ -51,30 +50,13 @@ class Request:
     """The columns to read, and how. The last are the `answers`, which a test file may lack."""
 
     roles: tuple[Role, ...]
-    encoding: str | None = None
-    separator: str | None = None
-    quote: str | None = None
+    form: Form = field(default_factory=Form)
     is_test: bool = False
     precedent: Precedent = field(default_factory=Precedent)
     label_separator: str | None = None
     ignores_answers: bool = False  # They only help to tell which column is which.
 
     def __post_init__(self) -> None:
-        try:
-            "a".encode("utf-8" if self.encoding is None else self.encoding)
-        except LookupError:
-            wanted = "a name such as 'utf-8', 'cp1252' or 'gbk'"
-            raise ValueError(f"encoding must be {wanted}. Received: {self.encoding!r}") from None
-        # A shell makes a tab and an empty string hard to type.
-        separator = self.separator = "\t" if self.separator in ("tab", r"\t") else self.separator
-        quote = self.quote = "" if self.quote == "none" else self.quote
-        if quote is not None and not (isinstance(quote, str) and quote == quote.strip()[:1]):
-            raise ValueError(f"quote must be one character, or 'none'. Received: {quote!r}")
-        banned = {"\n", "\r", '"' if quote is None else quote}
-        is_text = isinstance(separator, str) and separator and banned.isdisjoint(separator)
-        if separator is not None and not is_text:
-            wanted = "text such as ';' or '|||', with no quote or line break"
-            raise ValueError(f"separator must be {wanted}. Received: {separator!r}")
         between = self.label_separator
         if between is not None and not (isinstance(between, str) and between):
             raise ValueError(f"label_separator must be text such as ','. Received: {between!r}")
@@ -113,15 +95,6 @@ class Request:
     def may_lack(self, role: Role) -> bool:
         return self.is_test and role.name == self.roles[-1].name
 
-    def may_guess(self, role: Role) -> bool:
-        """Whether a column that is left over may be taken for `role`."""
-        return len(self.answers) == 1 or role not in self.answers
-
-    def may_be_table(self, rows: list[Row]) -> bool:
-        """Whether rows that look like sentences with commas could be a table all the same."""
-        has_labels = any(c.strip() in self.precedent.labels for _, cells in rows for c in cells)
-        return self.is_guided or (self.precedent.is_spaced if self.is_parallel else has_labels)
-
     def remember(self, names: list[str]) -> None:
         """Note each role's column, for later files. A number could as well be a label there."""
         if not self.precedent.label_columns:
@@ -131,17 +104,13 @@ class Request:
                 self.precedent.names.setdefault(role.name, key)
 
 
-def text_roles(text: str | int | None, pair: str | int | None, *, pairs: bool) -> list[Role]:
-    """Return the role of a classifier's text, or those of its two."""
-    return [_FIRST.at(text), PAIR.at(pair)] if pairs else [TEXT.at(text)]
-
-
 def labelled_roles(
     text: str | int | None, pair: str | int | None, label: Columns | None
 ) -> tuple[Role, ...]:
     """Return the roles in a classifier's file, from the columns that the user chose."""
     columns: Sequence = label if isinstance(label, list | tuple) and label else [label]
-    return (*text_roles(text, pair, pairs=pair is not None), *map(LABEL.at, columns))
+    texts = [TEXT.at(text)] if pair is None else [FIRST.at(text), PAIR.at(pair)]
+    return (*texts, *map(LABEL.at, columns))
 
 
 def name_key(name: str) -> str:
@@ -166,7 +135,7 @@ LABEL = Role(
     "labels labelname labeltext category categories class classname sentiment polarity intent "
     "topic tag target kategorie catégorie categoría 标签 类别 分类",
 )
-_FIRST = Role("text", f"{TEXT.synonyms} text1 texta sentence1 sentencea question1 premise first")
+FIRST = Role("text", f"{TEXT.synonyms} text1 texta sentence1 sentencea question1 premise first")
 PAIR = Role("pair", "textpair text2 textb sentence2 sentenceb question2 hypothesis second")
 ASPECT = Role("aspect", "aspectterm term entity")
 SOURCE = Role(
