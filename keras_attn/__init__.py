@@ -1,5 +1,6 @@
 """Attention layers for Keras 3. Importing the package registers every class for loading."""
 
+from keras_attn import patterns
 from keras_attn.data.corpora.loaders import load_corpus
 from keras_attn.data.readers import read_labelled, read_pairs
 from keras_attn.data.series import read_series
@@ -87,6 +88,7 @@ __all__ = [
     "load_corpus",
     "load_pretrained",
     "named_weights",
+    "patterns",
     "read_labelled",
     "read_pairs",
     "read_series",

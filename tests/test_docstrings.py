@@ -35,11 +35,11 @@ def test_every_argument_is_described(name):
     public = PUBLIC[name]
     text = public.__doc__.partition("Example:")[0]
     wanted = arguments(public.__init__ if inspect.isclass(public) else public)
-    if inspect.isclass(public) and issubclass(public, MaskedLayer):
-        wanted |= set(public.config_keys)
-        if not issubclass(public, keras_attn.PositionBias):
-            wanted |= arguments(public.call)
-            assert "`(batch, " in text.partition("\n\nArgs:")[0]
+    is_layer = inspect.isclass(public) and issubclass(public, MaskedLayer)
+    if is_layer and not issubclass(public, keras_attn.PositionBias):
+        assert set(public.config_keys) <= wanted, "The signature must name every argument."
+        wanted |= arguments(public.call)
+        assert "`(batch, " in text.partition("\n\nArgs:")[0]
     lists = re.findall(r"(?m)^ {4,8}((?:[\w*]+,\s+)*[\w*]+):", text)
     assert wanted - SELF_EXPLANATORY - set(re.findall(r"\w+", " ".join(lists))) == set()
 

@@ -37,7 +37,7 @@ def imports(folder):
 def test_imports_go_one_way(folder):
     ours = [(file, name) for file, name in imports(folder) if name.startswith("keras_attn")]
     assert ours
-    allowed = {folder, "atomic_files", *MAY_IMPORT[folder].split()}
+    allowed = {folder, "atomic_files", "patterns", *MAY_IMPORT[folder].split()}
     assert [pair for pair in ours if "".join(pair[1].split(".")[1:2]) not in allowed] == []
 
 
@@ -45,10 +45,12 @@ def test_nothing_imports_the_inside_of_keras():
     assert not [pair for pair in imports(".") if pair[1].startswith("keras.src")]
 
 
-def test_only_four_modules_of_ops_and_layers_name_a_backend():
+def test_only_a_few_modules_of_ops_and_layers_name_a_backend():
     found = [*imports("ops"), *imports("layers")]
     files = {file for file, name in found if name.split(".")[0] in ("tensorflow", "jax", "torch")}
-    assert files == {"backend.py", "kernels.py", "loops.py", "recurrence.py"}
+    assert files == {
+        f"{x}.py" for x in ("backend", "graphs", "kernels", "loops", "recurrence", "turns")
+    }
 
 
 @pytest.mark.parametrize("folder", ["explain", "serving"])

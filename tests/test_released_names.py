@@ -16,8 +16,9 @@ RELEASED = {
         read_pairs read_series __version__
         attention_rollout explain_model
         BidirectionalEncoder PositionBias RelativePositionBias TransformerStack
-        load_pretrained beam_search
+        load_pretrained beam_search patterns
     """,
+    "keras_attn.patterns": "Causal Global Pattern Prefix Tiles Window",
     "keras_attn.testing": "OPTIONAL_RULES RULES check_layer check_padding",
     "keras_attn.text.tokenizer": "Tokenizer",  # Pickles name it.
 }

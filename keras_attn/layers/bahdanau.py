@@ -17,6 +17,14 @@ class BahdanauAttention(ScoredAttention):
 
     Args:
         units: The width of the hidden layer. None means the key's width.
+        gate, alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
+
+    Call arguments:
+        query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,
+            use_causal_mask, position, return_attention_scores, packing: As in `LuongAttention`.
 
     Example:
         >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
@@ -26,7 +34,44 @@ class BahdanauAttention(ScoredAttention):
         ((None, 5, 12), (None, 5, 7))
     """
 
-    def __init__(self, units: int | None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(
+        self,
+        units: int | None,
+        *,
+        gate: bool = False,
+        alignment: str = "softmax",
+        dropout: float = 0.0,
+        seed: int | None = None,
+        jit_compile: bool | str = "auto",
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            gate=gate,
+            alignment=alignment,
+            dropout=dropout,
+            seed=seed,
+            jit_compile=jit_compile,
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
+        )
         self.units = checks.optional_size("units", units)
         self.scorer = AdditiveScore(self.units, dtype=self.dtype_policy, name="score")

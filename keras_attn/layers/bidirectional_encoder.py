@@ -62,6 +62,11 @@ class BidirectionalEncoder(WeightedLayer):
     Args:
         units: The width of each direction.
         cell: "lstm" or "gru".
+        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
+            padding.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
 
     Call arguments:
         mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
@@ -71,8 +76,36 @@ class BidirectionalEncoder(WeightedLayer):
         (None, 5, 32)
     """
 
-    def __init__(self, units: int, *, cell: str = "lstm", **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(
+        self,
+        units: int,
+        *,
+        cell: str = "lstm",
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
+        )
         self.units = checks.size("units", units)
         self.cell = checks.option("cell", cell, RNNS)
         self.rnn = _BothWays(self.units, cell, dtype=self.dtype_policy, name="rnn")

@@ -2,17 +2,13 @@
 
 from typing import Any, Self
 
-from keras import ops
-
-from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.core.multi_head import MultiHeadLayer
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.query import QueryAttention
-from keras_attn.layers.core.steps import SEQUENCE, Steps
+from keras_attn.layers.core.real_tokens import Packed
 from keras_attn.layers.weights.from_keras import to_cross_attention
 from keras_attn.ops.attention import Attended, Operands
-from keras_attn.ops.masks import real_lengths, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor, split_heads
 
 
@@ -22,6 +18,19 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
 
     `layer(query, value)` gives `(batch, queries, query width)`, and weights
     `(batch, heads, queries, keys)`.
+
+    Args:
+        num_heads, key_dim, num_key_value_heads, value_dim, output_dim, use_gate, scale, softcap,
+            qk_norm, alignment, dropout, seed, jit_compile, find_mask: As in
+            `MultiHeadSelfAttention`.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
+
+    Call arguments:
+        query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,
+            use_causal_mask, position, return_attention_scores: As in `LuongAttention`.
+        packing: Given only by an enclosing block that has left the padding out.
 
     Example:
         >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
@@ -33,8 +42,60 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
 
     packs = True
 
-    def __init__(self, num_heads: int, key_dim: int | None = None, **kwargs: Any) -> None:
-        super().__init__(num_heads, key_dim, **kwargs)
+    def __init__(
+        self,
+        num_heads: int,
+        key_dim: int | None = None,
+        *,
+        num_key_value_heads: int | None = None,
+        value_dim: int | None = None,
+        output_dim: int | None = None,
+        use_gate: bool = False,
+        scale: float | None = None,
+        softcap: float | None = None,
+        qk_norm: bool = False,
+        alignment: str = "softmax",
+        dropout: float = 0.0,
+        seed: int | None = None,
+        jit_compile: bool | str = "auto",
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            num_heads,
+            key_dim,
+            num_key_value_heads=num_key_value_heads,
+            value_dim=value_dim,
+            output_dim=output_dim,
+            use_gate=use_gate,
+            scale=scale,
+            softcap=softcap,
+            qk_norm=qk_norm,
+            alignment=alignment,
+            dropout=dropout,
+            seed=seed,
+            jit_compile=jit_compile,
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
+        )
         self.head_axis = self.num_heads
 
     @classmethod
@@ -66,42 +127,20 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
         return key, split_heads(self._value(value), self.memory_heads)
 
     def _read(
-        self, operands: Operands, position: int | Tensor | None, weights_shape: Shape | None
+        self,
+        operands: Operands,
+        position: Any,
+        weights_shape: Shape | None,
+        packed_from: tuple = (),
     ) -> tuple[Tensor, Attended]:
         query = self._normed("query", split_heads(self._query(operands.query), self.num_heads))
         scaled = operands._replace(query=query * self.query_scale)
-        attended = self._run(self._recipe(), scaled, weights_shape)
+        attended = self._run(self._recipe(), scaled, weights_shape, packed_from)
         return self._project_output(attended, operands.query), attended
 
-    def _call_packed(self, *arguments: Any) -> Tensor | None:
-        query, query_mask, key, value, mask, training = arguments
-        if len(query.shape) == 2 or query.shape[1] == 1:
-            return None
-        query = self._as_input("query", query, self.query_width, SEQUENCE)
-        checks.same_axes("query", query.shape[:1], "value", value.shape[:1], "batch size")
-        queries = Steps.of(query, checks.padding_mask("query_mask", query_mask, query))
-        values = Steps.of(value, mask)
-        if not (self._packing_pays(queries) or self._packing_pays(values)):
-            return None
-        queries = queries.packed()
-        return queries.give_back(self._attend_packed(queries, values.packed(), training, key))
-
-    def _attend_packed(
-        self, queries: Steps, values: Steps, training: bool | None, key: Tensor | None = None
-    ) -> Tensor:
-        """The packed output. Any separate `key` is still padded."""
-        asking, asked = queries.packing, values.packing
-        assert asking
-        assert asked
-        value = ops.cast(values.x, self.compute_dtype)
-        operands = Operands(
-            ops.cast(queries.x, self.compute_dtype),
-            *self._project_memory(value if key is None else asked.pack(key), value, None),
-            queries_from=asking.mask,
-            keys_from=asked.mask,
-            seed=self._draw_seed(training),
-        )
-        output, _ = self._read(operands, None, None)
-        # A query with no key must not come out as the bias.
-        keys: Tensor = asking.pick(ops.expand_dims(real_lengths(asked.mask), 1))
-        return zero_masked(output, keys > 0)
+    def _attend_packed(self, *tokens: Tensor, packing: Packed, training: bool | None) -> Tensor:
+        assert packing.memory
+        query, *memory = (x for x in tokens if x is not None)
+        key, value = self._project_memory(memory[-1], memory[0], None)
+        operands = Operands(query, key, value, seed=self._draw_seed(training))
+        return self._read(operands, None, None, (packing.mask, packing.memory.mask))[0]

@@ -10,7 +10,8 @@ from keras_attn.layers.core.base import register
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.query import Prepared, QueryAttention, Reading
-from keras_attn.layers.core.steps import GRID, SEQUENCE, STEP
+from keras_attn.layers.core.recording import Axes
+from keras_attn.layers.core.steps import GRIDS, SEQUENCE, STEP
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.parts import cells
 from keras_attn.ops import loops
@@ -49,6 +50,11 @@ class AttentionDecoder(WeightedLayer):
             (Xu et al. 2015, section 4.2.1), averaged over heads and non-empty rows.
         return_state: Return `(output, *state)`, as Keras's RNNs do, and any weights last. The
             state is the cell's, followed in the "luong" style by h̃.
+        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
+            padding.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
 
     Call arguments:
         inputs: `(batch, steps, width)`.
@@ -68,6 +74,8 @@ class AttentionDecoder(WeightedLayer):
         ((None, 5, 16), (None, 5, 7))
     """
 
+    weight_axes = (Axes("cross", keys="memory"),)
+
     def __init__(
         self,
         cell: keras.Layer,
@@ -76,9 +84,31 @@ class AttentionDecoder(WeightedLayer):
         style: str = "bahdanau",
         coverage_penalty: float = 0.0,
         return_state: bool = False,
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
+        )
         if not hasattr(cell, "state_size") or isinstance(cell, keras.layers.RNN):
             raise ValueError(
                 "`cell` must be an RNN cell, such as `keras.layers.GRUCell(64)` rather than "
@@ -97,7 +127,7 @@ class AttentionDecoder(WeightedLayer):
 
     def build(self, inputs_shape: Shape, memory_shape: Shape) -> None:
         self.width = checks.layout("inputs", inputs_shape, SEQUENCE)
-        checks.layout("memory", memory_shape, SEQUENCE, GRID)
+        checks.layout("memory", memory_shape, SEQUENCE, *GRIDS)
         hidden, context = cells.output_width(self.cell), self._context_width(memory_shape)
         self.cell_input_width = self.width + (hidden if self.style == "luong" else context)
         if self.style == "luong":
@@ -127,7 +157,7 @@ class AttentionDecoder(WeightedLayer):
     ) -> Any:
         inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
         mask = self._inputs_mask(inputs, mask, inputs_mask)
-        prepared = self.attention._prepare_as_memory(memory, memory_mask, inputs.shape[0])
+        prepared = self._prepare(memory, memory_mask, inputs.shape[0])
         state, stacked = self._scan(
             clear_masked(inputs, mask),
             mask_or_ones(mask, inputs),
@@ -151,7 +181,7 @@ class AttentionDecoder(WeightedLayer):
     def prepare(self, memory: Tensor, memory_mask: Tensor | None = None) -> Prepared:
         """Project the memory once, for `step`. The decoder must be built."""
         self._require_built("prepare")
-        return self.attention._prepare_as_memory(memory, memory_mask, None)
+        return self._prepare(memory, memory_mask, None)
 
     def initial_state(self, batch: int | Tensor, given: Any = None) -> State:
         """The first state for `step`: the parts that are `given`, and zeros for the rest."""
@@ -189,6 +219,10 @@ class AttentionDecoder(WeightedLayer):
             width += self._context_width(memory_shape) + inputs_shape[-1]
         output = (*inputs_shape[:2], width)
         return (output, *((inputs_shape[0], n) for n in widths)) if self.return_state else output
+
+    def _prepare(self, memory: Tensor, mask: Tensor | None, batch: Any) -> Prepared:
+        self._as_memory("memory", memory, mask, self.attention.value_width, batch)  # Its errors.
+        return self.attention.prepare(memory, value_mask=mask)
 
     def _query_shape(self) -> Shape:
         if self.style == "luong":

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,8 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.core.score import CustomScore
-from keras_attn.layers.luong import LuongAttention
+from keras_attn.layers.core.scored import ScoredAttention
+from keras_attn.layers.parts.scores import luong_score, refuse_unused_units
 from keras_attn.ops import alignment
 from keras_attn.ops.attention import Recipe
 from keras_attn.ops.tensors import Tensor
@@ -36,7 +38,7 @@ def collect_samples() -> Iterator[list[Tensor]]:
 
 
 @register
-class HardAttention(LuongAttention):
+class HardAttention(ScoredAttention):
     """Hard attention (Xu et al. 2015, section 4.1). The weights are one-hot.
 
     Training samples a key from the softmax, and inference takes the best one. `layer(query, value)`
@@ -47,6 +49,15 @@ class HardAttention(LuongAttention):
         estimator: How a gradient gets past the sample.
             "straight_through" uses the softmax's gradient. It is biased, but works with `fit`.
             "reinforce" is unbiased, and needs the model wrapped in `keras_attn.Reinforce`.
+        score, units, max_length, gate, alignment, dropout, seed, jit_compile, find_mask: As in
+            `LuongAttention`.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
+
+    Call arguments:
+        query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,
+            use_causal_mask, position, return_attention_scores, packing: As in `LuongAttention`.
 
     Example:
         >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
@@ -63,9 +74,48 @@ class HardAttention(LuongAttention):
         score: str | CustomScore = "general",
         *,
         estimator: str = "straight_through",
+        units: int | None = None,
+        max_length: int | None = None,
+        gate: bool = False,
+        alignment: str = "softmax",
+        dropout: float = 0.0,
+        seed: int | None = None,
+        jit_compile: bool | str = "auto",
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(score, **kwargs)
+        super().__init__(
+            gate=gate,
+            alignment=alignment,
+            dropout=dropout,
+            seed=seed,
+            jit_compile=jit_compile,
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
+        )
+        self.score = score
+        self.units = checks.optional_size("units", units)
+        self.max_length = checks.optional_size("max_length", max_length)
+        self.scorer = luong_score(score, self.units, self.max_length, self.dtype_policy)
+        refuse_unused_units(score, units)
         self.estimator = checks.option("estimator", estimator, _ESTIMATORS)
         if self.alignment != "softmax":
             raise ValueError(
@@ -73,8 +123,8 @@ class HardAttention(LuongAttention):
                 f"sparse weights use `LuongAttention`. Received: alignment={self.alignment!r}"
             )
 
-    def _recipe(self, **choices: Any) -> Recipe:
-        return super()._recipe(align=_ESTIMATORS[self.estimator])
+    def _recipe(self) -> Recipe:
+        return dataclasses.replace(super()._recipe(), align=_ESTIMATORS[self.estimator])
 
     def _report(self, statistics: Tensor) -> None:
         samples = _samples.get()

@@ -8,6 +8,7 @@ from keras_attn.layers.bidirectional_encoder import RNNS, BidirectionalEncoder
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import child_seed
 from keras_attn.layers.core.base import register
+from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.ops import target
@@ -65,6 +66,11 @@ class HierarchicalAttention(WeightedLayer):
             of the pooling.
         encoder: "gru", "lstm" or None.
         alignment, dropout, seed, jit_compile: As in `AttentionPooling`, for both levels.
+        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
+            padding.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
 
     Call arguments:
         mask, inputs_mask: The `(batch, sentences, words)` padding mask, under either name.
@@ -78,6 +84,7 @@ class HierarchicalAttention(WeightedLayer):
         ((None, 32), (None, 3, 7), (None, 3))
     """
 
+    weight_axes = (Axes("words"), Axes("sentences"))
     keeps_mask = False
 
     def __init__(
@@ -89,9 +96,31 @@ class HierarchicalAttention(WeightedLayer):
         dropout: float = 0.0,
         seed: int | None = None,
         jit_compile: bool | str = "auto",
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
+        )
         self.units = checks.size("units", units)
         self.encoder = checks.option("encoder", encoder, (*RNNS, None))
         self.alignment = alignment

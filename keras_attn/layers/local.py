@@ -11,9 +11,11 @@ from keras_attn.layers.core.score import CustomScore
 from keras_attn.layers.core.scored import ScoredAttention
 from keras_attn.layers.core.steps import refuse_grid
 from keras_attn.layers.parts.scores import luong_score, refuse_unused_units
-from keras_attn.ops.attention import Attended, Operands, Recipe
+from keras_attn.ops.attention import Attended, Operands
 from keras_attn.ops.masks import as_column, mask_or_ones, real_lengths, real_positions
+from keras_attn.ops.rules import Bell, Patterned, Rule
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
+from keras_attn.patterns import Window
 
 
 @register
@@ -33,6 +35,14 @@ class LocalAttention(ScoredAttention):
         units: The hidden width of the predictor, and of a score that has a hidden layer.
             None means the key's width.
         max_length: As in `LuongAttention`.
+        gate, alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
+
+    Call arguments:
+        query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,
+            use_causal_mask, position, return_attention_scores, packing: As in `LuongAttention`.
 
     Example:
         >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
@@ -50,9 +60,41 @@ class LocalAttention(ScoredAttention):
         mode: str = "monotonic",
         units: int | None = None,
         max_length: int | None = None,
+        gate: bool = False,
+        alignment: str = "softmax",
+        dropout: float = 0.0,
+        seed: int | None = None,
+        jit_compile: bool | str = "auto",
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            gate=gate,
+            alignment=alignment,
+            dropout=dropout,
+            seed=seed,
+            jit_compile=jit_compile,
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
+        )
         self.window = checks.size("window", window)
         self.score = score
         self.mode = checks.option("mode", mode, ("monotonic", "predictive"))
@@ -75,21 +117,25 @@ class LocalAttention(ScoredAttention):
     def _read(
         self, operands: Operands, position: int | Tensor | None, weights_shape: Shape | None
     ) -> tuple[Tensor, Attended]:
-        lengths = real_lengths(mask_or_ones(operands.key_mask, operands.key, axis=2))[:, None]
+        real = mask_or_ones(operands.padding.keys, operands.key, axis=2)
+        lengths, keys, window = (
+            real_lengths(real)[:, None],
+            real_positions(real),
+            Window(self.window),
+        )
+        own: tuple[Rule, ...]
         if self.mode == "predictive":
             hidden = ops.tanh(self._predictor_hidden(widen(operands.query)))
             share = ops.sigmoid(self._predictor_share(hidden))[..., 0]
             centres = ops.cast(lengths, dtype_of(share)) * share
+            places = (ops.stop_gradient(centres),), (ops.cast(keys, dtype_of(share)),)
+            own = Patterned(window, *places, "anywhere"), Bell(self.window / 2, centres, keys)
         else:
-            steps = real_positions(mask_or_ones(operands.query_mask, operands.query))
+            steps = real_positions(mask_or_ones(operands.padding.queries, operands.query))
             if position is not None:
                 steps = steps + as_column(checks.position("position", position, operands.query))
-            centres = ops.minimum(steps, lengths - 1)
-        return super()._read(operands._replace(centres=centres), position, weights_shape)
-
-    def _recipe(self, **choices: Any) -> Recipe:
-        predicts = self.mode == "predictive"
-        return super()._recipe(window=self.window, ordered=not predicts, gaussian=predicts)
+            own = (Patterned(window, (ops.minimum(steps, lengths - 1),), (keys,), "rising"),)
+        return super()._read(operands._replace(rules=operands.rules + own), position, weights_shape)
 
     def _check_grid(self) -> None:
         refuse_grid("A `window`")

@@ -27,6 +27,34 @@ class LuongAttention(ScoredAttention):
             or a `CustomScore` of your own.
         units: The hidden width of "concat" and "mlp". None means the key's width.
         max_length: The number of positions that "location" scores; later keys get weight 0.
+        gate: Multiply the context by `sigmoid(wᵀ q + b)`, so that a query can choose to read
+            little (Xu et al. 2015, section 4.2.1).
+        alignment: "softmax"; or "sparsemax" or "entmax15", whose weights have exact zeros.
+        dropout: The share of attention weights dropped in training.
+        seed: Seeds dropout and sampling. None follows `keras.utils.set_random_seed`.
+        jit_compile: Whether XLA compiles the scores, softmax and weighted sum. "auto" does on a
+            GPU, and on a CPU where that is faster, but never in an export.
+        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
+            padding.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
+
+    Call arguments:
+        query: `(batch, queries, width)`, or `(batch, width)` for one step, which drops the
+            queries axis from the output and the weights.
+        value: `(batch, keys, width)`, or an image's `(batch, height, columns, width)`.
+            Defaults to `query`, with its mask.
+        key: Like `value`, in any width. Defaults to `value`.
+        mask: The padding mask, when the layer is called with only a query.
+        query_mask, value_mask, key_mask: Padding masks. Each replaces its tensor's implicit one.
+        attention_mask: Booleans, `(batch, queries, keys)` or `(batch, heads, queries, keys)`.
+        attention_bias: Floats in those shapes, added to the scores. `-inf` hides a key.
+        use_causal_mask: Query i sees key j when `j <= i + keys - queries`.
+        position: The first query's index, one for all rows or `(batch,)`. Only monotonic local
+            attention reads it.
+        return_attention_scores: Return `(output, weights)`.
+        packing: Unused here. A block gives it to its `MultiHeadCrossAttention`.
 
     Example:
         >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
@@ -42,9 +70,41 @@ class LuongAttention(ScoredAttention):
         *,
         units: int | None = None,
         max_length: int | None = None,
+        gate: bool = False,
+        alignment: str = "softmax",
+        dropout: float = 0.0,
+        seed: int | None = None,
+        jit_compile: bool | str = "auto",
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            gate=gate,
+            alignment=alignment,
+            dropout=dropout,
+            seed=seed,
+            jit_compile=jit_compile,
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
+        )
         self.score = score
         self.units = checks.optional_size("units", units)
         self.max_length = checks.optional_size("max_length", max_length)

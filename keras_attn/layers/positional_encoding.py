@@ -7,11 +7,12 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
+from keras_attn.layers.core.caches import Cache, real_steps_in
 from keras_attn.layers.core.projection import Projection
-from keras_attn.layers.core.steps import GRID, SEQUENCE
+from keras_attn.layers.core.steps import GRIDS, SEQUENCE
 from keras_attn.layers.core.weighted import WeightedLayer
-from keras_attn.ops import backend
-from keras_attn.ops.masks import as_column, clear_masked
+from keras_attn.ops.guards import refuse_where
+from keras_attn.ops.masks import as_column, clear_masked, mask_or_ones
 from keras_attn.ops.positions import sinusoids
 from keras_attn.ops.tensors import Shape, Tensor
 
@@ -22,15 +23,23 @@ class PositionalEncoding(WeightedLayer):
 
     From Vaswani et al. 2017, section 3.5. It maps `(batch, steps, width)`, or a grid, to the same
     shape, and keeps the mask. The position p counts real tokens, so padding may lie on either side.
+    On a grid, each axis gets an equal share of the features.
 
     Args:
         learned: Add row p of a learnt `table` instead.
         max_length: The number of rows in that table. A later position is refused, or gives NaN
-            inside a graph.
+            where the runtime cannot raise an error: under XLA, TFLite and ONNX.
+        grid_positions: "axes", or "flat" to count a grid's cells along its rows, as a table does.
+        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
+            padding.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
 
     Call arguments:
         mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
-        start: The position of the first real token: one for all rows, or `(batch,)`.
+        start: The position of the first real token: one for all rows, or `(batch,)`. When decoding,
+            pass the cache that `step` is about to get.
         segment_ids: Integers shaped like the mask. Each text in a row counts from `start`.
 
     Example:
@@ -40,11 +49,39 @@ class PositionalEncoding(WeightedLayer):
     """
 
     def __init__(
-        self, *, learned: bool = False, max_length: int | None = None, **kwargs: Any
+        self,
+        *,
+        learned: bool = False,
+        max_length: int | None = None,
+        grid_positions: str = "axes",
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
+        )
         self.learned = checks.flag("learned", learned)
         self.max_length = checks.optional_size("max_length", max_length)
+        self.grid_positions = checks.option("grid_positions", grid_positions, ("axes", "flat"))
         if self.learned != (max_length is not None):
             raise ValueError(
                 "`max_length` is the size of the table of `learned=True`, so give both or neither. "
@@ -52,7 +89,7 @@ class PositionalEncoding(WeightedLayer):
             )
 
     def build(self, inputs_shape: Shape) -> None:
-        width = checks.layout("inputs", inputs_shape, SEQUENCE, GRID)
+        width = checks.layout("inputs", inputs_shape, SEQUENCE, *GRIDS)
         if self.learned:
             start, shape = keras.initializers.RandomNormal(stddev=0.02), (self.max_length, width)
             self._table = Projection(self, "table", shape, bias=None, initializer=start, small=True)
@@ -63,33 +100,38 @@ class PositionalEncoding(WeightedLayer):
         *,
         mask: Tensor | None = None,
         inputs_mask: Tensor | None = None,
-        start: int | Tensor = 0,
+        start: int | Tensor | Cache | list[Cache] = 0,
         segment_ids: Tensor | None = None,
         training: bool | None = None,
     ) -> Tensor:
-        width = checks.layout("inputs", inputs.shape, SEQUENCE, GRID)
+        width = checks.layout("inputs", inputs.shape, SEQUENCE, *GRIDS)
         width = self._table.shape[1] if self.learned else width
         steps = self._as_steps(inputs, width, mask, inputs_mask, segment_ids)
-        positions = as_column(checks.position("start", start, inputs)) + steps.positions()
+        first = as_column(checks.position("start", start, inputs))
         if self.learned:
-            codes = self._look_up(
-                positions if steps.mask is None else positions * ops.cast(steps.mask, "int32")
-            )
+            real = ops.cast(mask_or_ones(steps.mask, steps.x), "int32")
+            codes = self._look_up((first + steps.positions()) * real)
         else:
+            along = steps.coordinates() if self.grid_positions == "axes" else ()
+            positions = [first + x for x in along or [steps.positions()]]
             codes = sinusoids(positions, width, self.compute_dtype)
         return steps.give_back(clear_masked(steps.x + codes, steps.mask))
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return tuple(inputs_shape)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(kwargs.get("start"), dict | list):
+            kwargs["start"] = real_steps_in(kwargs["start"])
+        return super().__call__(*args, **kwargs)
+
     def _look_up(self, positions: Tensor) -> Tensor:
         rows, width = self._table.shape
-        if backend.has_values(positions) and ops.any(positions >= rows):
-            raise ValueError(
-                f"Layer '{self.name}' has `max_length={rows}` positions, but a text needs "
-                f"{int(ops.max(positions)) + 1}. Cut the inputs, or make the table longer."
-            )
-        # Past the end, a GPU and XLA would read zeros or the last row, and say nothing.
-        beyond = ops.ones((1, width), self.compute_dtype) * float("nan")
-        table = ops.concatenate([ops.cast(self._table.kernel, self.compute_dtype), beyond])
-        return ops.take(ops.reshape(table, (rows + 1, width)), ops.minimum(positions, rows), axis=0)
+        # The reshape makes the table's gradient dense, as every optimizer takes it.
+        table = ops.reshape(ops.cast(self._table.kernel, self.compute_dtype), (rows, width))
+        return refuse_where(
+            ops.expand_dims(positions >= rows, -1),
+            ops.take(table, ops.minimum(positions, rows - 1), axis=0),
+            f"Layer '{self.name}' has `max_length={rows}` positions, but a text needs more. "
+            "Cut the inputs, or make the table longer.",
+        )

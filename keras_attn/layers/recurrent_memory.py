@@ -1,5 +1,6 @@
 """Several rounds of attention over one memory, joined by a GRU."""
 
+import dataclasses
 from typing import Any
 
 import keras
@@ -9,10 +10,12 @@ from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import AttentionLayer
 from keras_attn.layers.core.base import register
 from keras_attn.layers.core.projection import Projection
+from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.steps import SEQUENCE, STEP
 from keras_attn.layers.parts.scores import AdditiveScore, KeyScore
 from keras_attn.ops.attention import Operands, combine
 from keras_attn.ops.masks import clear_masked, non_empty, zero_masked
+from keras_attn.ops.rules import Padding
 from keras_attn.ops.tensors import Shape, Tensor, split_heads
 
 
@@ -31,6 +34,10 @@ class RecurrentMemoryAttention(AttentionLayer):
         score: "tanh" has a hidden layer. "linear" is the paper's, in which e and the query
             cancel in the softmax, so that the weights depend on the memory alone.
         start: The first state: "zeros", or "query" for a projection of the query.
+        alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
 
     Call arguments:
         value_mask: The `(batch, keys)` padding mask.
@@ -44,6 +51,7 @@ class RecurrentMemoryAttention(AttentionLayer):
         ((None, 16), (None, 3, 7))
     """
 
+    weight_axes = (Axes("pooling", keys="value", rows="episode"),)
     keeps_mask = False
 
     def __init__(
@@ -53,9 +61,39 @@ class RecurrentMemoryAttention(AttentionLayer):
         *,
         episodes: int = 3,
         start: str = "zeros",
+        alignment: str = "softmax",
+        dropout: float = 0.0,
+        seed: int | None = None,
+        jit_compile: bool | str = "auto",
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            alignment=alignment,
+            dropout=dropout,
+            seed=seed,
+            jit_compile=jit_compile,
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
+        )
         self.units = checks.size("units", units)
         self.episodes = checks.size("episodes", episodes)
         self.score = checks.option("score", score, ("tanh", "linear"))
@@ -103,10 +141,11 @@ class RecurrentMemoryAttention(AttentionLayer):
                 scorer.project_key(value, mask),
                 split_heads(value, 1),
                 scorer.core_parameters(),
-                key_mask=mask,
+                rules=(Padding(keys=mask),),
                 seed=self._draw_seed(training),
             )
-            attended = self._run(self._recipe(score=scorer.pairwise), operands, shape)
+            recipe = dataclasses.replace(self._recipe(), score=scorer.pairwise)
+            attended = self._run(recipe, operands, shape)
             episode = self._update(episode, attended.context)
             rounds.append((attended.weights, operands))
         if not return_attention_scores:

@@ -1,39 +1,71 @@
 """Multi-head attention of a sequence over itself, whole or step by step."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, Self
 
 from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
-from keras_attn.layers.core.caches import Cache, check_room, run_step, write
+from keras_attn.layers.core.caches import Cache, Index, first_slot, run_step, write
+from keras_attn.layers.core.hidden import over_itself
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.multi_head import MultiHeadLayer
+from keras_attn.layers.core.placing import Placing, placing_of
 from keras_attn.layers.core.projection import Projection
-from keras_attn.layers.core.steps import GRID, SEQUENCE, Steps, refuse_grid
+from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
+from keras_attn.layers.core.recording import Axes
+from keras_attn.layers.core.steps import GRIDS, SEQUENCE, Steps, refuse_grid
 from keras_attn.layers.position_bias import PositionBias
 from keras_attn.layers.weights.from_keras import to_self_attention
-from keras_attn.ops import backend, loops
-from keras_attn.ops.attention import Attended, Operands, Recipe, weigh
-from keras_attn.ops.fast.paths import is_long_and_causal
+from keras_attn.ops import backend, loops, rules
+from keras_attn.ops.attention import Attended, Operands, weigh
+from keras_attn.ops.guards import refuse_where
 from keras_attn.ops.masks import clear_masked, mask_or_ones, real_lengths, real_positions
 from keras_attn.ops.positions import BASE, alibi, rotate
 from keras_attn.ops.tensors import Shape, Tensor, grouped_matmul, linear, split_heads, widen
+from keras_attn.patterns import Causal, Pattern, Window
 
 
 @register
 class MultiHeadSelfAttention(MultiHeadLayer):
     """Heads `softmax(Q Kᵀ / √key_dim) V`, joined and projected (Vaswani et al. 2017, 3.2).
 
-    `(batch, steps, width)` in and out; the weights are `(batch, heads, steps, steps)`. A grid,
-    `(batch, height, columns, width)`, is read row by row and comes back as a grid.
+    `(batch, steps, width)` in and out; the weights are `(batch, heads, steps, steps)`. A grid
+    of two or three axes comes back as a grid, and its weights list the cells row by row.
 
     Args:
-        window: Step i sees step j only when `|i - j| <= window`, counted in real tokens.
+        num_heads: The number of heads.
+        key_dim: The width of a head. None means the query's width over `num_heads`.
+        num_key_value_heads: Fewer heads of keys and values, each shared by neighbouring query
+            heads (Ainslie et al. 2023). It must divide `num_heads`.
+        value_dim: The width of a head's values. None means `key_dim`.
+        output_dim: The width of the output. None means the query's width.
+        use_gate: Multiply the heads' contexts by the sigmoid of a projection of the query.
+        scale: The factor on the scores. None means `1 / √key_dim`.
+        softcap: c in `c · tanh(score / c)`, which bounds the scores.
+        qk_norm: Apply an RMS norm, with epsilon 1e-6, to each head's queries and keys, before any
+            rotation.
+        pattern: Who sees whom, from `keras_attn.patterns`.
+        window: Short for `pattern=Window(window)`: so many real tokens on each side.
         rotary: Rotate queries and keys by their position (Su et al. 2021). Feature i of a head
-            pairs with feature `i + key_dim / 2`, as in Hugging Face's Llama.
-        rotary_base: Pair i of a head turns by `position / rotary_base^(2i / key_dim)`.
+            pairs with feature `i + rotary_dim / 2`, as in Hugging Face's Llama.
+        rotary_dim: How many of a head's first features turn. None means all.
+        rotary_base: Pair i of a head turns by `position / rotary_base^(2i / rotary_dim)`.
         position_bias: "alibi" (Press et al. 2022), or a `PositionBias`.
+        grid_positions: On a grid, rotary angles and biases work along each of the "axes". "flat"
+            counts the cells along the rows instead.
+        alignment: "softmax"; or "sparsemax" or "entmax15", whose weights have exact zeros.
+        dropout: The share of attention weights dropped in training.
+        seed: Seeds dropout and sampling. None follows `keras.utils.set_random_seed`.
+        jit_compile: Whether XLA compiles the scores, softmax and weighted sum. "auto" does on a
+            GPU, and on a CPU where that is faster, but never in an export.
+        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
+            padding.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
 
     Call arguments:
         mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
@@ -42,6 +74,7 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         segment_ids: Integers shaped like the mask. Steps that share an id form one text.
         use_causal_mask: Hide later steps.
         return_attention_scores: Return `(output, weights)`.
+        packing: Given only by an enclosing block that has left the padding out.
 
     Example:
         >>> layer = keras_attn.MultiHeadSelfAttention(num_heads=2, rotary=True)
@@ -50,23 +83,80 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         ((None, 7, 12), (None, 2, 7, 7))
     """
 
+    weight_axes = (Axes("self"),)
+
     def __init__(
         self,
         num_heads: int,
         key_dim: int | None = None,
         *,
+        pattern: Pattern | None = None,
         window: int | None = None,
         rotary: bool = False,
+        rotary_dim: int | None = None,
         rotary_base: float = BASE,
         position_bias: str | PositionBias | None = None,
+        grid_positions: str = "axes",
+        num_key_value_heads: int | None = None,
+        value_dim: int | None = None,
+        output_dim: int | None = None,
+        use_gate: bool = False,
+        scale: float | None = None,
+        softcap: float | None = None,
+        qk_norm: bool = False,
+        alignment: str = "softmax",
+        dropout: float = 0.0,
+        seed: int | None = None,
+        jit_compile: bool | str = "auto",
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(num_heads, key_dim, **kwargs)
+        super().__init__(
+            num_heads,
+            key_dim,
+            num_key_value_heads=num_key_value_heads,
+            value_dim=value_dim,
+            output_dim=output_dim,
+            use_gate=use_gate,
+            scale=scale,
+            softcap=softcap,
+            qk_norm=qk_norm,
+            alignment=alignment,
+            dropout=dropout,
+            seed=seed,
+            jit_compile=jit_compile,
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
+        )
+        self.pattern = checks.pattern(pattern)
         self.window = checks.optional_size("window", window)
         self.rotary = checks.flag("rotary", rotary)
         self.rotary_base = checks.positive("rotary_base", rotary_base)
-        if rotary_base != BASE and not rotary:
-            raise ValueError(f"`rotary_base` needs `rotary=True`. Received: {rotary_base=}")
+        self.rotary_dim = checks.optional_size("rotary_dim", rotary_dim)
+        if (rotary_base != BASE or rotary_dim) and not rotary:
+            raise ValueError(
+                f"`rotary_base` and `rotary_dim` need `rotary=True`. Received: {rotary_base=} and "
+                f"{rotary_dim=}"
+            )
+        self.grid_positions = checks.option("grid_positions", grid_positions, ("axes", "flat"))
         if not (isinstance(position_bias, PositionBias) or position_bias in (None, "alibi")):
             raise ValueError(
                 '`position_bias` must be None, "alibi", or an instance of `RelativePositionBias` '
@@ -84,17 +174,20 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         return to_self_attention(cls, layer, options)
 
     def build(self, inputs_shape: Shape) -> None:
-        self.width = checks.layout("inputs", inputs_shape, SEQUENCE, GRID)
+        self.width = checks.layout("inputs", inputs_shape, SEQUENCE, *GRIDS)
         self._widths = self._size_heads(self.width)
-        if self.rotary and self.head_width % 2:
+        self._turning = self.rotary_dim or self.head_width
+        if self.rotary and (self._turning % 2 or self._turning > self.head_width):
             raise ValueError(
-                f"`rotary` turns pairs of features, but a head is {self.head_width} wide. "
-                "Pass an even `key_dim`."
+                f"`rotary` turns pairs of features, but a head is {self.head_width} wide, and "
+                f"{self._turning} would turn. Pass an even `key_dim`, or an even `rotary_dim` "
+                "that is no larger."
             )
         self._qkv = Projection(self, "qkv_kernel", (self.width, sum(self._widths)))
         self._build_output(self.width)
         if isinstance(self.position_bias, PositionBias):
-            self.position_bias.build_for(self.num_heads)
+            axes = len(inputs_shape) - 2 if self.grid_positions == "axes" else 1
+            self.position_bias.build_for(self.num_heads, axes)
 
     def call(
         self,
@@ -108,16 +201,23 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         use_causal_mask: bool = False,
         return_attention_scores: bool = False,
         training: bool | None = None,
+        packing: Packed | None = None,
     ) -> Any:
+        if packing:
+            return self._attend(inputs, packing, use_causal_mask, training)[0]
         steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
-        self._check_order(steps, use_causal_mask)
-        pairs = (steps.x.shape[0], self.num_heads, steps.x.shape[1], steps.x.shape[1])
-        pairwise = checks.pairwise(attention_mask, attention_bias, pairs)
-        whole = return_attention_scores or attention_mask is not None or attention_bias is not None
-        if not whole and self._packs(steps, use_causal_mask):
-            steps = steps.packed()
+        x, given = over_itself(steps, attention_mask, attention_bias, self.num_heads)
+        whole = bool(given) or return_attention_scores
+        if not whole and skips_padding(self, steps, causal=use_causal_mask):
+            call = functools.partial(MultiHeadSelfAttention.call, self, training=training)
+            return on_real_tokens(functools.partial(call, use_causal_mask=use_causal_mask), steps)
         output, weights = self._attend(
-            steps, use_causal_mask, training, return_attention_scores, **pairwise
+            clear_masked(x, steps.mask),
+            steps,
+            use_causal_mask,
+            training,
+            given,
+            return_attention_scores,
         )
         output = steps.give_back(output)
         return (output, weights) if return_attention_scores else output
@@ -136,22 +236,23 @@ class MultiHeadSelfAttention(MultiHeadLayer):
             "key": ops.zeros((*shape, self.head_width), self.compute_dtype),
             "value": ops.zeros((*shape, self.head_value_width), self.compute_dtype),
             "mask": ops.zeros((batch, max_length), "bool"),
+            "used": ops.zeros((batch,), "int32"),
         }
 
     def step(
-        self, x: Tensor, cache: Cache, index: int | Tensor, *, mask: Tensor | None = None
+        self, x: Tensor, cache: Cache, index: Index = None, *, mask: Tensor | None = None
     ) -> tuple[Tensor, Cache]:
         """Continue a causal pass through the key/value cache, without dropout.
 
         Args:
             x: `(batch, width)` for one step, or `(batch, steps, width)` for any number.
             cache: From `init_cache` or the last step. It is not changed.
-            index: The number of steps that the cache holds, padding included. A tensor is not
-                checked against `max_length`, and steps past the end are not stored.
+            index: Only to go back: how many of the cache's steps to keep, padding included.
             mask: The padding mask of `x`, as for a batch of prompts of unequal length.
 
         Returns:
-            What the full causal pass gives at these steps, and the new cache.
+            What the full causal pass gives at these steps, and the new cache. Steps that do not
+            fit are an error, or give NaN under XLA, which cannot raise one.
         """
         return run_step(self, x, cache, index, mask)
 
@@ -166,18 +267,18 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         """
         batch, beams, _ = ops.shape(x)
         positions = ops.zeros((batch, beams), "int32") + index
-        query, key, value = self._project(x, positions, few_steps=True)
+        query, key, value = self._project(x, [positions], few_steps=True)
         key, value = (
             loops.append(cache[name], new, index * beams, axis=2)
             for name, new in (("key", key), ("value", value))
         )
         slots = ops.shape(key)[2]
-        taken_at = ops.expand_dims(ops.arange(slots, dtype="int32") // beams, 0)
-        placement = self._placement(positions, slots, taken_at)
-        operands = Operands(query, key, value, attention_mask=ops.expand_dims(seen, 1), **placement)
-        _, weights, _, _ = weigh(self._recipe(), operands)
+        placing = Placing((positions,), (rules.indices(slots) // beams,), (slots,))
+        own = (rules.Allowed(ops.expand_dims(seen, 1)), *self._rules(placing))
+        _, weights, active, _ = weigh(self._recipe(), Operands(query, key, value, rules=own))
         context = grouped_matmul(ops.cast(weights, self.compute_dtype), value)
-        return self._project_output(Attended(context), x), {**cache, "key": key, "value": value}
+        attended = Attended(context, active=None if self.pattern is None else active)
+        return self._project_output(attended, x), {**cache, "key": key, "value": value}
 
     def _check_arguments(self, args: tuple, kwargs: dict[str, Any]) -> None:
         super()._check_arguments(args, kwargs)
@@ -187,92 +288,84 @@ class MultiHeadSelfAttention(MultiHeadLayer):
                 "`layer(query, value)`, as Keras's layer is called, use `MultiHeadCrossAttention`."
             )
 
-    def _packs(self, steps: Steps, causal: bool) -> bool:
-        """Packing would turn flash attention off, which needs whole rows."""
-        flash = causal and is_long_and_causal(steps.x.shape[1], self.num_heads)
-        return not flash and self._packing_pays(steps)
-
     def _attend(
-        self, steps: Steps, causal: bool, training: Any, weights: bool = False, **pairwise: Any
+        self,
+        x: Tensor,
+        where: Steps | Packed,
+        causal: bool,
+        training: bool | None,
+        given: Sequence[rules.Rule] = (),
+        with_weights: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The output for steps that may be packed, and the weights if they are wanted."""
-        x, packing = clear_masked(steps.x, steps.mask), steps.packing
-        placed = self.rotary or self.window or self.position_bias is not None
-        positions = steps.positions() if placed else None
-        batch, length, _ = ops.shape((steps.padded or steps).x)
-        query, key, value = self._project(x, positions)
-        operands = Operands(
-            query,
-            key,
-            value,
-            query_mask=steps.mask,
-            key_mask=steps.mask,
-            queries_from=packing and packing.mask,
-            query_segments=steps.segments,
-            key_segments=steps.segments,
-            causal_offset=0 if causal else None,
-            seed=self._draw_seed(training),
-            **self._placement(positions, length, None if steps.segments is None else positions),
-            **pairwise,
-        )
-        shape = (batch, self.num_heads, length, length) if weights else None
-        attended = self._run(self._recipe(), operands, shape)
+        """The output for a line of steps or for packed tokens, and the weights if wanted."""
+        packing, steps = (where, where.steps) if isinstance(where, Packed) else (None, where)
+        batch, length, _ = ops.shape(steps.x)
+        own = [*given] if packing else [rules.Padding(steps.mask, steps.mask), *given]
+        if causal or Causal() in self._patterns():
+            if steps.grid:
+                refuse_grid("A causal mask", "inputs")
+            own.append(rules.causal(length, length, 0))
+        if steps.segments is not None:
+            ids = packing.pick(steps.segments) if packing else steps.segments
+            own.append(rules.Segments(ids, ids))
+        positions: Sequence[Tensor] = ()
+        if self.rotary or self.position_bias is not None or self._patterns():
+            placing = placing_of(steps, packing, flat=self.grid_positions == "flat")
+            own += self._rules(placing)
+            positions = placing.along(placing.queries)
+            if packing and placing.in_order and len(positions) == 1:
+                positions = [packing.pick(steps.positions())] if self.rotary else ()
+        operands = Operands(*self._project(x, positions), (), tuple(own), self._draw_seed(training))
+        shape = (batch, self.num_heads, length, length) if with_weights else None
+        attended = self._run(self._recipe(), operands, shape, (packing.mask,) if packing else ())
         return self._project_output(attended, x), attended.weights
 
-    def _step(
-        self, x: Tensor, cache: Cache, index: int | Tensor, mask: Tensor | None
-    ) -> tuple[Tensor, Cache]:
-        check_room(x, cache, index)
-
-        index = ops.cast(ops.convert_to_tensor(index), "int32")
-        slots = ops.arange(ops.shape(cache["mask"])[1], dtype="int32") - index
-        earlier = ops.logical_and(cache["mask"], slots[None] < 0)
-        new_mask = mask_or_ones(mask, x)
-        positions = real_lengths(earlier)[:, None] + real_positions(new_mask)
+    def _step(self, x: Tensor, cache: Cache, index: Index, mask: Any) -> tuple[Tensor, Cache]:
+        x, first = first_slot(x, cache, index)
+        steps, room = ops.shape(x)[1], ops.shape(cache["mask"])[1]
+        slots = ops.arange(room, dtype="int32") - first
+        earlier, real = ops.logical_and(cache["mask"], slots[None] < 0), mask_or_ones(mask, x)
+        positions = real_lengths(earlier)[:, None] + real_positions(real)
+        own: list[rules.Rule] = [rules.causal(steps, room, first)]
+        if prefix := self.pattern is not None and self.pattern._looks_ahead:
+            held, own = real_lengths(earlier) + real_lengths(real), []
+            x = refuse_where(
+                ops.expand_dims(ops.logical_and(held > 0, held < prefix), (1, 2)),
+                x,
+                f"The first {prefix} tokens see each other, so `step` must get them all at once.",
+            )
         x = clear_masked(x, mask)
-        query, key, value = self._project(x, positions, x.shape[1] == 1)
+        query, key, value = self._project(x, [positions], x.shape[1] == 1)
         cache = {
             **cache,
             "key": write(cache["key"], key, slots, axis=2),
             "value": write(cache["value"], value, slots, axis=2),
-            "mask": write(earlier, new_mask, slots, axis=1),
+            "mask": write(earlier, real, slots, axis=1),
+            "used": ops.zeros_like(cache["used"]) + first + steps,
         }
-        operands = Operands(
-            query,
-            cache["key"],
-            cache["value"],
-            query_mask=mask,
-            key_mask=cache["mask"],
-            causal_offset=index,
-            **self._placement(positions, ops.shape(cache["mask"])[1]),
-        )
+        placing = Placing((positions,), (real_positions(cache["mask"]),), (room,), whole_rows=True)
+        own += [rules.Padding(mask, cache["mask"]), *self._rules(placing)]
+        operands = Operands(query, cache["key"], cache["value"], rules=tuple(own))
         attended = self._run(self._recipe(), operands, None)
         return with_mask(self._project_output(attended, x), mask), cache
 
-    def _check_order(self, steps: Steps, causal: bool) -> None:
-        if steps.grid and (causal or self.window):
-            refuse_grid("A causal mask" if causal else "A `window`", "inputs")
+    def _patterns(self) -> list[Pattern]:
+        """Those that must all hold."""
+        window = [Window(self.window)] if self.window else []
+        return [*window, *([] if self.pattern is None else self.pattern._parts())]
 
-    def _recipe(self, **choices: Any) -> Recipe:
-        return super()._recipe(window=self.window, centred_on_self=bool(self.window))
+    def _rules(self, placing: Placing) -> list[rules.Rule]:
+        """All that depends on where two steps lie, but for a causal mask."""
+        found = [placing.rule_of(pattern) for pattern in self._patterns() if pattern != Causal()]
+        return found if self.position_bias is None else [*found, placing.rule_of_bias(self._bias)]
 
-    def _placement(self, positions: Tensor, keys: Any, key_positions: Any = None) -> dict[str, Any]:
-        """The `Operands` for whatever depends on how far apart two steps are."""
-        if self.position_bias is None and not self.window:
-            return {}
-        found = {"centres": positions, "key_positions": key_positions}
-        if self.position_bias is None:
-            return found
-        far = ops.arange(keys, dtype="int32")
-        distances = ops.reshape(ops.stack([-far, far], axis=1), (-1,))
+    def _bias(self, distances: Sequence[Tensor]) -> Tensor:
         if isinstance(self.position_bias, PositionBias):
-            biases = widen(self.position_bias(distances))
-        else:
-            biases = alibi(distances, self.num_heads, self.compute_dtype)
-        return {**found, "distance_bias": ops.reshape(biases, (keys, 2, self.num_heads))}
+            return widen(self.position_bias.along(distances))
+        return alibi(sum(map(ops.abs, distances)), self.num_heads, self.compute_dtype)
 
     def _project(
-        self, inputs: Tensor, positions: Tensor, few_steps: bool = False
+        self, inputs: Tensor, positions: Sequence[Tensor], few_steps: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
         def split(x: Tensor | None) -> list[Any]:
             return [None] * 3 if x is None else backend.split(x, self._widths, axis=-1)
@@ -293,5 +386,7 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         query = self._normed("query", split_heads(query, self.num_heads))
         key = self._normed("key", split_heads(key, self.memory_heads))
         if self.rotary:
-            query, key = (rotate(x, positions, self.rotary_base) for x in (query, key))
+            query, key = (
+                rotate(x, positions, self._turning, self.rotary_base) for x in (query, key)
+            )
         return query if scale == 1 else query * scale, key, split_heads(value, self.memory_heads)

@@ -6,7 +6,8 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
-from keras_attn.layers.core.steps import GRID, SEQUENCE
+from keras_attn.layers.core.recording import Axes
+from keras_attn.layers.core.steps import GRIDS, SEQUENCE
 from keras_attn.layers.pooling import LearnedQueryAttention
 from keras_attn.ops.masks import mask_or_ones, mean_of_rows
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
@@ -22,6 +23,10 @@ class StructuredSelfAttention(LearnedQueryAttention):
         units: The width of the hidden layer. None means the input's width.
         hops: The number of weighted means.
         penalty: The model's loss gains `penalty * ‖A Aᵀ - I‖²`, averaged over non-empty rows.
+        alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
 
     Call arguments:
         mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
@@ -34,16 +39,53 @@ class StructuredSelfAttention(LearnedQueryAttention):
         ((None, 3, 12), (None, 3, 7))
     """
 
+    weight_axes = (Axes("pooling", rows="hop"),)
+
     def __init__(
-        self, units: int | None, hops: int, *, penalty: float = 1.0, **kwargs: Any
+        self,
+        units: int | None,
+        hops: int,
+        *,
+        penalty: float = 1.0,
+        alignment: str = "softmax",
+        dropout: float = 0.0,
+        seed: int | None = None,
+        jit_compile: bool | str = "auto",
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            alignment=alignment,
+            dropout=dropout,
+            seed=seed,
+            jit_compile=jit_compile,
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
+        )
         self.units = checks.optional_size("units", units)
         self.hops = checks.size("hops", hops)
         self.penalty = checks.non_negative("penalty", penalty)
 
     def build(self, inputs_shape: Shape) -> None:
-        width = checks.layout("inputs", inputs_shape, SEQUENCE, GRID)
+        width = checks.layout("inputs", inputs_shape, SEQUENCE, *GRIDS)
         self._build_score(width, self.units or width, self.hops, bias=None)
 
     def call(

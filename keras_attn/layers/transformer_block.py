@@ -10,26 +10,26 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import child_seed
-from keras_attn.layers.core.base import is_ours, register
-from keras_attn.layers.core.caches import Cache, run_step
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.caches import Cache, Index, run_step
+from keras_attn.layers.core.hidden import over_itself
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.layers.core.steps import GRID, SEQUENCE, Steps
-from keras_attn.layers.core.sublayers import made_order
+from keras_attn.layers.core.projection import own_weight
+from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
+from keras_attn.layers.core.recording import Axes
+from keras_attn.layers.core.steps import GRIDS, SEQUENCE, Steps
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.cross_attention import MultiHeadCrossAttention
 from keras_attn.layers.parts.dropout import QuickDropout
 from keras_attn.layers.parts.feed_forward import FeedForward, checked_activation, gelu_tanh
 from keras_attn.layers.parts.normalization import NORMS, ready_for_norms
+from keras_attn.layers.position_bias import PositionBias
 from keras_attn.layers.self_attention import MultiHeadSelfAttention
 from keras_attn.ops.masks import clear_masked, zero_masked
+from keras_attn.ops.noise import drop
+from keras_attn.ops.positions import BASE
 from keras_attn.ops.tensors import Shape, Tensor
-
-# Options that the block only hands on: to both of its attentions, and to the self-attention.
-_FOR_HEADS = (
-    *("key_dim", "value_dim", "num_key_value_heads", "use_gate"),
-    *("scale", "softcap", "qk_norm", "alignment", "jit_compile"),
-)
-_FOR_SELF = ("window", "rotary", "rotary_base", "position_bias")
+from keras_attn.patterns import Pattern
 
 
 @register
@@ -45,6 +45,9 @@ class TransformerBlock(WeightedLayer):
         ff_dim: The hidden width of the feed-forward network.
         dropout: The rate on each residual branch.
         attention_dropout: The rate on the attention weights.
+        drop_path: The chance that a row skips a residual branch in training (Huang et al. 2016).
+        layer_scale: The first value of a learnt factor for each feature of each branch
+            (Touvron et al. 2021). None means no factor.
         activation: For the feed-forward network: any of Keras's, or "gelu_tanh" as in GPT-2.
         gated: Make that network `W₂ (activation(W₁ x) ⊙ W₃ x)`.
         normalization: "layer" or "rms".
@@ -56,7 +59,13 @@ class TransformerBlock(WeightedLayer):
         seed: Seeds dropout. None follows `keras.utils.set_random_seed`.
         key_dim, value_dim, num_key_value_heads, use_gate, scale, softcap, qk_norm, alignment,
             jit_compile: As in `MultiHeadSelfAttention`, for both attentions.
-        window, rotary, rotary_base, position_bias: The same, for the self-attention only.
+        pattern, window, rotary, rotary_dim, rotary_base, position_bias, grid_positions: The same,
+            for the self-attention only.
+        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
+            padding.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
 
     Call arguments:
         mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
@@ -64,6 +73,7 @@ class TransformerBlock(WeightedLayer):
         memory_mask: The memory's padding mask.
         attention_mask, attention_bias, segment_ids: As in `MultiHeadSelfAttention`.
         return_attention_scores: Return `(output, weights)`.
+        packing: Given only by an enclosing stack that has left the padding out.
 
     Example:
         >>> x, memory = keras.Input((5, 8)), keras.Input((7, 12))
@@ -74,7 +84,7 @@ class TransformerBlock(WeightedLayer):
         (None, 5, 8)
     """
 
-    config_keys = (*_FOR_HEADS, *_FOR_SELF)
+    weight_axes = (Axes("self"), Axes("cross", keys="memory"))
 
     def __init__(
         self,
@@ -83,6 +93,8 @@ class TransformerBlock(WeightedLayer):
         *,
         dropout: float = 0.1,
         attention_dropout: float = 0.0,
+        drop_path: float = 0.0,
+        layer_scale: float | None = None,
         activation: str | Callable = "relu",
         gated: bool = False,
         normalization: str = "layer",
@@ -91,16 +103,53 @@ class TransformerBlock(WeightedLayer):
         cross_attention: bool = False,
         epsilon: float = 1e-5,
         seed: int | None = None,
+        key_dim: int | None = None,
+        num_key_value_heads: int | None = None,
+        value_dim: int | None = None,
+        use_gate: bool = False,
+        scale: float | None = None,
+        softcap: float | None = None,
+        qk_norm: bool = False,
+        alignment: str = "softmax",
+        jit_compile: bool | str = "auto",
+        pattern: Pattern | None = None,
+        window: int | None = None,
+        rotary: bool = False,
+        rotary_dim: int | None = None,
+        rotary_base: float = BASE,
+        position_bias: str | PositionBias | None = None,
+        grid_positions: str = "axes",
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        heads, own = (
-            {x: kwargs.pop(x) for x in names if x in kwargs} for names in (_FOR_HEADS, _FOR_SELF)
+        super().__init__(
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
         )
-        super().__init__(**kwargs)
         self.num_heads = checks.size("num_heads", num_heads)
         self.ff_dim = checks.size("ff_dim", ff_dim)
         self.dropout = checks.rate("dropout", dropout)
         self.attention_dropout = checks.rate("attention_dropout", attention_dropout)
+        self.drop_path = checks.rate("drop_path", drop_path)
+        self.layer_scale = checks.optional_positive("layer_scale", layer_scale)
         self.activation = checked_activation(activation)
         self.gated = checks.flag("gated", gated)
         self.normalization = checks.option("normalization", normalization, NORMS)
@@ -109,9 +158,34 @@ class TransformerBlock(WeightedLayer):
         self.cross_attention = checks.flag("cross_attention", cross_attention)
         self.epsilon = checks.positive("epsilon", epsilon)
         self.seed = checks.seed(seed)
+        heads = {
+            "key_dim": key_dim,
+            "num_key_value_heads": num_key_value_heads,
+            "value_dim": value_dim,
+            "use_gate": use_gate,
+            "scale": scale,
+            "softcap": softcap,
+            "qk_norm": qk_norm,
+            "alignment": alignment,
+            "jit_compile": jit_compile,
+        }
+        own = {
+            "pattern": pattern,
+            "window": window,
+            "rotary": rotary,
+            "rotary_dim": rotary_dim,
+            "rotary_base": rotary_base,
+            "position_bias": position_bias,
+            "grid_positions": grid_positions,
+        }
         self._make_sublayers(heads, own)
-        for name in (*_FOR_HEADS, *_FOR_SELF):
+        for name in (*heads, *own):
             setattr(self, name, getattr(self.self_attention, name))
+        if causal and pattern is not None and pattern._looks_ahead:
+            raise ValueError(
+                f"`causal=True` would hide the later keys that {pattern!r} shows. Leave it out: "
+                "the pattern is causal after its prefix."
+            )
 
     def _make_sublayers(self, heads: dict[str, Any], own: dict[str, Any]) -> None:
         dtype = self.dtype_policy
@@ -132,15 +206,17 @@ class TransformerBlock(WeightedLayer):
         self.branch_dropout = QuickDropout(
             self.dropout, seed=child_seed(self.seed, 3), dtype=dtype, name="branch_dropout"
         )
+        if self.drop_path:
+            self.seed_generator = keras.random.SeedGenerator(child_seed(self.seed, 4))
 
     def new_norm(self, name: str) -> keras.Layer:
         """A norm of this block's kind."""
         return NORMS[self.normalization](epsilon=self.epsilon, dtype=self.dtype_policy, name=name)
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
-        self.width = checks.layout("inputs", inputs_shape, SEQUENCE, GRID)
-        inputs_shape = (None, None, self.width)
-        self._check_memory(memory_shape)
+        self.width = checks.layout("inputs", inputs_shape, SEQUENCE, *GRIDS)
+        line = (None, None, self.width)
+        _check_memory(self, memory_shape)
         if self.width == 1:
             warnings.warn(
                 f"Layer '{self.name}' got inputs of width 1. Its norms are over that one number, "
@@ -148,16 +224,16 @@ class TransformerBlock(WeightedLayer):
                 stacklevel=2,
             )
         if memory_shape is not None:
-            checks.layout("memory", memory_shape, SEQUENCE, GRID)
-            self.memory_attention.build(inputs_shape, memory_shape)
-            self.memory_norm.build(inputs_shape)
-        for layer in (
-            self.self_attention,
-            self.self_norm,
-            self.feed_forward,
-            self.feed_forward_norm,
-        ):
-            layer.build(inputs_shape)
+            self.memory_width = checks.layout("memory", memory_shape, SEQUENCE, *GRIDS)
+            self.memory_attention.build(line, memory_shape)
+            self.memory_norm.build(line)
+        self.self_attention.build((None,) * (len(inputs_shape) - 1) + (self.width,))
+        for layer in (self.self_norm, self.feed_forward, self.feed_forward_norm):
+            layer.build(line)
+        branches = ("self", *["memory"] * self.cross_attention, "feed_forward")
+        for name in branches if self.layer_scale else ():
+            start = keras.initializers.Constant(self.layer_scale)
+            own_weight(self, f"{name}_scale", (self.width,), start)
 
     def call(
         self,
@@ -172,27 +248,34 @@ class TransformerBlock(WeightedLayer):
         segment_ids: Tensor | None = None,
         return_attention_scores: bool = False,
         training: bool | None = None,
+        packing: Packed | None = None,
     ) -> Any:
-        steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
-        self.self_attention._check_order(steps, self.causal)
-        pairwise = {"attention_mask": attention_mask, "attention_bias": attention_bias}
-        if not return_attention_scores and self._packs(steps, **pairwise):
-            steps, memory = steps.packed(), self._pack_memory(memory, memory_mask, inputs.shape[0])
-            return steps.give_back(self._call_packed(steps, memory, training))
-
         options = {"return_attention_scores": return_attention_scores, "training": training}
-        attend_to_self = functools.partial(
-            self.self_attention,
-            mask=steps.mask,
-            segment_ids=steps.segments,
-            use_causal_mask=self.causal,
-            **pairwise,
-            **options,
+        x, of_self, of_memory = inputs, {"packing": packing}, {"packing": packing}
+        if packing is None:
+            steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
+            memories = checked_memory(self, memory, memory_mask, steps.x.shape[0])
+            x, given = over_itself(steps, attention_mask, attention_bias, self.num_heads)
+            whole = bool(given) or return_attention_scores
+            if not whole and skips_padding(self, steps, causal=self.causal):
+                call = functools.partial(TransformerBlock.call, self, training=training)
+                return on_real_tokens(call, steps, memories)
+            mask = self._inputs_mask(inputs, mask, inputs_mask)
+            x = ops.reshape(x, ops.shape(inputs)) if steps.grid else x
+            of_self = {"mask": mask, "segment_ids": segment_ids}
+            of_self |= {"attention_mask": attention_mask, "attention_bias": attention_bias}
+            of_memory = {"query_mask": steps.mask, "value_mask": memory_mask}
+
+        def read(query: Tensor) -> Any:
+            line = Steps.of(query, None)
+            y, *weights = _as_tuple(self.memory_attention(line.x, memory, **of_memory, **options))
+            return line.give_back(y), *weights
+
+        attend = functools.partial(
+            self.self_attention, use_causal_mask=self.causal, **of_self, **options
         )
-        prepared = self._prepare_memory(memory, memory_mask, inputs.shape[0])
-        read = self._reader(prepared, query_mask=steps.mask, **options)
-        output, *weights = self._forward(steps.x, steps.mask, attend_to_self, read, training)
-        output = steps.give_back(output)
+        output, *weights = self._forward(x, mask, attend, read, training, packing)
+        output = with_mask(output, mask)
         if not return_attention_scores:
             return output
         return output, tuple(weights) if self.cross_attention else weights[0]
@@ -209,17 +292,18 @@ class TransformerBlock(WeightedLayer):
         The projected memory, which no step changes, lies under the key "memory".
         """
         self._require_built("init_cache")
-        if not self.causal:
+        if not self.causal and (self.pattern is None or self.pattern._looks_ahead is None):
             raise ValueError(
-                "Only a block with `causal=True` can run step by step: in this one, earlier "
-                "steps depend on later ones."
+                "Only a block with `causal=True`, or whose pattern is within `Causal()` or a "
+                "`Prefix`, can run step by step: in this one, earlier steps depend on later ones."
             )
         cache = self.self_attention.init_cache(batch, max_length)
-        prepared = self._prepare_memory(memory, memory_mask, batch)
-        return cache if prepared is None else {**cache, "memory": prepared}
+        for steps in checked_memory(self, memory, memory_mask, batch):
+            cache["memory"] = self.memory_attention.prepare(steps.x, value_mask=steps.mask)
+        return cache
 
     def step(
-        self, x: Tensor, cache: Cache, index: int | Tensor, *, mask: Tensor | None = None
+        self, x: Tensor, cache: Cache, index: Index = None, *, mask: Tensor | None = None
     ) -> tuple[Tensor, Cache]:
         """Continue a causal pass. The arguments are those of `MultiHeadSelfAttention.step`."""
         return run_step(self, x, cache, index, mask)
@@ -245,78 +329,69 @@ class TransformerBlock(WeightedLayer):
         return {**super().get_config(), "activation": activation}
 
     def _forward(
-        self, x: Tensor, mask: Any, attend_to_self: Callable, read_memory: Callable, training: Any
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        attend_to_self: Callable,
+        read_memory: Callable,
+        training: bool | None,
+        packing: Packed | None = None,
     ) -> tuple[Any, ...]:
         """The output, then whatever else the attentions return: weights, or a cache."""
-        before = functools.partial(self._before, training=training)
-        add = functools.partial(self._add_and_norm, training=training)
-        x, of_memory = ready_for_norms(clear_masked(x, mask), mask), []
+        branches = {
+            "self": attend_to_self,
+            "memory": read_memory,
+            "feed_forward": self.feed_forward,
+        }
+        if not self.cross_attention:
+            del branches["memory"]
+        x, others = ready_for_norms(clear_masked(x, mask), mask), []
+        for name, branch in branches.items():
+            norm = functools.partial(getattr(self, f"{name}_norm"), training=training)
+            y, *more = _as_tuple(branch(norm(x) if self.norm_first else x))
+            x = x + self._thinned(name, y, training, packing)
+            x = x if self.norm_first else ops.cast(norm(x), self.compute_dtype)
+            others += more
+        return zero_masked(x, mask), *others
 
-        y, *of_self = _as_tuple(attend_to_self(before(self.self_norm, x)))
-        x = add(self.self_norm, x, y)
-        if self.cross_attention:
-            y, *of_memory = _as_tuple(read_memory(before(self.memory_norm, x)))
-            x = add(self.memory_norm, x, y)
-        y = self.feed_forward(before(self.feed_forward_norm, x))
-        x = add(self.feed_forward_norm, x, y)
-
-        return zero_masked(x, mask), *of_self, *of_memory
-
-    def _before(self, norm: keras.Layer, x: Tensor, training: bool | None) -> Tensor:
-        return norm(x, training=training) if self.norm_first else x
-
-    def _add_and_norm(self, norm: keras.Layer, x: Tensor, y: Tensor, training: Any) -> Tensor:
-        x = x + ops.cast(self.branch_dropout(y, training=training), self.compute_dtype)
-        return x if self.norm_first else ops.cast(norm(x, training=training), self.compute_dtype)
-
-    def _packs(self, steps: Steps, **pairwise: Tensor | None) -> bool:
-        """Whether to work on real tokens alone. A user's own part may need them in their rows."""
-        if any(x is not None for x in pairwise.values()):
-            return False
-        ours = all(is_ours(x) and x.activity_regularizer is None for x in made_order(self))
-        return ours and self.self_attention._packs(steps, self.causal)
-
-    def _call_packed(self, steps: Steps, memory: Any, training: bool | None) -> Tensor:
-        """The packed output, from packed inputs."""
-
-        def attend_to_self(x: Tensor) -> Any:
-            x = ops.cast(x, self.self_attention.compute_dtype)
-            return self.self_attention._attend(steps._replace(x=x), self.causal, training)
-
-        def read_memory(x: Tensor) -> Tensor:
-            return self.memory_attention._attend_packed(steps._replace(x=x), memory, training)
-
-        x = ops.cast(steps.x, self.compute_dtype)
-        return self._forward(x, None, attend_to_self, read_memory, training)[0]
+    def _thinned(self, name: str, y: Tensor, training: Any, packing: Packed | None) -> Tensor:
+        """A branch's output after its dropout, its scale and the dropping of whole rows."""
+        y = ops.cast(self.branch_dropout(y, training=training), self.compute_dtype)
+        if self.layer_scale:
+            y = y * ops.cast(getattr(self, f"{name}_scale"), self.compute_dtype)
+        if not (training and self.drop_path):
+            return y
+        rows = ops.ones((ops.shape(packing.mask if packing else y)[0], 1), self.compute_dtype)
+        kept = drop(rows, self.drop_path, self.seed_generator.next())
+        return y * ops.expand_dims(
+            packing.pick(kept) if packing else kept, tuple(range(2, len(y.shape)))
+        )
 
     def _reader(self, prepared: Any, **options: Any) -> Callable:
         return lambda query: self.memory_attention.attend(query, prepared, **options)
 
-    def _pack_memory(self, memory: Tensor | None, mask: Tensor | None, batch: Any) -> Steps | None:
-        self._check_memory(memory, mask)
-        if memory is None:
-            return None
-        return Steps.of(*self.memory_attention._checked_memory(memory, mask, batch)).packed()
 
-    def _prepare_memory(self, memory: Tensor | None, mask: Tensor | None, batch: Any) -> Any:
-        self._check_memory(memory, mask)
-        if memory is None:
-            return None
-        return self.memory_attention._prepare_as_memory(memory, mask, batch)
+def checked_memory(layer: Any, memory: Tensor | None, mask: Any, batch: Any) -> list[Steps]:
+    """The memory of a block or a stack, in a list that is empty if it takes none."""
+    _check_memory(layer, memory)
+    if memory is not None:
+        return [layer._as_memory("memory", memory, mask, layer.memory_width, batch)]
+    if mask is not None:
+        raise ValueError("`memory_mask` came with no `memory`. For the inputs, pass `mask`.")
+    return []
 
-    def _check_memory(self, memory: Any, mask: Any = None) -> None:
-        if self.cross_attention and memory is None:
-            raise ValueError(
-                "A block with `cross_attention=True` needs a `memory`: call `block(x, memory)`, "
-                "or `block.init_cache(batch, max_length, memory)`."
-            )
-        if not self.cross_attention and memory is not None:
-            raise ValueError(
-                "This block was given a `memory` but has no cross-attention. "
-                "Make it with `cross_attention=True`."
-            )
-        if memory is None and mask is not None:
-            raise ValueError("`memory_mask` came with no `memory`. For the inputs, pass `mask`.")
+
+def _check_memory(layer: Any, memory: Any) -> None:
+    if layer.cross_attention and memory is None:
+        raise ValueError(
+            "A block with `cross_attention=True` needs a `memory`: call `block(x, memory)`, "
+            "or `block.init_cache(batch, max_length, memory)`."
+        )
+    if not layer.cross_attention and memory is not None:
+        raise ValueError(
+            "This block was given a `memory` but has no cross-attention. "
+            "Make it with `cross_attention=True`."
+        )
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:

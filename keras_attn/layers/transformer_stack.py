@@ -1,27 +1,27 @@
 """Several Transformer blocks, one after another."""
 
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import child_seed
-from keras_attn.layers.core.base import is_ours, register
-from keras_attn.layers.core.caches import Cache
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.caches import Cache, Index
 from keras_attn.layers.core.masking import mask_of, with_mask
-from keras_attn.layers.core.recording import current_record
-from keras_attn.layers.core.steps import GRID, SEQUENCE, Steps
+from keras_attn.layers.core.real_tokens import on_real_tokens, skips_padding
+from keras_attn.layers.core.steps import GRIDS, SEQUENCE
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.parts.normalization import ready_for_norms
-from keras_attn.layers.transformer_block import TransformerBlock
+from keras_attn.layers.position_bias import PositionBias
+from keras_attn.layers.transformer_block import TransformerBlock, checked_memory
 from keras_attn.ops.masks import zero_masked
+from keras_attn.ops.positions import BASE
 from keras_attn.ops.tensors import Shape, Tensor
-
-_BLOCK_OPTIONS = [
-    key
-    for key in TransformerBlock.config_keys
-    if key not in (*WeightedLayer.config_keys, "num_heads", "ff_dim", "seed")
-]
+from keras_attn.patterns import Pattern
 
 
 @register
@@ -33,8 +33,18 @@ class TransformerStack(WeightedLayer):
 
     Args:
         num_layers: The number of blocks.
-        num_heads, ff_dim, seed, **kwargs: The arguments of `TransformerBlock`, for every block. All
-            blocks share one `PositionBias`.
+        pattern: One for all blocks, or a list that they cycle through, where None sees everything.
+        drop_path: That of the last block. It rises evenly with depth (Huang et al. 2016).
+        num_heads, ff_dim, seed, dropout, attention_dropout, layer_scale, activation, gated,
+            normalization, norm_first, causal, cross_attention, epsilon, key_dim,
+            num_key_value_heads, value_dim, use_gate, scale, softcap, qk_norm, alignment,
+            jit_compile, window, rotary, rotary_dim, rotary_base, position_bias, grid_positions: As
+            in `TransformerBlock`, for every block. All share one `PositionBias`.
+        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
+            padding.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
+            also for the layers inside this one.
 
     Call arguments:
         memory, mask, inputs_mask, memory_mask, attention_mask, attention_bias, segment_ids,
@@ -55,25 +65,113 @@ class TransformerStack(WeightedLayer):
         ff_dim: int,
         *,
         seed: int | None = None,
+        dropout: float = 0.1,
+        attention_dropout: float = 0.0,
+        drop_path: float = 0.0,
+        layer_scale: float | None = None,
+        activation: str | Callable = "relu",
+        gated: bool = False,
+        normalization: str = "layer",
+        norm_first: bool = False,
+        causal: bool = False,
+        cross_attention: bool = False,
+        epsilon: float = 1e-5,
+        key_dim: int | None = None,
+        num_key_value_heads: int | None = None,
+        value_dim: int | None = None,
+        use_gate: bool = False,
+        scale: float | None = None,
+        softcap: float | None = None,
+        qk_norm: bool = False,
+        alignment: str = "softmax",
+        jit_compile: bool | str = "auto",
+        pattern: Pattern | Sequence[Pattern | None] | None = None,
+        window: int | None = None,
+        rotary: bool = False,
+        rotary_dim: int | None = None,
+        rotary_base: float = BASE,
+        position_bias: str | PositionBias | None = None,
+        grid_positions: str = "axes",
+        find_mask: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        options = {key: kwargs.pop(key) for key in _BLOCK_OPTIONS if key in kwargs}
-        super().__init__(**kwargs)
+        super().__init__(
+            find_mask=find_mask,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            **kwargs,
+        )
         self.num_layers = checks.size("num_layers", num_layers)
         self.seed = checks.seed(seed)
-        options |= {"num_heads": num_heads, "ff_dim": ff_dim, "dtype": self.dtype_policy}
+        self.drop_path = checks.rate("drop_path", drop_path)
+        cycle: tuple = tuple(pattern) if isinstance(pattern, list | tuple) else ()
+        self.pattern, patterns = cycle or pattern, itertools.cycle(cycle or [pattern])
+        shared: dict[str, Any] = {
+            "num_heads": num_heads,
+            "ff_dim": ff_dim,
+            "dropout": dropout,
+            "attention_dropout": attention_dropout,
+            "layer_scale": layer_scale,
+            "activation": activation,
+            "gated": gated,
+            "normalization": normalization,
+            "norm_first": norm_first,
+            "causal": causal,
+            "cross_attention": cross_attention,
+            "epsilon": epsilon,
+            "key_dim": key_dim,
+            "num_key_value_heads": num_key_value_heads,
+            "value_dim": value_dim,
+            "use_gate": use_gate,
+            "scale": scale,
+            "softcap": softcap,
+            "qk_norm": qk_norm,
+            "alignment": alignment,
+            "jit_compile": jit_compile,
+            "window": window,
+            "rotary": rotary,
+            "rotary_dim": rotary_dim,
+            "rotary_base": rotary_base,
+            "position_bias": position_bias,
+            "grid_positions": grid_positions,
+        }
         self.blocks = [
-            TransformerBlock(**options, seed=child_seed(self.seed, index), name=f"block_{index}")
+            TransformerBlock(
+                **shared,
+                pattern=next(patterns),
+                drop_path=self.drop_path * (index + 1) / self.num_layers,
+                seed=child_seed(self.seed, index),
+                dtype=self.dtype_policy,
+                name=f"block_{index}",
+            )
             for index in range(self.num_layers)
         ]
         first = self.blocks[0]
-        self.num_heads, self.ff_dim = first.num_heads, first.ff_dim
+        for name in shared.keys() - {"position_bias"}:
+            setattr(self, name, getattr(first, name))
         self.norm = first.new_norm("norm") if first.norm_first else None
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
-        self.width = checks.layout("inputs", inputs_shape, SEQUENCE, GRID)
+        self.width = checks.layout("inputs", inputs_shape, SEQUENCE, *GRIDS)
         for block in self.blocks:
             block.build(inputs_shape, memory_shape)
+        self.memory_width = memory_shape and memory_shape[-1]
         if self.norm:
             self.norm.build((None, None, self.width))
 
@@ -91,28 +189,24 @@ class TransformerStack(WeightedLayer):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        x = self._as_input("inputs", inputs, self.width, SEQUENCE, GRID)
-        mask, weights = self._inputs_mask(x, mask, inputs_mask), []
-        steps = Steps.of(x, mask, segment_ids)
+        steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
         pairwise = {"attention_mask": attention_mask, "attention_bias": attention_bias}
-        if not return_attention_scores and self._packs(steps, **pairwise):
-            return self._call_packed(steps, memory, memory_mask, training)
-        for block in self.blocks:
-            x = block(
-                x,
-                memory,
-                mask=mask,
-                memory_mask=memory_mask,
-                **pairwise,
-                segment_ids=segment_ids,
-                return_attention_scores=return_attention_scores,
-                training=training,
+        whole = return_attention_scores or any(x is not None for x in pairwise.values())
+        if not whole and skips_padding(self, steps, causal=self.causal):
+            memories = checked_memory(self, memory, memory_mask, steps.x.shape[0])
+            return on_real_tokens(
+                functools.partial(self._forward, training=training), steps, memories
             )
-            if return_attention_scores:
-                x, found = x
-                weights.append(found)
-        output = self._finish(x, mask, training)
-        return (output, weights) if return_attention_scores else output
+        return self._forward(
+            inputs,
+            memory,
+            mask=self._inputs_mask(inputs, mask, inputs_mask),
+            memory_mask=memory_mask,
+            **pairwise,
+            segment_ids=segment_ids,
+            return_attention_scores=return_attention_scores,
+            training=training,
+        )
 
     def init_cache(
         self,
@@ -126,7 +220,7 @@ class TransformerStack(WeightedLayer):
         return [block.init_cache(batch, max_length, memory, memory_mask) for block in self.blocks]
 
     def step(
-        self, x: Tensor, cache: list[Cache], index: int | Tensor, *, mask: Tensor | None = None
+        self, x: Tensor, cache: list[Cache], index: Index = None, *, mask: Tensor | None = None
     ) -> tuple[Tensor, list[Cache]]:
         """Continue a causal pass. The arguments are those of `MultiHeadSelfAttention.step`."""
         mask, updated = checks.padding_mask("mask", mask_of(x, mask), x), []
@@ -148,31 +242,23 @@ class TransformerStack(WeightedLayer):
     def compute_output_shape(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> Shape:
         return tuple(inputs_shape)
 
+    @property
+    def position_bias(self) -> str | PositionBias | None:
+        """That of every block. As an attribute, it would be one more sublayer in a saved file."""
+        return self.blocks[0].position_bias
+
     def get_config(self) -> dict[str, Any]:
-        of_block = self.blocks[0].get_config()
-        return {**super().get_config(), **{key: of_block[key] for key in _BLOCK_OPTIONS}}
+        return {**super().get_config(), "activation": self.blocks[0].get_config()["activation"]}
 
-    @classmethod
-    def _object_keys(cls) -> tuple[str, ...]:
-        return (*cls.config_keys, *_BLOCK_OPTIONS)
-
-    def _packs(self, steps: Steps, **pairwise: Tensor | None) -> bool:
-        """Whether to pack once for all blocks, which are then not called, nor heard, as layers."""
-        return current_record() is None and all(
-            is_ours(block)
-            and block.activity_regularizer is None
-            and block._packs(steps, **pairwise)
-            for block in self.blocks
-        )
-
-    def _call_packed(self, steps: Steps, memory: Any, memory_mask: Any, training: Any) -> Tensor:
-        first = self.blocks[0]
-        first.self_attention._check_order(steps, first.causal)
-        memory = first._pack_memory(memory, memory_mask, steps.x.shape[0])
-        steps = steps.packed()
+    def _forward(self, x: Tensor, memory: Tensor | None = None, **options: Any) -> Any:
+        with_weights, weights = options.get("return_attention_scores"), []
         for block in self.blocks:
-            steps = steps._replace(x=block._call_packed(steps, memory, training))
-        return steps.give_back(self._finish(steps.x, None, training))
+            x = block(x, memory, **options)
+            if with_weights:
+                x, found = x
+                weights.append(found)
+        output = self._finish(x, options.get("mask"), options["training"])
+        return (output, weights) if with_weights else output
 
     def _finish(self, x: Tensor, mask: Tensor | None, training: bool | None) -> Tensor:
         if not self.norm:

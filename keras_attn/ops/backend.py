@@ -127,6 +127,14 @@ def has_values(x: Tensor) -> bool:
     return not (is_tracing() or is_shape_only(x))
 
 
+def asserted(condition: Tensor, message: str, x: Tensor) -> Tensor:
+    """`x` in a TensorFlow graph, which fails with `message` unless `condition` holds."""
+    import tensorflow as tf
+
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=[message])]):
+        return tf.identity(x)
+
+
 def split(x: Tensor, sizes: Sequence[Any], axis: int = 0) -> list[Tensor]:
     """Parts of these sizes, which may be tensors. `ops.split` takes ten times as long to call."""
     if on("torch"):

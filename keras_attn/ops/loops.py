@@ -11,8 +11,6 @@ from keras_attn.ops import target
 from keras_attn.ops.backend import is_shape_only, on
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
 
-_TURNS_AT_ONCE = 2  # One turn's single-threaded steps overlap the next; more only cost memory.
-
 
 def scan(step: Callable, carry: Any, inputs: Any, *, turns_at_once: int = 10) -> tuple[Any, Any]:
     """Run `carry, outputs = step(carry, inputs[t])` along the first axis; stack the outputs.
@@ -66,6 +64,26 @@ def branch(condition: Tensor, yes: Callable, no: Callable) -> Any:
     return tf.cond(condition, yes, no)
 
 
+def switch(index: Tensor, ways: list[Callable]) -> Any:
+    """`ways[index]()`, on TensorFlow or JAX. `ops.switch` does not take dicts on both."""
+    if on("jax"):
+        import jax
+
+        return jax.lax.switch(index, ways)
+    import tensorflow as tf
+
+    return tf.switch_case(index, ways)
+
+
+def gather(x: Tensor, places: Tensor) -> Tensor:
+    """`x[places]`, without the passes that `ops.take` spends on negative indices."""
+    if not on("tensorflow"):
+        return x[places.long() if on("torch") else places]
+    import tensorflow as tf
+
+    return tf.gather(x, places)
+
+
 def move(x: Tensor, there: Tensor, back: Tensor, *, zeros: bool = True) -> Tensor:
     """`x[there]`, where no entry is taken twice. With `zeros`, an index past the end gives those.
 
@@ -93,7 +111,7 @@ def add_at(total: Tensor, places: Tensor, parts: Tensor) -> Tensor:
     """`total`, with `parts` added at these places of its first axis, which may repeat."""
     import tensorflow as tf
 
-    return tf.tensor_scatter_nd_add(total, places[:, None], parts)
+    return tf.tensor_scatter_nd_add(total, places[..., None], parts)
 
 
 def with_gradient(function: Callable, gradient: Callable, tensors: Tensors) -> Tensors:
@@ -103,7 +121,7 @@ def with_gradient(function: Callable, gradient: Callable, tensors: Tensors) -> T
     """
     import tensorflow as tf
 
-    results, inputs = function(tf.nest.map_structure(tf.stop_gradient, tensors)), _floats(tensors)
+    results, inputs = function(tf.nest.map_structure(tf.stop_gradient, tensors)), floats(tensors)
 
     def backward(*given: Tensor | None) -> list[Tensor]:
         above = {
@@ -139,105 +157,13 @@ def taped(function: Callable, tensors: Tensors, above: Tensors) -> Tensors:
 
     tensors = tf.nest.map_structure(tf.identity, tensors)  # They may be of an enclosing graph.
     with tf.GradientTape() as tape:
-        tape.watch(_floats(tensors))
+        tape.watch(floats(tensors))
         results = function(tensors)
     results = {name: results[name] for name in above}
-    found = tape.gradient(results, _floats(tensors), above, unconnected_gradients="zero")
+    found = tape.gradient(results, floats(tensors), above, unconnected_gradients="zero")
     return tf.nest.map_structure(tf.convert_to_tensor, found)  # A gather's gradient is sparse.
 
 
-def _floats(tensors: Tensors) -> Tensors:
+def floats(tensors: Tensors) -> Tensors:
+    """Those of TensorFlow's tensors that have gradients."""
     return {name: x for name, x in tensors.items() if x.dtype.is_floating}
-
-
-def map_recomputing(
-    function: Callable, tiles: Tensors, rows: Any, columns: Any, gradient: Callable | None = None
-) -> Tensors:
-    """Stack `function(row, column, tiles[row, column])` over a grid, row by row.
-
-    Nothing that `function` computes is kept for the gradient, which calls it again.
-
-    Args:
-        tiles: Tensors whose first two axes broadcast to the grid.
-        gradient: A quicker way for TensorFlow. It takes the arguments of `function`, its
-            results and their gradients, and returns the gradients of the tile.
-    """
-    if on("tensorflow"):
-        return _map_recomputing_tensorflow(function, tiles, rows, columns, gradient)
-
-    def run(number: Any) -> Tensors:
-        cell = (number // columns, number % columns)
-        return function(*cell, {name: x[_place(x, *cell)] for name, x in tiles.items()})
-
-    if on("jax"):
-        import jax
-
-        return jax.lax.map(jax.checkpoint(run), ops.arange(rows * columns, dtype="int32"))
-    from torch.utils.checkpoint import checkpoint
-
-    results = [checkpoint(run, number, use_reentrant=False) for number in range(rows * columns)]
-    return {name: ops.stack([result[name] for result in results]) for name in results[0]}
-
-
-def _place(tiles: Tensor, row: Any, column: Any) -> tuple[Any, Any]:
-    return 0 if tiles.shape[0] == 1 else row, 0 if tiles.shape[1] == 1 else column
-
-
-def _map_recomputing_tensorflow(
-    function: Callable, tiles: Tensors, rows: Any, columns: Any, gradient: Callable | None
-) -> Tensors:
-    """TensorFlow's own gradient of a loop keeps every turn's tensors, and fails under XLA."""
-    import tensorflow as tf
-
-    def cell_at(number: Tensor, tiles: Tensors) -> tuple[Tensor, Tensor, Tensors]:
-        row, column, tile = number // columns, number % columns, {}
-        for name, x in tiles.items():
-            first, second = _place(x, row, column)
-            tile[name] = x[first][second]  # Slices of a first axis are not copied.
-        return row, column, tile
-
-    def by_tape(row: Tensor, column: Tensor, tile: Tensors, _: Tensors, above: Tensors) -> Tensors:
-        return taped(functools.partial(function, row, column), tile, above)
-
-    def zeros_by_tile(x: Tensor) -> Any:
-        first, second, *tile = ops.shape(x)
-        array = tf.TensorArray(x.dtype, first * second, clear_after_read=False)
-        return array.unstack(tf.zeros((first * second, *tile), x.dtype))
-
-    def add_gradients(number: Tensor, totals: Tensors, upstream: Tensors) -> Tensors:
-        row, column, tile = cell_at(number, tiles)
-        result, above = ({name: x[number] for name, x in xs.items()} for xs in (results, upstream))
-        totals = dict(totals)
-        for name, x in (gradient or by_tape)(row, column, tile, result, above).items():
-            first, second = _place(tiles[name], row, column)
-            slot = first * ops.shape(tiles[name])[1] + second
-            total = totals[name].read(slot) + tf.convert_to_tensor(x)
-            totals[name] = totals[name].write(slot, total)
-        return totals
-
-    count, constants = rows * columns, tf.nest.map_structure(tf.stop_gradient, tiles)
-    _, results = scan(
-        lambda _, number: ((), function(*cell_at(number, constants))),
-        (),
-        tf.range(count),
-        turns_at_once=_TURNS_AT_ONCE,
-    )
-
-    def backward(*given: Tensor | None) -> list[Tensor]:
-        pairs = zip(_floats(results), given, strict=True)
-        upstream = {name: tf.convert_to_tensor(x) for name, x in pairs if x is not None}
-        _, totals = tf.while_loop(
-            lambda number, _: number < count,
-            lambda number, totals: (number + 1, add_gradients(number, totals, upstream)),
-            (0, tf.nest.map_structure(zeros_by_tile, _floats(constants))),
-            parallel_iterations=_TURNS_AT_ONCE,
-            maximum_iterations=count,
-        )
-        return [
-            tf.reshape(totals[name].stack(), ops.shape(x)) for name, x in _floats(tiles).items()
-        ]
-
-    attach = tf.custom_gradient(lambda *_: (tf.identity_n([*_floats(results).values()]), backward))
-    # `backward` reads these, not the constants, so that it can be differentiated in turn.
-    results.update(zip(_floats(results), attach(*_floats(tiles).values()), strict=True))
-    return dict(results)

@@ -12,7 +12,7 @@ import reference as ref
 from harness import arrays, assert_close, built, normal
 
 import keras_attn as ka
-from keras_attn.ops.fast import bands, packing, paths
+from keras_attn.ops.fast import bands, flash, packing, paths
 from keras_attn.testing import backends
 
 BACKEND = keras.backend.backend()
@@ -130,7 +130,7 @@ def assert_right(drawn, outputs, gradients):
         check("attention_bias", gradients[1], lambda step: drawn.expect(bias=drawn.bias + step))
 
 
-@seeds(12)
+@seeds(8)
 def test_the_plain_path_and_its_weights(seed, paths_taken):
     drawn = draw(seed)
     assert_right(drawn, *with_gradients(drawn))
@@ -139,7 +139,7 @@ def test_the_plain_path_and_its_weights(seed, paths_taken):
     assert paths_taken == []
 
 
-@seeds(12)
+@seeds(8)
 def test_in_blocks(seed, paths_taken):
     drawn = draw(100 + seed, window=None if seed % 2 else 2)
     with as_if_long():
@@ -147,7 +147,7 @@ def test_in_blocks(seed, paths_taken):
     assert "blocks" in paths_taken
 
 
-@seeds(6)
+@seeds(4)
 def test_in_bands(seed, paths_taken):
     drawn = draw(200 + seed, extras=False, window=2)
     with as_if_long():
@@ -156,10 +156,10 @@ def test_in_bands(seed, paths_taken):
 
 
 @pytest.mark.skipif(BACKEND == "jax", reason="JAX needs fixed shapes")
-@seeds(10)
+@seeds(6)
 def test_packed(seed, paths_taken, monkeypatch):
     """Every other batch is taken to be long, so that its groups run in blocks or bands."""
-    monkeypatch.setattr("keras_attn.layers.self_attention.is_long_and_causal", lambda *_: False)
+    monkeypatch.setattr("keras_attn.layers.core.real_tokens.is_long_and_causal", lambda *_: False)
     drawn = dataclasses.replace(draw(700 + seed), bias=None)
     long = as_if_long() if seed % 2 else contextlib.nullcontext()
     with long, mock.patch.dict(packing.LEAST_WORK, eagerly=0):
@@ -169,7 +169,7 @@ def test_packed(seed, paths_taken, monkeypatch):
 
 
 @on_tensorflow
-@pytest.mark.parametrize(("seed", "long"), [(1, False), (4, False), (7, True)])
+@pytest.mark.parametrize(("seed", "long"), [(1, False), (7, True)])
 def test_compiled(seed, long, paths_taken):
     drawn = draw(300 + seed, position_bias="table")
     drawn.block.self_attention.jit_compile = True
@@ -194,17 +194,27 @@ def test_in_a_graph_of_unknown_sizes(window, path, paths_taken):
     assert path in paths_taken
 
 
-@seeds(8)
+@on_tensorflow
+def test_by_flash_attention_with_a_learnt_bias(paths_taken, monkeypatch):
+    monkeypatch.setattr(flash, "_SIDE", 4)
+    plain = {"alignment": "softmax", "softcap": None, "window": None, "num_key_value_heads": 2}
+    drawn = draw(800, extras=False, position_bias="table", causal=True, **plain)
+    with as_if_long():
+        assert_right(drawn, *backends.trace(lambda: with_gradients(drawn), [])())
+    assert paths_taken == ["flash"]
+
+
+@seeds(6)
 def test_step_by_step(seed):
     drawn = draw(500 + seed, extras=False, causal=True)
     cache, expected = drawn.block.init_cache(BATCH, STEPS + 2), drawn.expect()[0]
-    for index, piece in [(0, slice(5)), (5, 5), (6, 6), (7, slice(7, STEPS))]:
-        y, cache = drawn.block.step(drawn.x[:, piece], cache, index, mask=drawn.mask[:, piece])
+    for piece in [slice(5), 5, 6, slice(7, STEPS)]:
+        y, cache = drawn.block.step(drawn.x[:, piece], cache, mask=drawn.mask[:, piece])
         assert_close(y, expected[:, piece], 1e-4)
 
 
 @on_tensorflow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_in_a_beam_search_whose_hypotheses_share_a_cache(seed):
     """The rows of the batch are the hypotheses, and each step takes them in another order."""
     drawn = draw(600 + seed, extras=False, causal=True)

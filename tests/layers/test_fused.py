@@ -132,6 +132,14 @@ def test_what_cudnn_would_get_wrong_is_kept_from_it(calls):
     assert calls == []
 
 
+@on_jax
+@pytest.mark.usefixtures("long")
+def test_without_cudnn_the_other_paths_take_over(paths_taken, monkeypatch):
+    monkeypatch.setattr(kernels, "cuda_generation", lambda _: 8)
+    assert_as_plain(attention(), **CAUSAL)
+    assert paths_taken == ["fused", "blocks"]
+
+
 def test_keras_s_switch_turns_the_kernel_off(calls):
     keras.config.disable_flash_attention()
     try:

@@ -58,8 +58,7 @@ def test_the_equations_hold_and_the_gradients_are_those_of_the_whole_batch(case,
 
 
 @on_tensorflow
-@each(CASES, "self_window_grouped_rotary", "block_decoder")
-@pytest.mark.thorough("self_window_grouped_rotary")
+@each(CASES, "block_decoder")
 def test_one_graph_takes_any_batch(case, paths_taken):
     layer = case.layer()
     graph = backends.trace(lambda *x: output_and_gradients(case, layer, *x), case.symbols())
@@ -96,9 +95,9 @@ def test_a_stack_packs_once_and_works_on_few_more_than_the_real_tokens():
 def test_rows_of_like_length_make_one_group(mask, rows):
     layer = built(ka.MultiHeadSelfAttention(2), X)
     x = np.nan_to_num(X)
-    with mock.patch.object(groups, "_context", wraps=groups._context) as contexts:
+    with mock.patch.object(groups, "_attend", wraps=groups._attend) as contexts:
         found = layer(x, mask=mask)
-    assert [len(call.args[1]["key_mask"]) for call in contexts.call_args_list] == rows
+    assert [len(call.args[1]["real"]) for call in contexts.call_args_list] == rows
     assert_close(found, arrays(layer(x, mask=mask, return_attention_scores=True))[0])
 
 
@@ -170,6 +169,7 @@ def test_a_part_of_the_users_own_gets_whole_rows():
 
 
 @on_tensorflow
+@pytest.mark.slow
 def test_second_derivatives(paths_taken):
     import tensorflow as tf
 

@@ -32,3 +32,9 @@ def test_units_is_the_hidden_width_and_defaults_to_the_inputs(units, hidden):
 def test_groups_must_divide_the_width():
     with pytest.raises(ValueError, match=r"`groups` must divide.*5.*groups=2"):
         AttentionPooling(groups=2)(normal(2, 3, 5))
+
+
+def test_a_gate_of_one_half_halves_the_scores():
+    layer = built(AttentionPooling(1, gated=True), STEPS)
+    assign(layer, kernel=[[1], [0]], bias=0, gate_kernel=0, gate_bias=0, queries=2 * LN3)
+    assert_close(layer(STEPS, mask=MASK), [[30, 5]])

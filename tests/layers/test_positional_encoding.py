@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 from harness import assert_close, bits, policy
 from numpy import cos, sin
 
@@ -26,7 +27,9 @@ def test_positions_stay_exact_in_bfloat16():
 def test_a_learnt_table_refuses_a_longer_text_but_not_longer_padding():
     layer, x = PositionalEncoding(learned=True, max_length=2), np.zeros((1, 4, 3), "float32")
     assert_close(layer(x, mask=bits("0101"))[0, 1::2], layer.table)
-    with pytest.raises(ValueError, match="`max_length=2` positions, but a text needs 3"):
+    with pytest.raises(ValueError, match="`max_length=2` positions, but a text needs more"):
         layer(x, mask=bits("1101"))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="a text needs more"):
+        tf.function(lambda x: layer(x), [tf.TensorSpec((None, None, 3))], autograph=False)(x)
     with pytest.raises(ValueError, match="both or neither"):
         PositionalEncoding(learned=True)

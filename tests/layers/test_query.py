@@ -18,8 +18,10 @@ from harness import (
 )
 from layer_cases import QUERY_CASES, each
 
+import keras_attn as ka
 from keras_attn import BahdanauAttention, LocalAttention, LuongAttention, MultiHeadCrossAttention
 from keras_attn.layers.core.masking import with_mask
+from keras_attn.testing.backends import differentiate
 
 SCORES = {"return_attention_scores": True}
 IN_A_LINE = ("location", "monotonic", "predictive")
@@ -191,3 +193,55 @@ def test_dropout_zeroes_weights_scales_the_rest_and_returns_them_whole():
     assert kept.mean() == pytest.approx(0.75, abs=0.02)
     assert_close(output, kept / 50 / 0.75)
     assert_close(weights, np.full((1, 200, 50), 1 / 50))
+
+
+@pytest.mark.parametrize("kind", ["dropout", "sampling"])
+def test_attend_inherits_training_from_the_layer_around_it(kind):
+    class Reader(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            options = {"dropout": 0.5} if kind == "dropout" else {}
+            self.inner = (ka.LuongAttention if options else ka.HardAttention)(
+                "dot", seed=1, **options
+            )
+
+        def build(self, shape):
+            self.inner.build(shape)
+
+        def call(self, x):
+            return self.inner.attend(x, self.inner.prepare(x))
+
+    reader, x = Reader(), normal(4, 9, 2)
+    assert_close(reader(x), reader.inner(x))
+    assert not np.allclose(reader(x, training=True), reader(x))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("kind", ["cross", "in halves", "bahdanau", "self", "stack"])
+def test_what_an_attention_mask_hides_cannot_reach_the_gradients(kind, bad):
+    layer = {
+        "bahdanau": ka.BahdanauAttention(3),
+        "self": ka.MultiHeadSelfAttention(2),
+        "stack": ka.TransformerStack(2, 2, 3, norm_first=True),
+    }.get(kind) or ka.MultiHeadCrossAttention(2)
+    clean, allowed = normal(2, 4, 6), np.ones((2, 4, 4), bool)
+    clean[:, 3], allowed[..., 3] = 0, False
+    allowed[:, 3] &= kind in ("self", "stack")
+    built(layer, clean)
+
+    def run(x):
+        if kind == "in halves":
+            return [layer.attend(x[0], layer.prepare(x[0]), attention_mask=allowed)[:, :3]]
+        return [layer(x[0], attention_mask=allowed)[:, :3]]
+
+    dirty = np.where(np.arange(4)[:, None] == 3, bad, clean).astype("float32")
+    found, expected = (differentiate(run, [x], layer.trainable_weights) for x in (dirty, clean))
+    assert_all_close(found, arrays(expected))
+
+
+def test_a_nan_that_is_seen_stays_nan():
+    value = np.array([[[1], [np.nan]]], "float32")
+    output = ka.BahdanauAttention(3)(
+        normal(1, 1, 2), value, attention_mask=np.ones((1, 1, 2), bool)
+    )
+    assert np.isnan(output).all()

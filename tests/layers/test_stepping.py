@@ -6,10 +6,15 @@ from functools import partial
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness import MaskProbe, arrays, assert_close, built, normal, policy
+from harness import MaskProbe, arrays, assert_close, bits, built, normal, policy
 from layer_cases import CASES, DECODER_CASES, each
 
-from keras_attn import MultiHeadSelfAttention, TransformerBlock
+from keras_attn import (
+    MultiHeadSelfAttention,
+    PositionalEncoding,
+    TransformerBlock,
+    TransformerStack,
+)
 
 
 def made_causal(case):
@@ -28,8 +33,7 @@ def decode(layer, tensors, masks, pieces):
     (x, *memory), (mask, *memory_mask) = tensors, masks.values()
     cache, outputs = layer.init_cache(len(x), x.shape[1] + 2, *memory, *memory_mask), []
     for piece in pieces:
-        index = getattr(piece, "start", piece)
-        y, cache = layer.step(x[:, piece], cache, index, mask=mask[:, piece])
+        y, cache = layer.step(x[:, piece], cache, mask=mask[:, piece])
         assert y.shape == x[:, piece].shape
         outputs.append(tf.reshape(y, (len(x), -1, x.shape[-1])))
     return tf.concat(outputs, axis=1)
@@ -59,9 +63,7 @@ def test_steps_equal_the_full_pass_under_mixed_precision(case, dtype, tolerance)
 
 @each(CACHED, "block_decoder")
 @pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
-def test_steps_run_in_a_loop_with_tensors_for_the_index_and_the_sizes(
-    case, jit_compile, monkeypatch
-):
+def test_steps_run_in_a_loop_with_tensors_for_the_sizes(case, jit_compile, monkeypatch):
     monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")  # What AutoGraph warns of now raises.
     layer, (tensors, masks) = case.layer(), case.batch(np.nan)
     arguments = [*tensors, *masks.values()]
@@ -72,7 +74,7 @@ def test_steps_run_in_a_loop_with_tensors_for_the_index_and_the_sizes(
         batch, steps = tf.shape(x)[0], tf.shape(x)[1]
 
         def body(t, cache, outputs):
-            y, cache = layer.step(x[:, t], cache, t, mask=mask[:, t])
+            y, cache = layer.step(x[:, t], cache, mask=mask[:, t])
             return t + 1, cache, outputs.write(t, y)
 
         cache = layer.init_cache(batch, steps, memory, memory_mask)
@@ -98,6 +100,8 @@ def test_a_cache_can_be_rewound_and_a_step_passes_its_mask_on(case):
     [
         (normal(3, 6), 3, "room for 3"),
         (normal(3, 2, 6), 2, "room for 3"),
+        (normal(3, 6), tf.constant(3), "room for 3"),
+        (normal(3, 4, 6), None, "room for 3"),
         (normal(3, 6), -1, "`index`"),
         (normal(3, 6), 0.5, "`index`"),
         (normal(3, 6), tf.constant([0, 1, 2]), "`index`"),
@@ -109,6 +113,28 @@ def test_a_step_that_does_not_fit_is_refused(x, index, message):
     layer = built(MultiHeadSelfAttention(2), normal(3, 3, 6))
     with pytest.raises(ValueError, match=message):
         layer.step(x, layer.init_cache(3, 3), index)
+
+
+def test_in_a_graph_a_step_past_the_end_fails_and_under_xla_is_nan():
+    layer, x = built(MultiHeadSelfAttention(2), normal(3, 3, 6)), normal(3, 6)
+
+    def step(index):
+        return layer.step(x, layer.init_cache(3, 3), index)[0]
+
+    graph, compiled = (tf.function(step, jit_compile=xla) for xla in (False, True))
+    assert_close(compiled(tf.constant(2)), graph(tf.constant(2)))
+    assert np.isnan(compiled(tf.constant(3))).all()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="room for 3"):
+        graph(tf.constant(3))
+
+
+def test_positions_go_on_from_a_cache_of_padded_prompts():
+    x, mask = normal(2, 5, 6), bits("11111", "01011")
+    stack, positions = built(TransformerStack(2, 2, 3, causal=True), x), PositionalEncoding()
+    expected, cache = stack(positions(x, mask=mask)), stack.init_cache(2, 5)
+    for piece in (slice(3), slice(3, 4), slice(4, 5)):
+        y, cache = stack.step(positions(x[:, piece], mask=mask[:, piece], start=cache), cache)
+        assert_close(y, expected[:, piece])
 
 
 def test_only_a_built_causal_block_has_a_cache():

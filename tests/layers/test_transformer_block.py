@@ -5,6 +5,7 @@ import reference as ref
 from harness import assert_all_close, assert_close, assign, bits, built, floats, normal, randomise
 
 from keras_attn import TransformerBlock, TransformerStack
+from keras_attn.ops.fast import packing
 
 
 def silent_block(x, **options):
@@ -117,3 +118,31 @@ def test_an_option_that_makes_no_sense_is_refused_by_name(options, message):
     for make in (TransformerBlock, lambda *sizes, **x: TransformerStack(2, *sizes, **x)):
         with pytest.raises(ValueError, match=message):
             make(2, 3, **options)
+
+
+def test_layer_scale_multiplies_each_branch():
+    x = normal(2, 3, 4)
+    block = TransformerBlock(2, 5, norm_first=True, layer_scale=0.25)
+    output = block(x)
+    middle = x + 0.25 * block.self_attention(block.self_norm(x))
+    assert_close(output, middle + 0.25 * block.feed_forward(block.feed_forward_norm(middle)))
+
+
+@pytest.mark.parametrize("least_work", [0, np.inf], ids=["packed", "whole"])
+def test_drop_path_skips_a_branch_for_a_whole_row(least_work, monkeypatch):
+    """The attention adds 1 and the network 10, so each sum tells which were kept, and doubled."""
+    monkeypatch.setitem(packing.LEAST_WORK, "eagerly", least_work)
+    block = TransformerBlock(2, 5, norm_first=True, dropout=0.0, drop_path=0.5, seed=1)
+    x, mask = np.zeros((64, 3, 4), "float32"), np.tile([True, False, True], (64, 1))
+    block.build(x.shape)
+    assign(block.self_attention, output_kernel=0, output_bias=1)
+    assign(block.feed_forward, output_kernel=0, output_bias=10)
+    rows = np.asarray(block(x, mask=mask, training=True))[:, ::2].reshape(64, -1)
+    assert (rows == rows[:, :1]).all()
+    assert set(rows[:, 0]) == {0, 2, 20, 22}
+    assert_close(block(x, mask=mask)[:, 0], np.full((64, 4), 11))
+
+
+def test_a_stacks_drop_path_rises_with_depth():
+    stack = TransformerStack(4, 2, 5, drop_path=0.2)
+    assert [block.drop_path for block in stack.blocks] == pytest.approx([0.05, 0.1, 0.15, 0.2])

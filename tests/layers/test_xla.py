@@ -46,6 +46,21 @@ def test_auto_chooses_xla_when_a_gpu_is_visible(case, jit_compile, compiled):
     assert forces_xla(graph_of(case, case.layer(jit_compile=jit_compile))) == compiled
 
 
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("why", ["determinism", "apple"])
+def test_auto_leaves_xla_off_where_keras_does(why, monkeypatch):
+    from tensorflow.python.framework import config
+
+    if why == "apple":
+        monkeypatch.setattr("platform.system", lambda: "Darwin")
+    else:
+        tf.config.experimental.enable_op_determinism()
+    try:
+        assert not forces_xla(graph_of(CASES["dot"], CASES["dot"].layer()))
+    finally:
+        config.disable_op_determinism()
+
+
 @pytest.mark.parametrize(
     ("score", "length", "compiled"),
     [("concat", 256, True), ("concat", 64, False), ("concat", None, True), ("dot", 256, False)],
@@ -155,6 +170,7 @@ print(json.dumps([eager, compilations() - eager]))
 """
 
 
+@pytest.mark.slow
 def test_59_shapes_cause_one_compilation_for_each_of_three_rounded_lengths(tmp_path):
     flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={tmp_path}".strip()
     environment = {**os.environ, "XLA_FLAGS": flags}

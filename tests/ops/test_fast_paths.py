@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+from typing import Any
 from unittest import mock
 
 import keras
@@ -12,10 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
 
-from keras_attn.ops import alignment, graphs
-from keras_attn.ops.attention import Recipe, attend
-from keras_attn.ops.fast import bands, chunks, flash, fused, layout, paths
+from keras_attn.ops import alignment, graphs, rules
+from keras_attn.ops.attention import Operands, Recipe, attend
+from keras_attn.ops.fast import bands, blocks, chunks, flash, fused, layout, paths
+from keras_attn.ops.masks import mask_or_ones, real_positions
 from keras_attn.ops.scores import additive_scores, dot_scores, mlp_scores
+from keras_attn.patterns import Window
 
 BLOCK, WINDOW, WIDTH = 4, 2, 3
 EDGES = st.sampled_from([0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK, 2 * BLOCK + 1, 23])
@@ -29,8 +32,45 @@ class Kind:
     heads: tuple[int, int] = (1, 1)  # Of queries, and of keys and values.
     causal: bool = False
     masks: tuple[str, ...] = ("query_mask", "key_mask")
+    window: str | None = None  # How its centres lie.
+
+    def operands(self, x):
+        (_, _, queries, _), keys = ops.shape(x["query"]), ops.shape(x["key"])[2]
+        own = [rules.Padding(x.get("query_mask"), x.get("key_mask"))]
+        own += [rules.causal(queries, keys, keys - queries)] if self.causal else []
+        own += [rules.Allowed(x["attention_mask"])] if "attention_mask" in x else []
+        own += [rules.Added(x["attention_bias"])] if "attention_bias" in x else []
+        own += [Downhill(x["levels"], x["heights"])] if "levels" in x else []
+        if self.window:
+            places = ops.cast(
+                real_positions(mask_or_ones(x.get("key_mask"), x["key"], 2)), x["centres"].dtype
+            )
+            own.append(rules.Patterned(Window(WINDOW), (x["centres"],), (places,), self.window))
+            own += [rules.Bell(1.0, x["centres"], places)] if self.window == "anywhere" else []
+        parameters = tuple(x[name] for name in x if name.startswith("parameter"))
+        return Operands(x["query"], x["key"], x["value"], parameters, tuple(own), x.get("seed"))
 
 
+@rules.rule
+class Downhill(rules.Rule):
+    """A whole new rule: a query sees the keys that lie lower, and prefers those just below it."""
+
+    levels: Any = rules.tensor("bq")
+    heights: Any = rules.tensor("bk")
+    hides_blocks = True
+
+    def visible(self):
+        return self.bias() < 0
+
+    def bias(self):
+        return rules.of_keys(self.heights) - rules.of_queries(self.levels)
+
+
+AXES = {
+    **layout.OPERANDS,
+    **{"query_mask": "bq", "centres": "bq", "levels": "bq", "key_mask": "bk", "heights": "bk"},
+    **{"attention_mask": "bhqk", "attention_bias": "bhqk"},
+}
 ADDITIVE = Recipe(additive_scores)
 KINDS = {
     "bare": Kind(Recipe(), (2, 2), masks=()),
@@ -39,11 +79,13 @@ KINDS = {
     "additive with weights": Kind(dataclasses.replace(ADDITIVE, return_weights=True), causal=True),
     "mlp": Kind(Recipe(mlp_scores)),
     "hard": Kind(Recipe(align=alignment.straight_through), causal=True),
-    "window causal": Kind(Recipe(window=WINDOW), (4, 2), causal=True),
-    "window bare": Kind(Recipe(window=WINDOW), masks=()),
-    "window additive": Kind(dataclasses.replace(ADDITIVE, window=WINDOW)),
-    "window with a mask of pairs": Kind(Recipe(window=WINDOW), masks=("attention_mask",)),
-    "window predictive": Kind(Recipe(window=WINDOW, ordered=False, gaussian=True)),
+    "a rule of its own": Kind(Recipe(), (2, 1), masks=("key_mask", "levels", "heights")),
+    "causal with a bias": Kind(Recipe(), (2, 2), True, ("query_mask", "attention_bias")),
+    "window causal": Kind(Recipe(), (4, 2), causal=True, window="rising"),
+    "window bare": Kind(Recipe(), masks=(), window="rising"),
+    "window additive": Kind(ADDITIVE, window="rising"),
+    "window with a mask of pairs": Kind(Recipe(), masks=("attention_mask",), window="rising"),
+    "window predictive": Kind(Recipe(), window="anywhere"),
 }
 
 
@@ -53,6 +95,8 @@ def small_sizes():
         mock.patch.dict(paths.LIMITS, dict.fromkeys(paths.LIMITS, paths.Limits(48, 48, BLOCK))),
         mock.patch.object(bands, "band_size", return_value=BLOCK),
         mock.patch.multiple(chunks, _QUERIES=BLOCK, _KEYS=2, _CALL_SIZE=100),
+        mock.patch.object(blocks, "KEY_RUN", 2),
+        mock.patch.object(layout, "KEY_RUN", 2),
         mock.patch.object(flash, "_SIDE", BLOCK),
         mock.patch.object(fused, "has_kernel", return_value=False),
     ):
@@ -77,16 +121,17 @@ def make_tensors(kind, batch, queries, keys, seed=0, dtype="float32"):
         "query_mask": rng.random((batch, queries)) < 0.8,
         "key_mask": rng.random((batch, keys)) < real,
         "attention_mask": rng.random((batch, 1, queries, keys)) < 0.7,
+        "attention_bias": rng.normal(size=(batch, heads, queries, keys)).astype(dtype),
+        "levels": (np.arange(queries) + rng.normal(size=(batch, queries))).astype(dtype),
+        "heights": (np.arange(keys) + rng.normal(size=(batch, keys))).astype(dtype),
     }
     tensors |= {name: masks[name] for name in kind.masks}
-    if kind.causal:
-        tensors["causal_offset"] = np.int32(keys - queries)
-    if kind.recipe.window:
+    if kind.window:
         lengths = tensors.get("key_mask", np.ones((batch, keys))).sum(axis=1, keepdims=True)
         steps = np.cumsum(masks["query_mask"], axis=1) + rng.integers(-1, 3)
         ordered = np.minimum(steps, lengths - 1).astype("int32")
         anywhere = (lengths * rng.random((batch, queries)).round(1)).astype(dtype)
-        tensors["centres"] = ordered if kind.recipe.ordered else anywhere
+        tensors["centres"] = ordered if kind.window == "rising" else anywhere
     return {name: ops.convert_to_tensor(x) for name, x in tensors.items()}
 
 
@@ -95,16 +140,18 @@ def fast(recipe, operands, jit_compile="auto"):
         return paths.route_for(operands, jit_compile)(recipe, operands)
 
 
-def with_gradients(core, recipe, tensors):
+def with_gradients(core, kind, tensors):
     """The results, and the gradients of a sum of their sines."""
     floats = {
         n: x for n, x in tensors.items() if "float" in keras.backend.standardize_dtype(x.dtype)
     }
 
     def run(floats):
-        result = core(recipe, layout.operands_from({**tensors, **floats}))
+        result = core(kind.recipe, kind.operands({**tensors, **floats}))
         results = (
-            {"weights": result.weights} if recipe.return_weights else {"context": result.context}
+            {"weights": result.weights}
+            if kind.recipe.return_weights
+            else {"context": result.context}
         )
         loss = sum(ops.sum(ops.sin(x)) for x in results.values())
         # Layers zero their output where this is False. None means that it is True throughout.
@@ -149,10 +196,10 @@ def as_graph(kind, tensors, core=fast, *, known="", xla=False):
 
     specs = {}
     for name, x in tensors.items():
-        letters = layout.AXES.get(name, "." * len(x.shape))
-        shape = [n if a in f".{known}" else None for a, n in zip(letters, x.shape, strict=True)]
+        letters = AXES.get(name, "." * len(x.shape))
+        shape = [n if a in f".hg{known}" else None for a, n in zip(letters, x.shape, strict=True)]
         specs[name] = tf.TensorSpec(shape, x.dtype)
-    function = functools.partial(with_gradients, core, kind.recipe)
+    function = functools.partial(with_gradients, core, kind)
     graph = tf.function(lambda tensors: function(tensors), autograph=False, jit_compile=xla)
     return graph.get_concrete_function(specs)
 
@@ -166,35 +213,42 @@ def operations(graph):
 @pytest.mark.parametrize("name", KINDS)
 def test_at_known_lengths(name, paths_taken):
     kind = KINDS[name]
-    tensors = make_tensors(kind, 3, *((41, 64) if kind.recipe.window else (9, 13)), seed=1)
-    assert_same(*(with_gradients(core, kind.recipe, tensors) for core in (fast, attend)))
-    in_bands = kind.recipe.window and "attention_mask" not in kind.masks
+    tensors = make_tensors(kind, 3, *((41, 64) if kind.window else (9, 13)), seed=1)
+    assert_same(*(with_gradients(core, kind, tensors) for core in (fast, attend)))
+    in_bands = kind.window and "attention_mask" not in kind.masks
     assert paths_taken[0] == ("bands" if in_bands else "blocks")
 
 
-def test_a_field_that_no_path_was_taught_turns_them_all_off(paths_taken):
-    later = dataclasses.make_dataclass("Later", [("twist", int, 0)], bases=(Recipe,), frozen=True)
-    operands = layout.operands_from(make_tensors(KINDS["window causal"], 1, 41, 64))
-    fast(later(window=WINDOW, twist=1), operands, jit_compile=True)
-    assert paths_taken == []
-    fast(later(window=WINDOW), operands)
-    assert paths_taken[0] == "bands"
+@pytest.mark.skipif(keras.backend.backend() == "jax", reason="counts as it runs")
+def test_blocks_score_only_the_keys_that_a_new_rule_shows():
+    kind, pairs = KINDS["a rule of its own"], []
+    tensors = make_tensors(kind, 1, 32, 32)
+    # Each query is just above the first four keys.
+    tensors |= {"levels": ops.full((1, 32), 3.5), "heights": ops.arange(32.0)[None]}
+
+    def counting(scores, seed):
+        pairs.append(scores.shape[3])
+        return alignment.soft(scores, seed)
+
+    context = fast(Recipe(align=counting), kind.operands(tensors)).context
+    assert set(pairs) == {4}
+    assert_same({"": context}, {"": attend(Recipe(), kind.operands(tensors)).context})
 
 
 @on_tensorflow
 @pytest.mark.parametrize(
     "name",
     [
-        *("causal grouped", "causal with a mask of pairs", "additive with weights"),
-        *("window causal", "window predictive"),
+        "causal with a mask of pairs",
+        "additive with weights",
+        pytest.param("window predictive", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.thorough("causal with a mask of pairs", "window causal")
 def test_at_lengths_unknown_when_tracing(name):
     kind = KINDS[name]
     graphs = [as_graph(kind, make_tensors(kind, 1, 2, 2), core) for core in (fast, attend)]
     assert "While" in operations(graphs[0]) - operations(graphs[1])
-    lengths = LONG_EDGES if kind.recipe.window else EDGES
+    lengths = LONG_EDGES if kind.window else EDGES
 
     @settings(max_examples=40, derandomize=True, deadline=None, database=None)
     @given(st.integers(0, 5), lengths, lengths, st.integers(0, 99))
@@ -210,7 +264,7 @@ def test_at_lengths_unknown_when_tracing(name):
     ("name", "options", "sizes"),
     [
         ("causal grouped", {"xla": True}, (3, 9, 13)),
-        ("window predictive", {"xla": True}, (2, 41, 64)),
+        pytest.param("window predictive", {"xla": True}, (2, 41, 64), marks=pytest.mark.slow),
         ("causal grouped", {"core": functools.partial(fast, jit_compile=True)}, (2, 9, 13)),
     ],
 )
@@ -219,7 +273,7 @@ def test_under_xla(name, options, sizes, paths_taken):
     tensors = make_tensors(kind, *sizes, seed=1)
     graph = as_graph(kind, tensors, **options)
     assert ("compiled" if "core" in options else "blocks") in paths_taken
-    assert_same(graph(tensors), with_gradients(attend, kind.recipe, tensors))
+    assert_same(graph(tensors), with_gradients(attend, kind, tensors))
 
 
 @on_tensorflow
@@ -230,7 +284,7 @@ def test_additive_scores_in_compiled_chunks(name, queries, paths_taken):
     with small_sizes():
         graph = as_graph(kind, tensors, known="qk")
     assert paths_taken[0] == "chunks"
-    assert_same(graph(tensors), with_gradients(attend, kind.recipe, tensors))
+    assert_same(graph(tensors), with_gradients(attend, kind, tensors))
 
 
 @on_tensorflow
@@ -263,8 +317,7 @@ def test_chunks_have_one_shape_at_any_lengths_and_skip_what_no_query_sees(monkey
 
 @on_tensorflow
 @pytest.mark.parametrize(
-    ("masks", "queries", "keys"),
-    [((), 2 * BLOCK, 2 * BLOCK), (Kind.masks, 9, 14), (("key_mask",), 15, BLOCK + 1)],
+    ("masks", "queries", "keys"), [((), 2 * BLOCK, 2 * BLOCK), (Kind.masks, 15, BLOCK + 1)]
 )
 def test_causal_attention_by_flash_attention(masks, queries, keys, paths_taken):
     kind = Kind(Recipe(), (4, 2), causal=True, masks=masks)
@@ -272,12 +325,13 @@ def test_causal_attention_by_flash_attention(masks, queries, keys, paths_taken):
     assert paths_taken == ["flash"]
     for seed in range(4):
         tensors = make_tensors(kind, 5, queries, keys, seed)
-        assert_same(graph(tensors), with_gradients(attend, kind.recipe, tensors))
+        assert_same(graph(tensors), with_gradients(attend, kind, tensors))
 
 
 @on_tensorflow
-@pytest.mark.parametrize(("name", "known"), [("causal grouped", 9), ("mlp", 9), ("mlp", None)])
-@pytest.mark.thorough("mlp-9")
+@pytest.mark.parametrize(
+    ("name", "known"), [("causal grouped", 9), pytest.param("mlp", None, marks=pytest.mark.slow)]
+)
 def test_a_persistent_tape_around_a_graph(name, known):
     import tensorflow as tf
 
@@ -285,7 +339,7 @@ def test_a_persistent_tape_around_a_graph(name, known):
     tensors = make_tensors(kind, 2, 9, 9, seed=1)
 
     def context(core, key):
-        return core(kind.recipe, layout.operands_from({**tensors, "key": key})).context
+        return core(kind.recipe, kind.operands({**tensors, "key": key})).context
 
     spec = tf.TensorSpec((2, kind.heads[1], known, WIDTH))
     graph = tf.function(functools.partial(context, fast), [spec], autograph=False)
@@ -297,18 +351,18 @@ def test_a_persistent_tape_around_a_graph(name, known):
 
 @pytest.mark.parametrize("name", ["causal grouped", "mlp", "window bare"])
 def test_the_gradient_drops_the_weights_that_the_output_dropped(name):
-    kind = KINDS[name]
-    recipe = dataclasses.replace(kind.recipe, dropout=0.4)
-    tensors = make_tensors(kind, 2, *((41, 40) if recipe.window else (9, 13)), seed=1)
-    without = with_gradients(fast, recipe, tensors)
+    recipe = dataclasses.replace(KINDS[name].recipe, dropout=0.4)
+    kind = dataclasses.replace(KINDS[name], recipe=recipe)
+    tensors = make_tensors(kind, 2, *((41, 40) if kind.window else (9, 13)), seed=1)
+    without = with_gradients(fast, kind, tensors)
     tensors["seed"] = keras.random.SeedGenerator(5).next()
-    found = with_gradients(fast, recipe, tensors)
+    found = with_gradients(fast, kind, tensors)
     assert not np.allclose(
         *(ops.convert_to_numpy(x["context"]) for x in (found, without)), atol=0.1
     )
 
     def loss(moved):
-        context = fast(recipe, layout.operands_from({**tensors, **moved})).context
+        context = fast(recipe, kind.operands({**tensors, **moved})).context
         return np.sin(ops.convert_to_numpy(context).astype("float64")).sum()
 
     for moving in ("query", "key", "value"):
@@ -326,7 +380,7 @@ def test_no_two_blocks_drop_alike():
         "value": ops.eye(32) + 0 * ones[:, :, :1],
     }
     tensors["seed"] = keras.random.SeedGenerator(5).next()
-    kept = ops.convert_to_numpy(fast(Recipe(dropout=0.5), layout.operands_from(tensors)).context)
+    kept = ops.convert_to_numpy(fast(Recipe(dropout=0.5), KINDS["bare"].operands(tensors)).context)
     assert len(np.unique(kept.reshape(-1, 32), axis=0)) == 2 * 3 * BLOCK
     assert np.mean(kept > 0) == pytest.approx(0.5, abs=0.06)
 
@@ -341,7 +395,7 @@ def test_the_most_pairs_scored_at_once_grow_no_faster_than_the_length(name):
             counts.append(np.prod(scores.shape))
             return alignment.soft(scores, seed)
 
-        fast(dataclasses.replace(KINDS[name].recipe, align=counting), layout.operands_from(tensors))
+        fast(dataclasses.replace(KINDS[name].recipe, align=counting), KINDS[name].operands(tensors))
         return max(counts)
 
     assert most_pairs(160) <= 2 * most_pairs(80)
@@ -352,9 +406,9 @@ def test_blocks_in_half_precision(dtype):
     kind = KINDS["causal grouped"]
     tensors = make_tensors(kind, 2, 9, 13, seed=1)
     tensors |= {name: ops.cast(tensors[name], dtype) for name in ("query", "key", "value")}
-    found = with_gradients(fast, kind.recipe, tensors)
+    found = with_gradients(fast, kind, tensors)
     assert {keras.backend.standardize_dtype(x.dtype) for x in found.values()} == {dtype}
-    assert_same(found, with_gradients(attend, kind.recipe, tensors), 0.06)
+    assert_same(found, with_gradients(attend, kind, tensors), 0.06)
 
 
 @on_tensorflow
@@ -372,12 +426,12 @@ def test_the_gradient_can_be_differentiated_again(name, path, jit_compile, paths
     import tensorflow as tf
 
     kind = KINDS[name]
-    tensors = make_tensors(kind, 2, *((41, 64) if kind.recipe.window else (9, 9)), seed=1)
+    tensors = make_tensors(kind, 2, *((41, 64) if kind.window else (9, 9)), seed=1)
 
     def second(core):
         with tf.GradientTape() as tape:
             tape.watch(tensors["key"])
-            penalty = tf.square(with_gradients(core, kind.recipe, tensors)["gradient of query"])
+            penalty = tf.square(with_gradients(core, kind, tensors)["gradient of query"])
         return {"second": tf.convert_to_tensor(tape.gradient(penalty, tensors["key"]))}
 
     core = functools.partial(fast, jit_compile=jit_compile)

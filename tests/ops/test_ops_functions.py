@@ -9,6 +9,7 @@ from keras_attn.ops import masks, positions, tensors
 from keras_attn.ops.attention import Operands, Recipe, attend
 from keras_attn.ops.fast import xla
 from keras_attn.ops.noise import vary_seed
+from keras_attn.ops.rules import Padding
 
 MASK = tf.constant([[False, True, False, True, True], [False] * 5])
 
@@ -37,7 +38,7 @@ def test_neighbouring_heads_share_a_group():
 
 
 def test_rotation_pairs_the_two_halves_of_a_head():
-    turned = positions.rotate(tf.constant([[[[1.0, 2, 0, 0]]]]), tf.constant([[100]]))
+    turned = positions.rotate(tf.constant([[[[1.0, 2, 0, 0]]]]), [tf.constant([[100]])], 4)
     expected = [np.cos(100), 2 * np.cos(1), np.sin(100), 2 * np.sin(1)]
     assert_allclose(tf.squeeze(turned), expected, atol=1e-6)
 
@@ -54,7 +55,7 @@ def test_a_hidden_key_gets_nothing_however_well_it_scores():
     key = tf.reshape([1e15, -1e15, -1e15], (1, 1, 3, 1))
     value = tf.reshape([99.0, 2, 4], (1, 1, 3, 1))
     operands = Operands(
-        tf.ones((1, 1, 1, 1)), key, value, key_mask=tf.constant([[False, True, True]])
+        tf.ones((1, 1, 1, 1)), key, value, rules=(Padding(keys=tf.constant([[False, True, True]])),)
     )
     attended = attend(Recipe(return_weights=True), operands)
     assert_array_equal(tf.squeeze(attended.weights), [0, 0.5, 0.5])

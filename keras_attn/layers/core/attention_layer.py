@@ -10,21 +10,14 @@ from keras_attn.layers.core import checks
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops.alignment import ALIGNMENTS
 from keras_attn.ops.attention import Attended, Operands, Recipe, clear_unused, combine
+from keras_attn.ops.fast.groups import attend_in_groups
 from keras_attn.ops.fast.paths import route_for
 from keras_attn.ops.fast.xla import warn_of_many_compilations
 from keras_attn.ops.tensors import Shape, Tensor
 
 
 class AttentionLayer(WeightedLayer):
-    """A layer that runs the attention core.
-
-    Args:
-        alignment: "softmax"; or "sparsemax" or "entmax15", whose weights have exact zeros.
-        dropout: The share of attention weights dropped in training.
-        seed: Seeds dropout and sampling. None follows `keras.utils.set_random_seed`.
-        jit_compile: Whether XLA compiles the scores, softmax and weighted sum. "auto" does on a
-            GPU, and on a CPU where that is faster, but never in an export.
-    """
+    """A layer that runs the attention core."""
 
     samples: ClassVar[bool] = False
     """Whether the layer draws random numbers even without dropout."""
@@ -49,18 +42,30 @@ class AttentionLayer(WeightedLayer):
     def _draw_seed(self, training: bool | None) -> Tensor | None:
         return self.seed_generator.next() if training and self.seed_generator else None
 
-    def _recipe(self, **choices: Any) -> Recipe:
-        """This layer's recipe. A subclass adds its own choices."""
-        return Recipe(**{"align": ALIGNMENTS[self.alignment], **choices})
+    def _recipe(self) -> Recipe:
+        """This layer's choices."""
+        return Recipe(align=ALIGNMENTS[self.alignment])
 
-    def _run(self, recipe: Recipe, operands: Operands, weights_shape: Shape | None) -> Attended:
-        """Run the core. With `weights_shape`, the result has its weights too, in that shape."""
+    def _run(
+        self,
+        recipe: Recipe,
+        operands: Operands,
+        weights_shape: Shape | None,
+        packed_from: tuple = (),
+    ) -> Attended:
+        """Run the core. With `weights_shape`, the result has its weights too, in that shape.
+
+        `packed_from` has the masks of any packed queries and, if they are others, keys.
+        """
         warn_of_many_compilations(operands)
         operands = clear_unused(operands)
         route = route_for(operands, self.jit_compile)
         rate = 0.0 if operands.seed is None else self.dropout
         if weights_shape is None:
-            return route(dataclasses.replace(recipe, dropout=rate), operands)
+            recipe = dataclasses.replace(recipe, dropout=rate)
+            if packed_from:
+                return attend_in_groups(route, recipe, operands, *packed_from)
+            return route(recipe, operands)
         attended = route(dataclasses.replace(recipe, return_weights=True), operands)
         # Compute the context from the returned weights, so that it has a gradient to them.
         weights = ops.reshape(attended.weights, weights_shape)

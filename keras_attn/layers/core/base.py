@@ -7,12 +7,11 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.docstrings import with_inherited_arguments
 from keras_attn.layers.core.lost_masks.finder import MaskFinder
-from keras_attn.layers.core.masking import first_given
+from keras_attn.layers.core.masking import first_given, mask_of
 from keras_attn.layers.core.owner import serialize, sublayers_config
 from keras_attn.layers.core.recording import gives_weights, recordable
-from keras_attn.layers.core.steps import GRID, SEQUENCE, Steps
+from keras_attn.layers.core.steps import GRIDS, SEQUENCE, Steps
 from keras_attn.layers.core.sublayers import set_symbolic_mask
 from keras_attn.ops import backend, target
 from keras_attn.ops.tensors import Tensor
@@ -44,7 +43,6 @@ class MaskedLayer(MaskFinder):
         super().__init_subclass__(**kwargs)
         if not cls.__module__.startswith("keras_attn."):
             return  # A user's subclass has its own config, and is recorded through `super()`.
-        cls.__doc__ = with_inherited_arguments(cls)
         _, *arguments = inspect.signature(cls.__init__).parameters.values()
         inherited = (key for base in cls.__mro__ for key in vars(base).get("config_keys", ()))
         own = (x.name for x in arguments if x.kind is not x.VAR_KEYWORD)
@@ -87,15 +85,12 @@ class MaskedLayer(MaskFinder):
     def from_config(cls, config: dict[str, Any]) -> Self:
         objects = {
             key: keras.saving.deserialize_keras_object(_for_older_keras(config[key]))
-            for key in cls._object_keys()
-            if isinstance(config.get(key), dict) and "class_name" in config[key]
+            for key in cls.config_keys
+            if isinstance(x := config.get(key), list) or (isinstance(x, dict) and "class_name" in x)
         }
+        if "grid_positions" in cls.config_keys:  # A file without the key counted along the rows.
+            config = {"grid_positions": "flat", **config}
         return super().from_config({**config, **objects})
-
-    @classmethod
-    def _object_keys(cls) -> tuple[str, ...]:
-        """The keys of a config that may hold a serialised object."""
-        return cls.config_keys
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Keras would refuse these first, without saying how to fix the call.
@@ -123,8 +118,16 @@ class MaskedLayer(MaskFinder):
         self, inputs: Tensor, width: int, mask: Any, inputs_mask: Any, segment_ids: Any = None
     ) -> Steps:
         """The lone input of a layer that takes a sequence or a grid."""
-        inputs = self._as_input("inputs", inputs, width, SEQUENCE, GRID)
+        inputs = self._as_input("inputs", inputs, width, SEQUENCE, *GRIDS)
         return Steps.of(inputs, self._inputs_mask(inputs, mask, inputs_mask), segment_ids)
+
+    def _as_memory(self, name: str, x: Tensor, mask: Any, width: int, batch: Any = None) -> Steps:
+        """A sequence or a grid that is attended to, with its mask, also outside `call`."""
+        checks.not_ragged(name, x)
+        mask = mask_of(x, mask)
+        x = self._as_input(name, x, width, SEQUENCE, *GRIDS)
+        checks.same_axes("inputs", (batch,), name, x.shape[:1], "batch size")
+        return Steps.of(x, checks.padding_mask(f"{name}_mask", mask, x))
 
     def _require_built(self, method: str) -> None:
         if not self.built:

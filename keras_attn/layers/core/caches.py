@@ -7,14 +7,18 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import mask_of
 from keras_attn.layers.core.steps import SEQUENCE, STEP
+from keras_attn.ops.guards import refuse_where
+from keras_attn.ops.masks import real_lengths
 from keras_attn.ops.tensors import Tensor
 
 Cache = dict[str, Any]
 """Decoding state: a nest of batch-first tensors whose shapes stay the same from step to step."""
 
+Index = int | Tensor | None
+
 
 def run_step(
-    layer: Any, x: Tensor, cache: Cache, index: int | Tensor, mask: Tensor | None
+    layer: Any, x: Tensor, cache: Cache, index: Index, mask: Tensor | None
 ) -> tuple[Tensor, Cache]:
     """Check the arguments of a layer's `step`, and hand its `_step` a sequence."""
     layer._require_built("step")
@@ -27,17 +31,29 @@ def run_step(
     return y[:, 0], cache
 
 
-def check_room(x: Tensor, cache: Cache, index: int | Tensor) -> None:
-    """Refuse steps that are known not to fit."""
+def first_slot(x: Tensor, cache: Cache, index: Index) -> tuple[Tensor, Tensor]:
+    """`x`, unless it does not fit, and the slot of its first step."""
     rows, room = cache["mask"].shape
     checks.same_axes("x", x.shape[:1], "cache", (rows,), "batch size")
-    if ops.is_tensor(checks.position("index", index)) or room is None:
-        return
-    if index > room - (x.shape[1] or 1):
-        raise ValueError(
-            f"The cache has room for {room} steps, so {x.shape[1]} more do not fit at "
-            f"index={index}. Pass a larger `max_length` to `init_cache`."
-        )
+    if index is None:
+        index = ops.max(cache["used"], initial=0)
+    first = ops.cast(ops.convert_to_tensor(checks.position("index", index)), "int32")
+    message = (
+        f"The cache has room for {room or 'too few'} steps, and these do not fit. "
+        "Pass a larger `max_length` to `init_cache`."
+    )
+    if isinstance(index, int) and None not in (room, x.shape[1]) and index + x.shape[1] > room:
+        raise ValueError(message)
+    outside = ops.logical_or(first < 0, first + ops.shape(x)[1] > ops.shape(cache["mask"])[1])
+    return refuse_where(outside, x, message), first
+
+
+def real_steps_in(cache: Cache | list[Cache]) -> Tensor:
+    """`(batch,)`: how many real tokens the cache of a layer, block or stack holds."""
+    first = cache[0] if isinstance(cache, list) and cache else cache
+    if not (isinstance(first, dict) and "mask" in first):
+        raise ValueError("`start` must be an integer, an integer tensor, or a cache for `step`.")
+    return real_lengths(first["mask"])
 
 
 def write(stored: Tensor, new: Tensor, slots: Tensor, axis: int) -> Tensor:

@@ -12,6 +12,7 @@ from keras_attn.ops import backend
 from keras_attn.ops.alignment import HIDDEN
 from keras_attn.ops.masks import all_of
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
+from keras_attn.patterns import Pattern
 
 _WORDS_MASK = (
     ". `TimeDistributed` passes on the word mask after pooling the words. For sentences of words "
@@ -77,6 +78,24 @@ def option(name: str, value: Any, choices: Collection[Any]) -> Any:
 def flag(name: str, value: Any) -> bool:
     """True or False."""
     return bool(option(name, value, (True, False)))
+
+
+def pattern(value: Any) -> Pattern | None:
+    """None, or a pattern that gives booleans."""
+    if value is None:
+        return None
+    if not isinstance(value, Pattern):
+        raise ValueError(
+            "`pattern` must be an instance of `keras_attn.patterns.Pattern`, such as "
+            f"`Window(64)`. Only a stack takes a list. Received: pattern={value!r}"
+        )
+    try:
+        hash(value)
+    except TypeError as error:
+        raise ValueError(
+            f"The pattern {value!r} must be hashable. For a dataclass, pass `frozen=True`."
+        ) from error
+    return value
 
 
 def divides(name: str, value: int, what: str, total: int, otherwise: str = "") -> None:
@@ -206,7 +225,7 @@ def segment_ids(ids: Any, x: Tensor) -> Tensor | None:
     return _one_for_each_vector("segment_ids", ops.cast(ops.convert_to_tensor(ids), "int32"), x)
 
 
-def pairwise(mask: Any, bias: Any, wanted: Shape, one_step: bool = False) -> dict[str, Any]:
+def pairwise(mask: Any, bias: Any, wanted: Shape, one_step: bool) -> tuple[Any, Any]:
     """`attention_mask` and `attention_bias`, to broadcast to `(batch, heads, queries, keys)`."""
     if mask is not None:
         mask = _over_pairs("attention_mask", _boolean("attention_mask", mask), wanted, one_step)
@@ -219,7 +238,7 @@ def pairwise(mask: Any, bias: Any, wanted: Shape, one_step: bool = False) -> dic
         bias = _over_pairs("attention_bias", widen(ops.convert_to_tensor(bias)), wanted, one_step)
         # The lowest float, which some write for -inf, would leave a key below even the padding.
         mask = all_of(mask, ops.logical_not(bias <= HIDDEN / 2))
-    return {"attention_mask": mask, "attention_bias": bias}
+    return mask, bias
 
 
 def _dtype(x: Any) -> str:

@@ -1,4 +1,4 @@
-"""Reading and attaching Keras's implicit masks, through the public protocol of layers."""
+"""Keras's implicit masks and `training`, through the public protocol of layers."""
 
 import functools
 from typing import Any
@@ -32,6 +32,14 @@ class _MaskReader(keras.Layer):
         return None
 
 
+class _TrainingReader(_MaskReader):
+    """Returns the `training` of the enclosing call."""
+
+    def call(self, inputs: Tensor, training: bool | None = None) -> bool:  # type: ignore[override]
+        return bool(training)
+
+
+_training_reader = functools.cache(_TrainingReader)
 _carrier = functools.cache(_MaskCarrier)
 _reader = functools.cache(_MaskReader)
 
@@ -44,6 +52,11 @@ def with_mask(x: Tensor, mask: Tensor | None) -> Tensor:
 def mask_of(x: Tensor, given: Tensor | None = None) -> Tensor | None:
     """The mask given by hand, or else the implicit one. For methods other than `call`."""
     return _reader()(x) if given is None else given
+
+
+def inherited_training(x: Tensor) -> bool:
+    """The `training` that a layer called here on `x` would get. For methods other than `call`."""
+    return _training_reader()(x)
 
 
 def first_given(*masks: Any) -> Any:

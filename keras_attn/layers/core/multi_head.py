@@ -1,5 +1,6 @@
 """What multi-head self-attention and cross-attention share."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,9 +9,7 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import AttentionLayer
 from keras_attn.layers.core.projection import Projection, own_weight
-from keras_attn.layers.core.steps import Steps
 from keras_attn.ops.attention import Attended, Recipe
-from keras_attn.ops.fast.packing import packing_pays
 from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.normalization import rms_normalize
 from keras_attn.ops.tensors import Tensor, merge_heads
@@ -19,21 +18,7 @@ _QK_EPSILON = 1e-6
 
 
 class MultiHeadLayer(AttentionLayer):
-    """The sizes of the heads, the scaling of queries, and the output projection.
-
-    Args:
-        num_heads: The number of heads.
-        key_dim: The width of a head. None means the query's width over `num_heads`.
-        num_key_value_heads: Fewer heads of keys and values, each shared by neighbouring query
-            heads (Ainslie et al. 2023). It must divide `num_heads`.
-        value_dim: The width of a head's values. None means `key_dim`.
-        output_dim: The width of the output. None means the query's width.
-        use_gate: Multiply the heads' contexts by the sigmoid of a projection of the query.
-        scale: The factor on the scores. None means `1 / √key_dim`.
-        softcap: c in `c · tanh(score / c)`, which bounds the scores.
-        qk_norm: Apply an RMS norm, with epsilon 1e-6, to each head's queries and keys, before any
-            rotation.
-    """
+    """The sizes of the heads, the scaling of queries, and the output projection."""
 
     def __init__(
         self,
@@ -85,12 +70,8 @@ class MultiHeadLayer(AttentionLayer):
         for name in ("query_gamma", "key_gamma") if self.qk_norm else ():
             own_weight(self, name, (self.head_width,), "ones")
 
-    def _recipe(self, **choices: Any) -> Recipe:
-        return super()._recipe(softcap=self.softcap, **choices)
-
-    def _packing_pays(self, steps: Steps) -> bool:
-        """Whether to leave the padding of this input out. XLA would compile for every batch."""
-        return self.jit_compile is not True and packing_pays(steps.x, steps.mask)
+    def _recipe(self) -> Recipe:
+        return dataclasses.replace(super()._recipe(), softcap=self.softcap)
 
     def _normed(self, name: str, heads: Tensor) -> Tensor:
         """The heads of "query" or "key", after any `qk_norm`."""

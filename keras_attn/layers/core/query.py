@@ -1,5 +1,7 @@
 """The call that all query layers share, and its two halves: `prepare` and `attend`."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from keras import ops
@@ -7,11 +9,15 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import AttentionLayer
 from keras_attn.layers.core.base import is_ours
-from keras_attn.layers.core.masking import first_given, mask_of, with_mask
-from keras_attn.layers.core.steps import GRID, SEQUENCE, STEP, flatten_grid, refuse_grid
-from keras_attn.ops.attention import Attended, Operands
+from keras_attn.layers.core.hidden import given_rules, set_apart
+from keras_attn.layers.core.masking import first_given, inherited_training, mask_of, with_mask
+from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
+from keras_attn.layers.core.recording import Axes
+from keras_attn.layers.core.steps import GRIDS, SEQUENCE, STEP, Steps, refuse_grid
+from keras_attn.ops import rules, target
+from keras_attn.ops.attention import Attended, Operands, in_use
 from keras_attn.ops.masks import all_of, clear_masked
-from keras_attn.ops.tensors import Shape, Tensor
+from keras_attn.ops.tensors import Shape, Tensor, dtype_of
 
 
 class Prepared(NamedTuple):
@@ -33,23 +39,10 @@ class Reading(NamedTuple):
 class QueryAttention(AttentionLayer):
     """Queries attend over keys and read values.
 
-    Call arguments:
-        query: `(batch, queries, width)`, or `(batch, width)` for one step, which drops the
-            queries axis from the output and the weights.
-        value: `(batch, keys, width)`, or an image's `(batch, height, columns, width)`.
-            Defaults to `query`, with its mask.
-        key: Like `value`, in any width. Defaults to `value`.
-        mask: The padding mask, when the layer is called with only a query.
-        query_mask, value_mask, key_mask: Padding masks. Each replaces its tensor's implicit one.
-        attention_mask: Booleans, `(batch, queries, keys)` or `(batch, heads, queries, keys)`.
-        attention_bias: Floats in those shapes, added to the scores. `-inf` hides a key.
-        use_causal_mask: Query i sees key j when `j <= i + keys - queries`.
-        position: The first query's index, one for all rows or `(batch,)`. Only monotonic local
-            attention reads it.
-        return_attention_scores: Return `(output, weights)`.
-
     A subclass supplies `_build`, `_project_memory` and `_read`.
     """
+
+    weight_axes: tuple[Axes, ...] = (Axes("cross", keys="value", queries="query"),)
 
     head_axis: int | None = None
     """The size of the weights' axis of heads or groups, if they have one."""
@@ -62,8 +55,8 @@ class QueryAttention(AttentionLayer):
     ) -> None:
         self.query_width = checks.layout("query", query_shape, SEQUENCE, STEP)
         value_shape = first_given(value_shape, query_shape)
-        self.value_width = checks.layout("value", value_shape, SEQUENCE, GRID)
-        self.key_width = checks.layout("key", first_given(key_shape, value_shape), SEQUENCE, GRID)
+        self.value_width = checks.layout("value", value_shape, SEQUENCE, *GRIDS)
+        self.key_width = checks.layout("key", first_given(key_shape, value_shape), SEQUENCE, *GRIDS)
         self._build()
 
     def call(
@@ -82,7 +75,10 @@ class QueryAttention(AttentionLayer):
         position: int | Tensor | None = None,
         return_attention_scores: bool = False,
         training: bool | None = None,
+        packing: Packed | None = None,
     ) -> Any:
+        if packing:
+            return self._attend_packed(query, value, key, packing=packing, training=training)
         checks.tensor("query", query, self.query_width, SEQUENCE, STEP)
         if value is None:
             name = "query_mask" if mask is None else "mask"
@@ -93,16 +89,25 @@ class QueryAttention(AttentionLayer):
                 "`mask` is for a lone input: beside a separate `value` it could mean either "
                 "tensor. Pass `value_mask` or `query_mask`."
             )
-        if use_causal_mask and len(value.shape) == 4:
+        if use_causal_mask and len(value.shape) > 3:
             refuse_grid("`use_causal_mask`")
-        pairwise = use_causal_mask or attention_mask is not None or attention_bias is not None
-        if self.packs and is_ours(self) and not (pairwise or return_attention_scores):
-            memory = self._keys_and_values(value, key, value_mask, key_mask)
-            if (output := self._call_packed(query, query_mask, *memory, training)) is not None:
-                return output
+        memories = self._memories(value, key, value_mask, key_mask)
+        masked = attention_mask is not None or attention_bias is not None
+        whole = masked or use_causal_mask or return_attention_scores
+        if (
+            self.packs
+            and is_ours(self)
+            and not whole
+            and tuple(query.shape)[1:-1] not in ((), (1,))
+        ):
+            checks.same_axes("query", query.shape[:1], "value", value.shape[:1], "batch size")
+            queries = self._as_memory("query", query, query_mask, self.query_width)
+            if skips_padding(self, queries, memories[0]):
+                call = functools.partial(self._attend_packed, training=training)
+                return on_real_tokens(call, queries, memories)
         return self.attend(
             query,
-            self.prepare(value, key, value_mask, key_mask=key_mask),
+            self._prepare(memories, may_be_hidden=masked),
             position,
             query_mask=query_mask,
             attention_mask=attention_mask,
@@ -122,10 +127,7 @@ class QueryAttention(AttentionLayer):
     ) -> Prepared:
         """Do the work on keys and values that no query changes. The layer must be built."""
         self._require_built("prepare")
-        key, value, mask = self._keys_and_values(value, key, value_mask, key_mask)
-        value = clear_masked(value, mask)
-        key = value if key is None else clear_masked(key, mask)
-        return Prepared(*self._project_memory(key, value, mask), mask)
+        return self._prepare(self._memories(value, key, value_mask, key_mask), may_be_hidden=True)
 
     def attend(
         self,
@@ -150,12 +152,14 @@ class QueryAttention(AttentionLayer):
         one_step = len(query.shape) == 2
         queries = 1 if one_step else query.shape[1]
         pairs = (query.shape[0], self.head_axis or 1, queries, prepared.key.shape[2])
+        if training is None and self.seed_generator:
+            training = inherited_training(query)
         reading = self._attend(
             query,
             prepared,
             position,
             query_mask=query_mask,
-            **checks.pairwise(attention_mask, attention_bias, pairs, one_step),
+            given=given_rules(attention_mask, attention_bias, pairs, one_step),
             causal=use_causal_mask,
             seed=self._draw_seed(training),
             return_weights=return_attention_scores,
@@ -170,38 +174,30 @@ class QueryAttention(AttentionLayer):
     ) -> Shape:
         return (*query_shape[:-1], first_given(value_shape, query_shape)[-1])
 
-    def _prepare_as_memory(self, memory: Tensor, mask: Tensor | None, batch: Any) -> Prepared:
-        """`prepare` for an enclosing layer, whose errors speak of `memory` and `memory_mask`."""
-        memory, mask = self._checked_memory(memory, mask, batch)
-        return self.prepare(memory, value_mask=mask)
-
-    def _checked_memory(self, memory: Tensor, mask: Any, batch: Any) -> tuple[Tensor, Any]:
-        memory, mask = self._memory("memory", memory, mask, self.value_width)
-        checks.same_axes("inputs", (batch,), "memory", memory.shape[:1], "batch size")
-        return memory, mask
-
-    def _keys_and_values(
+    def _memories(
         self, value: Tensor, key: Tensor | None, value_mask: Any, key_mask: Any
-    ) -> tuple[Tensor | None, Tensor, Tensor | None]:
-        """The key if there is one, the value, and their one mask: checked and flattened."""
-        value, mask = self._memory("value", value, value_mask, self.value_width)
-        if key is None:
-            checks.tensor("value", value, self.key_width, SEQUENCE, GRID)
-            key_mask = checks.padding_mask("key_mask", key_mask, value)
-        else:
-            key, key_mask = self._memory("key", key, key_mask, self.key_width)
-            checks.same_axes("key", key.shape[:-1], "value", value.shape[:-1], "all but width")
-        mask = all_of(mask, key_mask)
-        if len(value.shape) == 4:
+    ) -> list[Steps]:
+        """The value, and the key if there is one, each with the mask of both."""
+        values = self._as_memory("value", value, value_mask, self.value_width)
+        if values.grid:
             self._check_grid()
-            value, key, mask = map(flatten_grid, (value, key, mask))
-        return key, value, mask
+        if key is None:
+            checks.tensor("value", value, self.key_width, SEQUENCE, *GRIDS)
+            if key_mask is None:
+                return [values]
+        keys = self._as_memory("key", first_given(key, value), key_mask, self.key_width)
+        shapes = (tuple(x.shape)[:-1] for x in (first_given(key, value), value))
+        checks.same_axes("key", next(shapes), "value", next(shapes), "all but width")
+        return [x._replace(mask=all_of(values.mask, keys.mask)) for x in (values, keys)]
 
-    def _memory(self, name: str, x: Tensor, mask: Any, width: int) -> tuple[Tensor, Tensor | None]:
-        checks.not_ragged(name, x)
-        mask = mask_of(x, mask)
-        x = self._as_input(name, x, width, SEQUENCE, GRID)
-        return x, checks.padding_mask(f"{name}_mask", mask, x)
+    def _prepare(self, memories: list[Steps], *, may_be_hidden: bool) -> Prepared:
+        """With `may_be_hidden`, an `attention_mask` may yet hide a key that holds NaN."""
+        mask, tensors = memories[0].mask, [clear_masked(x.x, x.mask) for x in memories]
+        if not may_be_hidden or target.current().export:
+            return Prepared(*self._project_memory(tensors[-1], tensors[0], mask), mask)
+        finite, spoilt = zip(*map(set_apart, tensors), strict=True)
+        key, value = self._project_memory(finite[-1], finite[0], mask)
+        return Prepared(key + ops.cast(spoilt[-1], dtype_of(key)), value + spoilt[0], mask)
 
     def _attend(
         self,
@@ -212,25 +208,26 @@ class QueryAttention(AttentionLayer):
         query_mask: Tensor | None = None,
         causal: bool = False,
         return_weights: bool = False,
-        **others: Any,
+        given: Sequence[Any] = (),
+        seed: Tensor | None = None,
     ) -> Reading:
-        """`attend` without checks or side effects, for loops. `others` are `Operands`."""
+        """`attend` without checks or side effects, for loops. `given` is from `given_rules`."""
         one_step = len(query.shape) == 2
         if one_step:
             query = query[:, None]
             query_mask = None if query_mask is None else query_mask[:, None]
+        (batch, queries, _), keys = ops.shape(query), ops.shape(prepared.key)[2]
+        order = [rules.causal(queries, keys, keys - queries)] if causal else []
+        asking = in_use(given[0].mask, None)[0] if given else None
         operands = Operands(
-            clear_masked(query, query_mask),
+            clear_masked(query, all_of(query_mask, asking)),
             prepared.key,
             prepared.value,
-            query_mask=query_mask,
-            key_mask=prepared.mask,
-            causal_offset=ops.shape(prepared.key)[2] - ops.shape(query)[1] if causal else None,
-            **others,
+            rules=(rules.Padding(query_mask, prepared.mask), *order, *given),
+            seed=seed,
         )
-        batch, queries, _ = ops.shape(query)
         heads = [self.head_axis] if self.head_axis else []
-        shape = (batch, *heads, *([] if one_step else [queries]), ops.shape(prepared.key)[2])
+        shape = (batch, *heads, *([] if one_step else [queries]), keys)
         output, attended = self._read(operands, position, shape if return_weights else None)
         output = ops.squeeze(output, 1) if one_step else output
         return Reading(output, attended.weights, attended.statistics)
@@ -251,8 +248,8 @@ class QueryAttention(AttentionLayer):
         """Project `operands.query`, still `(batch, queries, width)`, and run the core."""
         raise NotImplementedError
 
-    def _call_packed(self, *arguments: Any) -> Tensor | None:
-        """The output of a layer that `packs`, or None where that would not pay."""
+    def _attend_packed(self, *tokens: Tensor, packing: Packed, training: bool | None) -> Tensor:
+        """The output of a layer that `packs`, from its packed query, value and any key."""
         raise NotImplementedError
 
     def _check_grid(self) -> None:

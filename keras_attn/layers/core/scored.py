@@ -1,5 +1,6 @@
 """Query layers that are a score over values read as they are."""
 
+import dataclasses
 from typing import Any
 
 from keras import ops
@@ -15,12 +16,7 @@ from keras_attn.ops.tensors import Shape, Tensor, merge_heads, split_heads
 
 
 class ScoredAttention(QueryAttention):
-    """The context is a weighted sum of the values. A subclass sets `scorer`.
-
-    Args:
-        gate: Multiply the context by `sigmoid(wᵀ q + b)`, so that a query can choose to read
-            little (Xu et al. 2015, section 4.2.1).
-    """
+    """The context is a weighted sum of the values. A subclass sets `scorer`."""
 
     scorer: CustomScore
 
@@ -41,14 +37,14 @@ class ScoredAttention(QueryAttention):
     def _read(
         self, operands: Operands, position: int | Tensor | None, weights_shape: Shape | None
     ) -> tuple[Tensor, Attended]:
-        query, key_mask = operands.query, operands.key_mask
+        query = operands.query
         if self.scorer.max_keys is not None:
-            key_mask = mask_or_ones(key_mask, operands.key, axis=2)
-            key_mask = ops.logical_and(key_mask, real_positions(key_mask) < self.scorer.max_keys)
+            real = mask_or_ones(operands.padding.keys, operands.key, axis=2)
+            operands = operands.with_key_mask(
+                ops.logical_and(real, real_positions(real) < self.scorer.max_keys)
+            )
         operands = operands._replace(
-            query=self.scorer.project_query(query),
-            parameters=self.scorer.core_parameters(),
-            key_mask=key_mask,
+            query=self.scorer.project_query(query), parameters=self.scorer.core_parameters()
         )
         attended = self._run(self._recipe(), operands, weights_shape)
         context = merge_heads(attended.context)
@@ -56,8 +52,8 @@ class ScoredAttention(QueryAttention):
             context = context * ops.sigmoid(self._gate(query))
         return context, attended
 
-    def _recipe(self, **choices: Any) -> Recipe:
-        return super()._recipe(score=self.scorer.pairwise, **choices)
+    def _recipe(self) -> Recipe:
+        return dataclasses.replace(super()._recipe(), score=self.scorer.pairwise)
 
     def _check_grid(self) -> None:
         if self.scorer.max_keys is not None:

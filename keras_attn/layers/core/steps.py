@@ -1,18 +1,19 @@
 """A layer's one input as a line of steps, whether it came as a sequence or as a grid."""
 
+import math
 from typing import Any, NamedTuple
 
 from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.ops.fast.packing import Packing
 from keras_attn.ops.masks import mask_or_ones, real_positions, segment_positions
 from keras_attn.ops.tensors import Shape, Tensor
 
 SEQUENCE = "batch, steps, width"
 STEP = "batch, width"
 GRID = "batch, height, columns, width"
+GRIDS = GRID, "batch, depth, height, columns, width"
 
 
 class Steps(NamedTuple):
@@ -21,16 +22,13 @@ class Steps(NamedTuple):
     Attributes:
         x: `(batch, steps, width)`. A grid is read row by row.
         mask, segments: `(batch, steps)`, or None.
-        grid: The batch size, height and columns of a grid, else None.
-        packing, padded: Once it is `packed`, where its tokens came from.
+        grid: The batch size and the size of each axis of a grid, else None.
     """
 
     x: Tensor
     mask: Tensor | None
     segments: Tensor | None
     grid: Shape | None
-    packing: Packing | None = None
-    padded: "Steps | None" = None
 
     @classmethod
     def of(cls, x: Tensor, mask: Tensor | None, segment_ids: Any = None) -> "Steps":
@@ -38,38 +36,35 @@ class Steps(NamedTuple):
         segments = checks.segment_ids(segment_ids, x)
         if len(x.shape) == 3:
             return cls(x, mask, segments, None)
-        return cls(flatten_grid(x), flatten_grid(mask), flatten_grid(segments), ops.shape(x)[:3])
-
-    def packed(self) -> "Steps":
-        """The real tokens alone, each as a row of one step, and so with no mask."""
-        packing = Packing(mask_or_ones(self.mask, self.x))
-        return Steps(packing.pack(self.x), None, packing.pick(self.segments), None, packing, self)
+        *grid, width = ops.shape(x)
+        line = (grid[0], math.prod(grid[1:]))
+        mask, segments = (None if y is None else ops.reshape(y, line) for y in (mask, segments))
+        return cls(ops.reshape(x, (*line, width)), mask, segments, tuple(grid))
 
     def positions(self) -> Tensor:
         """For each step, the number of real steps before it in its own text."""
-        if self.packing and self.padded:
-            return self.packing.pick(self.padded.positions())
         mask = mask_or_ones(self.mask, self.x)
         if self.segments is None:
             return real_positions(mask)
         return segment_positions(self.segments, mask)
 
+    def coordinates(self) -> tuple[Tensor, ...]:
+        """For each axis of a grid and each cell, how many lines before it hold a real cell."""
+        if self.grid is None:
+            return ()
+        real, found = ops.reshape(mask_or_ones(self.mask, self.x), self.grid), []
+        for axis in (axes := range(1, len(self.grid))):
+            others = tuple(other for other in axes if other != axis)
+            counts = ops.expand_dims(real_positions(ops.any(real, axis=others)), others)
+            found.append(ops.reshape(ops.broadcast_to(counts, self.grid), ops.shape(self.x)[:2]))
+        return tuple(found)
+
     def give_back(self, y: Tensor) -> Tensor:
         """A new `(batch, steps, width)` in the input's form, with its mask."""
-        if self.packing and self.padded:
-            return self.padded.give_back(self.packing.unpack(y))
         if self.grid is None:
             return with_mask(y, self.mask)
         mask = None if self.mask is None else ops.reshape(self.mask, self.grid)
         return with_mask(ops.reshape(y, (*self.grid, y.shape[-1])), mask)
-
-
-def flatten_grid(x: Tensor | None) -> Tensor | None:
-    """`(batch, height, columns, ...)` to `(batch, height * columns, ...)`."""
-    if x is None:
-        return None
-    batch, height, columns, *rest = ops.shape(x)
-    return ops.reshape(x, (batch, height * columns, *rest))
 
 
 def refuse_grid(what: str, name: str = "value") -> None:

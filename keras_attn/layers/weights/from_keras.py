@@ -42,6 +42,8 @@ def to_self_attention(kind: type, source: keras.Layer, options: dict[str, Any]) 
         )
     if converted.sliding_window == 1:
         raise _refusal(source, "sliding_window=1", "a window here spans at least three tokens")
+    if converted.sliding_window and converted.on_grid:
+        raise _refusal(source, "sliding_window", "on a grid, a window here holds along each axis")
     # Keras counts the token itself.
     window = converted.sliding_window and converted.sliding_window - 1
     weights = converted.weights

@@ -9,8 +9,9 @@ from keras import ops
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe
 from keras_attn.ops.fast import layout
 from keras_attn.ops.masks import mask_or_ones, real_lengths, real_positions
+from keras_attn.ops.rules import Band
 from keras_attn.ops.sizes import Size, choose, larger, pad_axis, parts_needed
-from keras_attn.ops.tensors import Tensor, at_least_one, dtype_of
+from keras_attn.ops.tensors import Tensor, at_least_one
 
 
 def band_size(window: int) -> int:
@@ -18,26 +19,39 @@ def band_size(window: int) -> int:
     return min(max(window, 16), 128)
 
 
-def bands_pay(recipe: Recipe, queries: Size, keys: Size) -> bool | Tensor:
+def band_of(operands: Operands) -> Band | None:
+    """The narrowest that any rule has. None also if a rule has tensors that bands cannot pick."""
+    for rule in operands.rules:
+        if any(
+            x not in ("bq", "bk") and set(x) & set("bqk") for x in layout.axes_of(rule).values()
+        ):
+            return None
+    bands = [band for rule in operands.rules if (band := rule.band())]
+    return min(bands, key=lambda band: band.radius, default=None)
+
+
+def bands_pay(band: Band, queries: Size, keys: Size) -> bool | Tensor:
     """Whether bands score less than half of the pairs that the whole matrix has."""
-    window = recipe.window or 0
-    size = band_size(window)
-    slots = queries + size + (0 if recipe.ordered else keys)
+    window, size = band.radius, band_size(band.radius)
+    slots = queries + size + (0 if band.ordered else keys)
     return keys // (2 * (size + 2 * window)) * queries > slots
 
 
 def attend_in_bands(core: Core, recipe: Recipe, operands: Operands) -> Attended:
-    """Run `core` on bands, with no `attention_mask`. Where they do not pay, a row is one band."""
-    window = recipe.window or 0
+    """Run `core` on the bands of `band_of`. Where they do not pay, a row is one band."""
+    band = band_of(operands)
+    assert band
+    centres, window, ordered = band
     batch, queries, keys = layout.sizes_of(operands).values()
-    banded = bands_pay(recipe, queries, keys)
+    banded = bands_pay(band, queries, keys)
     size = choose(banded, band_size(window), larger(queries, 1))
     span = choose(banded, band_size(window) + 2 * window, larger(keys, 1))
 
     slots = ops.broadcast_to(ops.arange(queries, dtype="int32"), (batch, queries))
     bands = parts_needed(queries, size)
-    lowest = ops.clip(ops.cast(ops.stop_gradient(operands.centres), "int32"), 0, keys)
-    if not recipe.ordered:
+    lowest = ops.clip(ops.cast(ops.stop_gradient(centres), "int32"), 0, keys)
+    lowest = ops.broadcast_to(lowest, (batch, queries))
+    if not ordered:
         # Sort the queries, and leave a band's gap wherever a new stretch of keys starts.
         lowest = lowest // size * size
         ranks = ops.cast(ops.argsort(ops.argsort(lowest, axis=1), axis=1), "int32")
@@ -49,29 +63,23 @@ def attend_in_bands(core: Core, recipe: Recipe, operands: Operands) -> Attended:
 
     # An empty slot holds query 0, whose result there is never read.
     query_index = in_slots(ops.zeros_like(slots) + ops.arange(queries, dtype="int32"))
-    lowest = in_slots(lowest)[:, :, 0] if recipe.ordered else ops.max(in_slots(lowest), axis=2)
+    lowest = in_slots(lowest)[:, :, 0] if ordered else ops.max(in_slots(lowest), axis=2)
     first = ops.maximum(lowest - window, 0) * choose(banded, 1, 0)
     key_index, key_mask = _real_keys_from(first, span, operands)
 
-    if recipe.ordered:
-        query = _fold(operands.query, bands, size)
-    else:
-        query = _pick_heads(operands.query, query_index)
-    centres, table = _pick(operands.centres, query_index), operands.distance_bias
-    folded = Operands(
-        query,
-        _pick_heads(operands.key, key_index),
-        _pick_heads(operands.value, key_index),
-        operands.parameters,
-        query_mask=None if operands.query_mask is None else _pick(operands.query_mask, query_index),
-        key_mask=ops.reshape(key_mask, (batch * bands, span)),
-        attention_mask=_causal_mask(operands.causal_offset, query_index, key_index),
-        centres=centres - ops.cast(ops.reshape(first, (-1, 1)), dtype_of(centres)),
-        seed=operands.seed,
-        distance_bias=None if table is None else pad_axis(table[:span], 0, span),
+    def in_bands(x: Tensor, axes: str) -> Tensor:
+        index = query_index if "q" in axes else key_index
+        if axes in ("bq", "bk"):
+            return _pick(ops.broadcast_to(x, (batch, ops.shape(x)[1])), index)
+        if axes not in layout.OPERANDS.values():
+            return x
+        return _fold(x, bands, size) if ordered and "q" in axes else _pick_heads(x, index)
+
+    folded = layout.each(operands, in_bands).with_key_mask(
+        ops.reshape(key_mask, (batch * bands, span))
     )
     results = layout.by_name(core(recipe, folded))
-    if recipe.ordered:
+    if ordered:
         return Attended(**{name: _unfold(x, batch, bands, queries) for name, x in results.items()})
     return Attended(**{name: _from_slots(x, slots, bands) for name, x in results.items()})
 
@@ -79,7 +87,7 @@ def attend_in_bands(core: Core, recipe: Recipe, operands: Operands) -> Attended:
 def _real_keys_from(first: Tensor, span: Size, operands: Operands) -> tuple[Tensor, Tensor]:
     """`(batch, bands, span)`: the indices of the real keys from position `first`, and a mask."""
     keys = ops.shape(operands.key)[2]
-    real = mask_or_ones(operands.key_mask, operands.key, axis=2)
+    real = mask_or_ones(operands.padding.keys, operands.key, axis=2)
     real_keys = ops.cast(real, "int32") * ops.arange(keys, dtype="int32")
     by_position = _put(real_keys, ops.where(real, real_positions(real), 0), larger(keys, 1))
     positions = ops.expand_dims(first, 2) + ops.arange(span, dtype="int32")
@@ -126,14 +134,6 @@ def _pick_heads(x: Tensor, index: Tensor) -> Tensor:
 def _pick(x: Tensor, index: Tensor) -> Tensor:
     """`(batch, steps)` at `(batch, bands, n)` steps: `(batch * bands, n)`."""
     return ops.squeeze(_pick_heads(ops.expand_dims(x, (1, 3)), index), (1, 3))
-
-
-def _causal_mask(offset: Size | None, query_index: Tensor, key_index: Tensor) -> Tensor | None:
-    """`(batch * bands, 1, queries, keys)`, by the places that they had before."""
-    if offset is None:
-        return None
-    queries = ops.reshape(query_index, (-1, 1, ops.shape(query_index)[2], 1))
-    return ops.reshape(key_index, (-1, 1, 1, ops.shape(key_index)[2])) <= queries + offset
 
 
 def _from_slots(x: Tensor, slots: Tensor, bands: Size) -> Tensor:

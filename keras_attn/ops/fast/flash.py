@@ -2,158 +2,183 @@
 
 A running maximum and total let the softmax take the keys a tile at a time, and tiles above
 the diagonal are never computed. Each head is one call, so that two cores can work apart.
+With oneDNN off, that is over one and a half times as fast as blocks.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import keras
 from keras import ops
 
-from keras_attn.ops import graphs, loops
+from keras_attn.ops import graphs, loops, turns
 from keras_attn.ops.alignment import HIDDEN
-from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend
-from keras_attn.ops.masks import mask_or_ones
-from keras_attn.ops.sizes import Size, even_parts, pad_axis
+from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend, score, visible_keys
+from keras_attn.ops.fast import layout
+from keras_attn.ops.fast.blocks import gradients_of_biases
+from keras_attn.ops.masks import all_of, real_lengths
+from keras_attn.ops.sizes import Size, even_parts, larger
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
 
 _SIDE = 256
 
+_Plan = tuple[Operands, tuple[tuple[str, int], ...]]
+"""A form, and the side of a tile along the queries and the keys."""
 
-def suits_flash(operands: Operands) -> bool:
+
+def suits_flash(recipe: Recipe, operands: Operands) -> bool:
     """Whether this is causal attention in float32, at lengths known when tracing."""
     query, key, value = operands[:3]
-    known = operands.causal_offset is not None and None not in (query.shape[2], key.shape[2])
-    return known and key.shape[1] == value.shape[1] and dtype_of(value) == "float32"
+    hiding = [rule.is_causal for rule in operands.rules if rule.hides_blocks]
+    of_pairs = any(
+        "qk" in axes for rule in operands.rules for axes in layout.axes_of(rule).values()
+    )
+    return (
+        recipe == Recipe()
+        and hiding == [True]
+        and not (of_pairs or any(rule.has("factor") for rule in operands.rules))
+        and None not in (query.shape[2], key.shape[2])
+        and key.shape[1] == value.shape[1]
+        and dtype_of(value) == "float32"
+    )
 
 
 def attend_flash(_: Core, recipe: Recipe, operands: Operands) -> Attended:
     """`attend`, where `suits_flash`."""
-    batch, heads, queries, _ = ops.shape(operands.query)
-    groups = operands.key.shape[1]
+    sizes, heads = layout.sizes_of(operands), operands.query.shape[1]
+    share, batch = heads // operands.key.shape[1], larger(sizes["b"], 1)
+    tiles = {axis: even_parts(sizes[axis], _SIDE) for axis in "qk"}
+    whole = {"b": batch} | {axis: count * side for axis, (count, side) in tiles.items()}
+    form, tensors = layout.take_apart(layout.padded(operands._replace(seed=None), whole))
+    plan = form, tuple((axis, side) for axis, (_, side) in tiles.items())
+    lines = layout.Lines(form, tensors, "bhg")
 
-    def tiled(x: Tensor) -> Tensor:
-        """From heads to `(batch * groups, heads of a group, parts, side, width)`."""
-        _, _, steps, width = x.shape
-        parts, side = even_parts(steps, _SIDE)
-        shape = (batch * groups, x.shape[1] // groups, parts, side, width)
-        return ops.reshape(pad_axis(x, 2, parts * side), shape)
+    def places(number: Tensor, _: int) -> Tensors:
+        row, head = ops.reshape(number // heads, (1,)), ops.reshape(number % heads, (1,))
+        return lines.places({"b": row, "h": head, "g": head // share})
 
-    def tiled_mask(mask: Tensor | None, x: Tensor) -> Tensor:
-        mask = ops.expand_dims(mask_or_ones(mask, x, axis=2), (1, 3))
-        return tiled(ops.broadcast_to(mask, (batch, groups, x.shape[2], 1)))
+    def forward(_: Tensor, head: Tensors) -> Tensors:
+        return graphs.shared(_forward, plan, head, xla=True)
 
-    tiles = {
-        **{name: tiled(getattr(operands, name)) for name in ("query", "key", "value")},
-        "query_mask": tiled_mask(operands.query_mask, operands.query),
-        "key_mask": tiled_mask(operands.key_mask, operands.key),
-        "offset": ops.reshape(ops.cast(operands.causal_offset, "int32"), (1, 1)),
-    }
-
-    def forward(row: Size, column: Size, head: Tensors) -> Tensors:
-        return graphs.shared(_forward, None, head, xla=True)
-
-    def backward(
-        row: Size, column: Size, head: Tensors, result: Tensors, above: Tensors
-    ) -> Tensors:
+    def backward(_: Tensor, head: Tensors, result: Tensors, above: Tensors) -> Tensors:
         def quickly(both: Tensors) -> Tensors:
-            known = {
-                **both,
-                "above": both["context"],
-                **keras.tree.map_structure(ops.stop_gradient, result),
-            }
-            return graphs.shared(_backward, None, known, xla=True)
+            known = keras.tree.map_structure(ops.stop_gradient, result)
+            return graphs.shared(
+                _backward, plan, {**both, "above": both["context"], **known}, xla=True
+            )
 
-        return loops.quick_gradient(quickly, _plainly, head, {"context": above["context"]})
+        def plainly(head: Tensors) -> Tensors:
+            return {"context": attend(recipe, layout.put_together(form, head)).context[0, 0]}
 
-    def joined(x: Tensor) -> Tensor:
-        _, parts, side, width = x.shape
-        return ops.reshape(x, (batch, heads, parts * side, width))[:, :, :queries]
+        return loops.quick_gradient(quickly, plainly, head, {"context": above["context"]})
 
-    found = loops.map_recomputing(forward, tiles, batch * groups, heads // groups, backward)
-    all_see = operands.query_mask is None and operands.key_mask is None
-    all_see = all_see and isinstance(operands.causal_offset, int) and operands.causal_offset >= 0
-    active = None if all_see else joined(found["log_total"])[..., 0] < -HIDDEN
-    return Attended(joined(found["context"]), active=active)
-
-
-def _plainly(head: Tensors) -> Tensors:
-    whole = {
-        x: ops.reshape(head[x], (1, 1, -1, head[x].shape[2])) for x in ("query", "key", "value")
-    }
-    masks = {name: ops.reshape(head[name], (1, -1)) for name in ("query_mask", "key_mask")}
-    context = attend(Recipe(), Operands(**whole, **masks, causal_offset=head["offset"])).context
-    return {"context": ops.reshape(context, (*head["query"].shape[:2], -1))}
+    found = turns.map_recomputing(
+        turns.Turns(batch * heads, places, forward, backward), lines.tables
+    )
+    context, log_total = (
+        layout.trim(ops.reshape(x, (batch, heads, *x.shape[1:])), "bhq", sizes)
+        for x in (found["context"], found["log_total"])
+    )
+    return Attended(context, active=log_total[..., 0] < -HIDDEN)
 
 
-def _forward(_: None, head: Tensors) -> Tensors:
+def _forward(plan: _Plan, head: Tensors) -> Tensors:
     """The context, and the logarithm of each softmax's total, huge for a query that is idle."""
-    parts, side, _ = head["query"].shape
-    column, nothing = ops.zeros((side, 1)), ops.zeros((side, head["value"].shape[2]))
+    side, queries = dict(plan[1])["q"], head["query"].shape[2]
+    column, nothing = ops.zeros((side, 1)), ops.zeros((side, head["value"].shape[3]))
 
     def add_queries(i: Tensor, results: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         def add_keys(j: Tensor, running: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             before, total, context = running
-            scores = _scores(head, i, j)
+            tile = layout.put_together(plan[0], _tile(plan, head, q=i, k=j))
+            scores = _scores(tile)
             top = ops.maximum(before, ops.max(scores, axis=1, keepdims=True))
             shares, fading = ops.exp(scores - top), ops.exp(before - top)
             total = total * fading + ops.sum(shares, axis=1, keepdims=True)
-            return top, total, context * fading + ops.matmul(shares, head["value"][j])
+            return top, total, context * fading + ops.matmul(shares, tile.value[0, 0])
 
-        top, total, context = _over_visible_keys(
-            head, i, add_keys, (column + HIDDEN, column, nothing)
-        )
-        active = ops.logical_and(top > HIDDEN, head["query_mask"][i])
+        rows = layout.put_together(plan[0], _tile(plan, head, q=i))
+        first = (column + HIDDEN, column, nothing)
+        top, total, context = _over_visible_keys(plan, rows, add_keys, first)
+        real = rows.padding.queries
+        active = all_of(top > HIDDEN, None if real is None else ops.transpose(real))
         return (
             _put(results[0], i, ops.where(active, context / total, 0.0)),
             _put(results[1], i, ops.where(active, top + ops.log(total), -HIDDEN)),
         )
 
-    empty = tuple(ops.zeros((parts, *x.shape)) for x in (nothing, column))
-    return dict(zip(("context", "log_total"), _repeat(parts, add_queries, empty), strict=True))
+    empty = tuple(ops.zeros((queries, x.shape[1])) for x in (nothing, column))
+    found = _repeat(queries // side, add_queries, empty)
+    return dict(zip(("context", "log_total"), found, strict=True))
 
 
-def _backward(_: None, head: Tensors) -> Tensors:
-    query, key, value, above = (head[name] for name in ("query", "key", "value", "above"))
-    means = ops.sum(above * head["context"], axis=2, keepdims=True)
+def _backward(plan: _Plan, head: Tensors) -> Tensors:
+    side, queries = dict(plan[1])["q"], head["query"].shape[2]
+    means = ops.sum(head["above"] * head["context"], axis=1, keepdims=True)
+    block_of = functools.partial(layout.put_together, plan[0])
 
-    def add_queries(i: Tensor, gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        def add_keys(j: Tensor, running: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            of_query, of_keys, of_values = running
-            weights = ops.exp(_scores(head, i, j) - head["log_total"][i])
-            of_scores = weights * (ops.matmul(above[i], ops.transpose(value[j])) - means[i])
-            return (
-                of_query + ops.matmul(of_scores, key[j]),
-                _put(of_keys, j, of_keys[j] + ops.matmul(ops.transpose(of_scores), query[i])),
-                _put(of_values, j, of_values[j] + ops.matmul(ops.transpose(weights), above[i])),
-            )
+    def add_queries(i: Tensor, gradients: Tensors) -> Tensors:
+        above, mean, log_total = (
+            _get(x, i, side) for x in (head["above"], means, head["log_total"])
+        )
 
-        first = (ops.zeros(query.shape[1:]), *gradients[1:])
-        of_query, *others = _over_visible_keys(head, i, add_keys, first)
-        return _put(gradients[0], i, of_query), *others
+        def add_keys(j: Tensor, totals: Tensors) -> Tensors:
+            tile = _tile(plan, head, q=i, k=j)
+            query, key, value = (tile[name][0, 0] for name in layout.OPERANDS)
+            weights = ops.exp(_scores(block_of(tile)) - log_total)
+            of_scores = weights * (ops.matmul(above, ops.transpose(value)) - mean)
+            found = gradients_of_biases(block_of, tile, of_scores[None, None])
+            found["query"] = ops.matmul(of_scores, key)
+            totals = totals | {name: totals[name] + x for name, x in found.items()}
+            for name, pairs, x in (("key", of_scores, query), ("value", weights, above)):
+                total = _get(totals[name], j, key.shape[0]) + ops.matmul(ops.transpose(pairs), x)
+                totals[name] = _put(totals[name], j, total)
+            return totals
 
-    found = _repeat(query.shape[0], add_queries, tuple(map(ops.zeros_like, (query, key, value))))
-    return dict(zip(("query", "key", "value"), found, strict=True))
+        first = gradients | {"query": ops.zeros((side, head["query"].shape[3]))}
+        found = _over_visible_keys(plan, block_of(_tile(plan, head, q=i)), add_keys, first)
+        return found | {"query": _put(gradients["query"], i, found["query"])}
 
-
-def _scores(head: Tensors, i: Tensor, j: Tensor) -> Tensor:
-    query, key = head["query"][i], head["key"][j]
-    rows, columns = (ops.arange(x.shape[0]) + n * x.shape[0] for x, n in ((query, i), (key, j)))
-    visible = ops.logical_and(columns <= rows[:, None] + head["offset"], head["key_mask"][j][:, 0])
-    return ops.where(visible, ops.matmul(query, ops.transpose(key)), HIDDEN)
-
-
-def _over_visible_keys(head: Tensors, i: Tensor, step: Callable, first: tuple) -> tuple:
-    parts, side, _ = head["key"].shape
-    last_key = (i + 1) * head["query"].shape[1] - 1 + head["offset"]
-    return _repeat(parts, step, first, needed=last_key // side + 1)
+    inputs = loops.floats({name: head[name] for name in layout.slots_of(plan[0])})
+    zeros = {n: ops.zeros_like(x[0, 0] if n in layout.OPERANDS else x) for n, x in inputs.items()}
+    found = _repeat(queries // side, add_queries, zeros)
+    return {name: ops.reshape(x, ops.shape(inputs[name])) for name, x in found.items()}
 
 
-def _repeat(most: int, step: Callable, first: tuple, needed: Size | None = None) -> tuple:
+def _tile(plan: _Plan, head: Tensors, **numbers: Tensor) -> Tensors:
+    """The tensors of the tile that has these numbers along the queries and the keys."""
+    sides, tile = dict(plan[1]), {}
+    for name, axes in layout.slots_of(plan[0]).items():
+        x, axes = head[name], layout.own_axes(head[name], axes)
+        starts = [numbers[axis] * sides[axis] if axis in numbers else 0 for axis in axes]
+        shape = [sides[a] if a in numbers else n for a, n in zip(axes, x.shape, strict=False)]
+        tile[name] = ops.slice(x, starts, shape) if numbers.keys() & set(axes) else x
+    return tile
+
+
+def _scores(tile: Operands) -> Tensor:
+    visible = visible_keys(tile)
+    return ops.where(visible, score(Recipe(), tile, visible), HIDDEN)[0, 0]
+
+
+def _over_visible_keys(plan: _Plan, rows: Operands, step: Callable, first: Any) -> Any:
+    side = dict(plan[1])["k"]
+    reach = next(rule for rule in rows.rules if rule.is_causal).reach()
+    needed = (real_lengths(ops.reshape(reach, (-1,))) + side - 1) // side
+    return _repeat(rows.key.shape[2] // side, step, first, needed)
+
+
+def _repeat(most: int, step: Callable, first: Any, needed: Size | None = None) -> Any:
     end = most if needed is None else needed
     return ops.while_loop(
         lambda n, _: n < end, lambda n, state: (n + 1, step(n, state)), (0, first), most
     )[1]
 
 
-def _put(parts: Tensor, index: Tensor, part: Tensor) -> Tensor:
-    return ops.slice_update(parts, [index, 0, 0], part[None])
+def _get(x: Tensor, number: Tensor, side: int) -> Tensor:
+    return ops.slice(x, [number * side, 0], [side, x.shape[1]])
+
+
+def _put(x: Tensor, number: Tensor, part: Tensor) -> Tensor:
+    return ops.slice_update(x, [number * part.shape[0], 0], part)

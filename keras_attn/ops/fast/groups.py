@@ -6,8 +6,9 @@ from typing import NamedTuple
 from keras import ops
 
 from keras_attn.ops import backend, graphs, loops
-from keras_attn.ops.attention import Attended, Core, Operands, Recipe
+from keras_attn.ops.attention import Attended, Operands, Recipe
 from keras_attn.ops.fast import layout
+from keras_attn.ops.fast.paths import Route
 from keras_attn.ops.masks import real_lengths
 from keras_attn.ops.noise import vary_seed
 from keras_attn.ops.sizes import rounded_count
@@ -29,40 +30,57 @@ class _Side(NamedTuple):
     mask: Tensor
 
 
-def attend_in_groups(core: Core, recipe: Recipe, operands: Operands) -> Attended:
-    """`attend` for packed operands. The result is packed too."""
-    plan = core, recipe
-    return Attended(**graphs.shared(_in_groups, plan, layout.by_name(operands)))
+def attend_in_groups(
+    route: Route, recipe: Recipe, operands: Operands, queries: Tensor, keys: Tensor | None = None
+) -> Attended:
+    """`route` for operands whose tokens are each a row of one step. The result is packed too.
+
+    Args:
+        queries, keys: The masks that they were packed from. With no `keys`, they are the queries.
+            A rule's tensor that is the same for all rows is not packed, and is only cut short.
+    """
+    masks = {"queries": queries} | ({} if keys is None else {"keys": keys})
+    if None not in (lengths := [mask.shape[1] for mask in masks.values()]):
+        route = route.up_to(max(lengths))
+    form, tensors = layout.take_apart(operands)
+    return Attended(**graphs.shared(_in_groups, (route, recipe, form), tensors | masks))
 
 
-def _in_groups(plan: tuple[Core, Recipe], tensors: Tensors) -> Tensors:
-    tensors = dict(tensors)
-    of_queries, of_keys = tensors.pop("queries_from"), tensors.pop("keys_from", None)
+def _in_groups(plan: tuple[Route, Recipe, Operands], tensors: Tensors) -> Tensors:
+    form, of_queries, of_keys = plan[2], tensors["queries"], tensors.get("keys")
     rows = _rows_of_groups(of_queries, of_queries if of_keys is None else of_keys)
     queries = _Slots(of_queries, ops.shape(tensors["query"])[0], rows)
     keys = queries if of_keys is None else _Slots(of_keys, ops.shape(tensors["key"])[0], rows)
-    slots = {"q": queries, "k": keys}
 
-    groups = [{"key_mask": side.mask} for side in slots["k"].sides]
-    for name, x in tensors.items():
-        axes = layout.AXES.get(name, "")
-        if axes.startswith("b"):
-            parts = slots["q" if "q" in axes else "k"].spread(x)
+    groups = [{"real": side.mask} for side in keys.sides]
+    for name, axes in layout.slots_of(form).items():
+        x, slots = tensors[name], queries if "q" in axes else keys
+        if not axes.startswith("b"):
+            parts = [x] * len(groups)
+        elif len(axes) == 2 and x.shape[0] == 1:
+            parts = [x[:, : ops.shape(side.mask)[1]] for side in slots.sides]
         else:
-            parts = [layout.trim(name, x, {"k": ops.shape(g["key_mask"])[1]}) for g in groups]
+            parts = slots.spread(x)
         for group, part in zip(groups, parts, strict=True):
             group[name] = part
-    if "seed" in tensors:
-        for number, group in enumerate(groups):
-            group["seed"] = vary_seed(tensors["seed"], stream=3, step=number)
 
-    contexts = [graphs.shared(_context, plan, group)["context"] for group in groups]
-    return {"context": queries.collect(contexts)}
+    found = []
+    for number, group in enumerate(groups):
+        if form.seed:
+            group[form.seed.name] = vary_seed(group[form.seed.name], stream=3, step=number)
+        found.append(graphs.shared(_attend, plan, group))
+    results = {"context": queries.collect([x["context"] for x in found])}
+    if of_keys is not None or not all(rule.is_causal for rule in form.rules):  # Some may see none.
+        active = [ops.cast(ops.expand_dims(x["active"], -1), "float32") for x in found]
+        results["active"] = ops.squeeze(queries.collect(active), -1) > 0
+    return results
 
 
-def _context(plan: tuple[Core, Recipe], tensors: Tensors) -> Tensors:
-    core, recipe = plan
-    return {"context": core(recipe, layout.operands_from(tensors)).context}
+def _attend(plan: tuple[Route, Recipe, Operands], tensors: Tensors) -> Tensors:
+    route, recipe, form = plan
+    return layout.by_name(
+        route(recipe, layout.put_together(form, tensors).with_key_mask(tensors["real"]))
+    )
 
 
 def _rows_of_groups(queries: Tensor, keys: Tensor) -> list[Tensor]:

@@ -39,8 +39,10 @@ def cuda_generation(x: Tensor) -> int | None:
         return torch.cuda.get_device_capability(x.device)[0] if torch.version.cuda else None
     import jax
 
-    major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
-    return int(major) if major.isdigit() else None
+    # A traced tensor may end up on any of them.
+    cards = [str(getattr(card, "compute_capability", "")) for card in jax.local_devices()]
+    majors = [card.partition(".")[0] for card in cards]
+    return min(map(int, majors)) if all(map(str.isdigit, majors)) else None
 
 
 def run_kernel(

@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from keras_attn.ops import backend, graphs, loops, target
+from keras_attn.ops import graphs, loops, target
 from keras_attn.ops.masks import real_lengths, real_positions
 from keras_attn.ops.sizes import rounded_count
 from keras_attn.ops.tensors import Tensor, Tensors
@@ -13,12 +13,11 @@ LEAST_WORK = {"in a graph": 2**22, "eagerly": 2**25}
 
 def packing_pays(x: Tensor, mask: Tensor | None) -> bool:
     """Whether a `(batch, steps, width)` tensor can be packed here, and is large enough."""
-    if mask is None or target.current().by_length or target.current().longest == 0:
-        return False
-    if not target.current().suits_ragged_work(x):
+    where = target.current()
+    if mask is None or where.by_length or where.longest == 0 or not where.suits_ragged_work(x):
         return False
     batch, steps, width = x.shape
-    if not backend.is_tracing():
+    if not where.tracing:
         padding = batch * steps - int(ops.sum(real_lengths(mask)))
         return padding * width**2 >= LEAST_WORK["eagerly"]
     if batch == 1:  # Such a graph may be for a phone, whose runtime wants fixed shapes.

@@ -8,37 +8,24 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_attn.ops import backend, graphs, loops, target
-from keras_attn.ops.attention import Attended, Operands, Recipe, attend, fields_in_use
+from keras_attn.ops.attention import Attended, Operands, Recipe, attend
 from keras_attn.ops.fast import layout
-from keras_attn.ops.fast.bands import attend_in_bands, bands_pay
-from keras_attn.ops.fast.blocks import attend_in_blocks
+from keras_attn.ops.fast.bands import attend_in_bands, band_of, bands_pay
+from keras_attn.ops.fast.blocks import Limits, attend_in_blocks
 from keras_attn.ops.fast.chunks import IN_CHUNKS
 from keras_attn.ops.fast.flash import attend_flash, suits_flash
 from keras_attn.ops.fast.fused import attend_fused, suits_fused
-from keras_attn.ops.fast.groups import attend_in_groups
 from keras_attn.ops.fast.xla import attend_compiled
 from keras_attn.ops.scores import dot_scores
 from keras_attn.ops.sizes import Size, larger
+from keras_attn.ops.target import Target
 from keras_attn.ops.tensors import Tensor, Tensors
-
-
-class Limits(NamedTuple):
-    """When blocks start, and how large they are. Sizes count the numbers held for all pairs.
-
-    Attributes:
-        row: Blocks are used for a row of the batch that would hold more.
-        block: What a block holds, unless it then has under `fewest_queries`.
-    """
-
-    row: int
-    block: int
-    fewest_queries: int
-
 
 # Measured on a CPU. Blocks compute their scores twice, which skipping keys soon makes up for.
 LIMITS = {
     "scores": Limits(2**23, 2**22, 256),
     "causal scores": Limits(2**22, 2**21, 256),
+    "sparse scores": Limits(2**21, 2**23, 128, most_queries=128),
     "hidden layer": Limits(2**17, 2**21, 16),
 }
 _GPU_FACTOR = 16  # A GPU needs far more work at a time.
@@ -48,15 +35,12 @@ class Path(NamedTuple):
     """A way to the result of `attend`. Both functions take a `Route`, a recipe and operands.
 
     Attributes:
-        supports: The optional fields of `Recipe` and `Operands` that it gets right. Any other
-            that is in use turns it off.
-        pays: Whether it can run here, and is worth it at these sizes.
+        pays: Whether it gets these right, can run here, and is worth it at these sizes.
         run: Gives the result. It may hand pieces of the work to the route, which holds the
             paths after this one.
     """
 
     name: str
-    supports: frozenset[str]
     pays: Callable[..., bool]
     run: Callable[..., Attended]
 
@@ -68,34 +52,37 @@ class Route:
     Attributes:
         compiles: Whether XLA compiles the core.
         may_compile: Whether the kernels written for XLA on a CPU may be used.
-        longest: What lengths unknown when tracing are taken to be at most, from `lengths_up_to`.
     """
 
     paths: tuple[Path, ...]
-    compiles: bool
-    may_compile: bool
-    longest: int | None = None
+    target: Target
+    compiles: bool = False
+    may_compile: bool = False
 
     def __call__(self, recipe: Recipe, operands: Operands) -> Attended:
-        used = fields_in_use(recipe, operands)
         for after, path in enumerate(self.paths, 1):
-            if used <= path.supports and path.pays(self, recipe, operands):
+            if path.pays(self, recipe, operands):
                 rest = dataclasses.replace(self, paths=self.paths[after:])
                 return path.run(rest, recipe, operands)
         return attend(recipe, operands)
 
+    def up_to(self, longest: int) -> "Route":
+        """The route for lengths that are known to be at most this."""
+        return dataclasses.replace(self, target=self.target._replace(longest=longest))
+
 
 def route_for(operands: Operands, jit_compile: bool | str) -> Route:
     """The route of a layer whose `jit_compile` is True, False or "auto"."""
-    known = all(isinstance(size, int) for size in layout.sizes_of(operands).values())
-    if not known and not backend.is_tracing():  # JAX's symbolic sizes cannot be compared.
-        return Route((), False, False)
     where = target.current()
-    if where.export in ("server", "xla server"):
+    known = all(isinstance(size, int) for size in layout.sizes_of(operands).values())
+    if not (known or where.tracing):  # JAX's symbolic sizes cannot be compared.
+        return Route((), where)
+    if where.export in ("server", "xla server"):  # A stock TF Serving has XLA turned off.
         jit_compile = where.export == "xla server" and bool(jit_compile)
-    allowed = not where.export if jit_compile == "auto" else bool(jit_compile)
-    wanted = allowed and (jit_compile != "auto" or where.gpu)
-    return Route(PATHS, wanted and where.can_compile, allowed, where.longest)
+    if jit_compile != "auto":
+        return Route(PATHS, where, bool(jit_compile) and where.can_compile, bool(jit_compile))
+    compiles = where.gpu and where.can_compile and not backend.keras_avoids_xla()
+    return Route(PATHS, where, compiles, not where.export)
 
 
 def is_long_and_causal(length: int | None, heads: int) -> bool:
@@ -106,45 +93,34 @@ def is_long_and_causal(length: int | None, heads: int) -> bool:
 
 def _lengths(route: Route, operands: Operands) -> tuple[Size, Size]:
     _, queries, keys = layout.sizes_of(operands).values()
-    if route.longest is None:
+    if (longest := route.target.longest) is None:
         return queries, keys
-    return operands.query.shape[2] or route.longest, operands.key.shape[2] or route.longest
+    return operands.query.shape[2] or longest, operands.key.shape[2] or longest
 
 
-def _cpu_graph() -> bool:
-    return backend.is_tracing() and not target.current().gpu
-
-
-def _run_groups(route: Route, recipe: Recipe, operands: Operands) -> Attended:
-    sides = (x for x in (operands.queries_from, operands.keys_from) if x is not None)
-    if None not in (lengths := [mask.shape[1] for mask in sides]):
-        route = dataclasses.replace(route, longest=max(lengths))
-    return attend_in_groups(route, recipe, operands)
+def _has_cpu_kernels(route: Route) -> bool:
+    return route.target.tracing and not route.target.gpu
 
 
 def _fused_pays(route: Route, recipe: Recipe, operands: Operands) -> bool:
-    if backend.on("tensorflow"):
+    if backend.on("tensorflow") or recipe != Recipe():
         return False
-    return suits_fused(recipe, operands, long=_blocks_pay(route, recipe, operands))
+    return suits_fused(operands, long=_blocks_pay(route, recipe, operands))
 
 
 def _bands_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
-    if recipe.window is None or operands.query.shape[2] == 1:
+    if recipe.return_weights or operands.query.shape[2] == 1 or not (band := band_of(operands)):
         return False
-    # A tensor decides when it runs.
-    return bands_pay(recipe, *_lengths(route, operands)) is not False
+    return bands_pay(band, *_lengths(route, operands)) is not False  # A tensor decides as it runs.
 
 
 def _chunks_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
-    has_xla = route.may_compile or target.current().compiled
-    if recipe.score not in IN_CHUNKS or not (has_xla and _cpu_graph()):
+    has_xla = route.may_compile or route.target.compiled
+    if recipe.score not in IN_CHUNKS or not (has_xla and _has_cpu_kernels(route)):
         return False
-    one_query, heads = operands.query.shape[2] == 1, operands.parameters[0].shape[1]
-    return (
-        heads == 1
-        and not one_query
-        and _long_for_chunks(operands, *_lengths(route, operands)) is not False
-    )
+    if operands.query.shape[2] == 1 or operands.parameters[0].shape[1] != 1:
+        return False
+    return _long_for_chunks(operands, *_lengths(route, operands)) is not False
 
 
 def _long_for_chunks(operands: Operands, queries: Size, keys: Size) -> bool | Tensor:
@@ -155,87 +131,72 @@ def _run_chunks(route: Route, recipe: Recipe, operands: Operands) -> Attended:
     in_chunks = dataclasses.replace(recipe, score=IN_CHUNKS[recipe.score], skips_hidden=True)
     _, queries, keys = layout.sizes_of(operands).values()
     long = _long_for_chunks(operands, queries, keys)
-    if isinstance(long, bool) or target.current().compiled:
+    if isinstance(long, bool) or route.target.compiled:
         return route(in_chunks, operands)
-    # A short input has no need of the paths for long ones.
-    short = dataclasses.replace(route, longest=1)
+    short = route.up_to(1)  # It has no need of the paths for long inputs.
     return loops.branch(long, lambda: route(in_chunks, operands), lambda: short(recipe, operands))
 
 
 def _flash_pays(route: Route, recipe: Recipe, operands: Operands) -> bool:
-    has_xla = route.may_compile and _cpu_graph() and target.current().can_compile
-    return has_xla and suits_flash(operands) and _blocks_pay(route, recipe, operands)
+    has_xla = route.may_compile and _has_cpu_kernels(route) and route.target.can_compile
+    return has_xla and suits_flash(recipe, operands) and _blocks_pay(route, recipe, operands)
 
 
-def _limits_in_pairs(recipe: Recipe, operands: Operands) -> Limits | None:
+def _limits_in_pairs(route: Route, recipe: Recipe, operands: Operands) -> Limits | None:
     """None where blocks would save no memory."""
-    _, heads, _, width = operands.query.shape
+    _, per_pair, _, width = operands.query.shape
+    hiding = [rule.is_causal for rule in operands.rules if rule.hides_blocks]
     # Any score that is not known to do without is taken to hold a vector for each pair.
     if recipe.score not in (dot_scores, *IN_CHUNKS.values()):
-        limits, per_pair = LIMITS["hidden layer"], heads * width
-    elif not recipe.return_weights:
-        limits = LIMITS["scores" if operands.causal_offset is None else "causal scores"]
-        per_pair = heads
-    else:
+        limits, per_pair = LIMITS["hidden layer"], per_pair * width
+    elif recipe.return_weights:
         return None
-    scale = _GPU_FACTOR if target.current().gpu else 1
-    return Limits(limits.row * scale // per_pair, limits.block * scale // per_pair, limits[2])
+    else:
+        limits = LIMITS[
+            "sparse scores" if not all(hiding) else "causal scores" if hiding else "scores"
+        ]
+    scale = _GPU_FACTOR if route.target.gpu else 1
+    row, block, most = limits.row * scale, limits.block * scale, limits.most_queries * scale
+    return Limits(row // per_pair, block // per_pair, limits.fewest_queries, min(most, 2**30))
 
 
 def _blocks_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
-    if target.current().portable:  # TFLite's built-in ops lack these loops.
+    if route.target.portable or operands.query.shape[2] == 1:  # TFLite lacks these loops.
         return False
-    limits, (queries, keys) = _limits_in_pairs(recipe, operands), _lengths(route, operands)
-    if limits is None or operands.query.shape[2] == 1:
+    if (limits := _limits_in_pairs(route, recipe, operands)) is None:
         return False
+    queries, keys = _lengths(route, operands)
     return not (isinstance(queries, int) and isinstance(keys, int)) or queries * keys > limits.row
 
 
 def _run_blocks(route: Route, recipe: Recipe, operands: Operands) -> Attended:
-    limits = _limits_in_pairs(recipe, operands)
+    limits = _limits_in_pairs(route, recipe, operands)
     assert limits
-    known = None not in (operands.query.shape[2], operands.key.shape[2])
     # XLA fails on shapes from a branch, and unrolls a single turn.
-    if known or target.current().compiled:
-        return Attended(**_in_blocks((route, recipe, limits), layout.by_name(operands)))
+    if None not in (operands.query.shape[2], operands.key.shape[2]) or route.target.compiled:
+        return attend_in_blocks(route, recipe, operands, limits, by_hand=not route.compiles)
 
     def in_blocks() -> Attended:
         # One graph for all layers that are alike, as the loops take long to trace.
-        plan, tensors = (route, recipe, limits), layout.by_name(operands)
-        return Attended(**graphs.shared(_in_blocks, plan, tensors, xla=False))
+        form, tensors = layout.take_apart(operands)
+        return Attended(**graphs.shared(_in_blocks, (route, recipe, form, limits), tensors))
 
     _, queries, keys = layout.sizes_of(operands).values()
     large = queries > limits.row // larger(keys, 1)
     return loops.branch(large, in_blocks, lambda: route(recipe, operands))
 
 
-def _in_blocks(plan: tuple[Route, Recipe, Limits], tensors: Tensors) -> Tensors:
-    route, recipe, (_, pairs, fewest_queries) = plan
-    operands = layout.operands_from(tensors)
-    by_hand = not route.compiles and fields_in_use(recipe, operands) <= _DOT_GRADIENT
-    return layout.by_name(attend_in_blocks(route, recipe, operands, pairs, fewest_queries, by_hand))
+def _in_blocks(plan: tuple[Route, Recipe, Operands, Limits], tensors: Tensors) -> Tensors:
+    route, recipe, form, limits = plan
+    operands = layout.put_together(form, tensors)
+    return layout.by_name(attend_in_blocks(route, recipe, operands, limits, not route.compiles))
 
-
-_MASKS = frozenset({"query_mask", "key_mask", "causal_offset"})
-_WINDOW = {"window", "ordered", "centred_on_self", "centres"}
-_WINDOW_AND_DROPOUT = _WINDOW | {"dropout", "seed"}
-_SEGMENTS = {"query_segments", "key_segments", "key_positions"}
-# What the gradient that blocks write out by hand gets right.
-_DOT_GRADIENT = _MASKS | _WINDOW_AND_DROPOUT | _SEGMENTS | {"attention_mask"}
-_SCORING = {"score", "parameters", "softcap", "distance_bias", "align", "gaussian"}
-_BANDED = _MASKS | _WINDOW_AND_DROPOUT | _SCORING
-# For the paths that cut or pad each tensor as `layout.AXES` says, and leave the rest to the core.
-_BY_LAYOUT = (
-    _BANDED | _SEGMENTS | {"attention_mask", "attention_bias", "return_weights", "skips_hidden"}
-)
-_PACKED = _BANDED - {"query_mask", "key_mask"} | _SEGMENTS | {"queries_from", "keys_from"}
 
 PATHS = (
-    Path("groups", _PACKED, lambda *x: x[2].queries_from is not None, _run_groups),
-    Path("fused", _MASKS | _WINDOW | {"attention_mask"}, _fused_pays, attend_fused),
-    Path("bands", _BANDED, _bands_pay, attend_in_bands),
-    Path("chunks", _BY_LAYOUT, _chunks_pay, _run_chunks),
-    Path("flash", _MASKS, _flash_pays, attend_flash),
-    Path("blocks", _BY_LAYOUT, _blocks_pay, _run_blocks),
-    Path("compiled", _BY_LAYOUT, lambda route, *_: route.compiles, attend_compiled),
+    Path("fused", _fused_pays, attend_fused),
+    Path("bands", _bands_pay, attend_in_bands),
+    Path("chunks", _chunks_pay, _run_chunks),
+    Path("flash", _flash_pays, attend_flash),
+    Path("blocks", _blocks_pay, _run_blocks),
+    Path("compiled", lambda route, *_: route.compiles, attend_compiled),
 )

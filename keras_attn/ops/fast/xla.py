@@ -28,19 +28,24 @@ def attend_compiled(_: Core, recipe: Recipe, operands: Operands) -> Attended:
     if backend.is_tracing():  # A size that the graph fixes compiles once as it is.
         sizes = {axis: size for axis, size in sizes.items() if not isinstance(size, int)}
     if "k" in sizes:
-        operands = operands._replace(key_mask=mask_or_ones(operands.key_mask, operands.key, 2))
-    missing = {axis: round_up(axis, size) - size for axis, size in sizes.items()}
+        operands = operands.with_key_mask(mask_or_ones(operands.padding.keys, operands.key, 2))
+    rounded = {axis: round_up(axis, size) for axis, size in sizes.items()}
+    (form, tensors), signature = layout.take_apart(operands), []
+    for name, axes in layout.slots_of(form).items():
+        x = layout.spread(tensors[name], axes, sizes)
+        shape, padding = list(x.shape), [(0, 0)] * len(x.shape)
+        for number, (axis, size) in enumerate(
+            zip(layout.own_axes(x, axes), ops.shape(x), strict=False)
+        ):
+            if axis in rounded or (axis == "d" and (shape[number] is None or "k" in rounded)):
+                end = 2 * round_up("k", (size + 1) // 2) if axis == "d" else rounded[axis]
+                shape[number], padding[number] = None, (0, end - size)
+        signature.append((name, tuple(shape), dtype_of(x)))
+        tensors[name] = ops.pad(x, padding) if None in shape else x
 
-    tensors, signature = {}, []
-    for name, tensor in layout.by_name(operands).items():
-        tensor, axes = layout.spread(name, tensor, sizes)
-        shape = tuple(None if axis else n for axis, n in zip(axes, tensor.shape, strict=True))
-        signature.append((name, shape, dtype_of(tensor)))
-        padding = [(0, missing.get(axis, 0)) for axis in axes]
-        tensors[name] = ops.pad(tensor, padding) if any(axes) else tensor
-
-    padded = graphs.shared_graph(_attend_by_name, recipe, tuple(signature), xla=True)(tensors)
-    return Attended(**{name: layout.trim(name, x, sizes) for name, x in padded.items()})
+    graph = graphs.shared_graph(_attend_by_name, (recipe, form), tuple(signature), xla=True)
+    results = graph(tensors).items()
+    return Attended(**{name: layout.trim(x, layout.RESULTS[name], sizes) for name, x in results})
 
 
 def round_up(axis: str, size: Size) -> Size:
@@ -71,5 +76,5 @@ def _warn_once() -> None:
     )
 
 
-def _attend_by_name(recipe: Recipe, tensors: Tensors) -> Tensors:
-    return layout.by_name(attend(recipe, layout.operands_from(tensors)))
+def _attend_by_name(plan: tuple[Recipe, Operands], tensors: Tensors) -> Tensors:
+    return layout.by_name(attend(plan[0], layout.put_together(plan[1], tensors)))
