@@ -4,6 +4,7 @@ The tokenizer is one more SentencePiece model, so it is saved, exported and expl
 """
 
 import functools
+import io
 import math
 import os
 import re
@@ -194,19 +195,26 @@ def _unigram_model(scores: Mapping[str, float]) -> bytes:
 @functools.cache
 def _normalizer() -> bytes:
     """A SentencePiece model with no pieces, which does what `_spaced` does."""
-    import sentencepiece
+    from sentencepiece import SentencePieceTrainer, sentencepiece_model_pb2
 
     def codes(text: str) -> str:
         return " ".join(f"{ord(character):X}" for character in text)
 
     changes = {code: text for code, text in _spacing().items() if chr(code) not in "\0 "}
     rules = "".join(f"{code:X}\t{codes(text)}\n" for code, text in changes.items())
-    sentencepiece.set_min_log_level(2)
+    # Before 0.2.2, only a trainer gives the compiled rules back.
+    trained = io.BytesIO()
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "rules.tsv")).write_text(rules)
-        return sentencepiece.SentencePieceNormalizer(
-            rule_tsv=str(path),
-            add_dummy_prefix=True,
-            escape_whitespaces=True,
-            remove_extra_whitespaces=True,
-        ).serialized_model_proto()
+        SentencePieceTrainer.train(
+            sentence_iterator=iter(["a"]),
+            model_writer=trained,
+            model_type="char",
+            normalization_rule_tsv=str(path),
+            minloglevel=2,
+        )
+    messages: Any = sentencepiece_model_pb2
+    spec = messages.ModelProto.FromString(trained.getvalue()).normalizer_spec
+    spec.ClearField("normalization_rule_tsv")
+    spec.add_dummy_prefix = spec.escape_whitespaces = spec.remove_extra_whitespaces = True
+    return messages.ModelProto(normalizer_spec=spec).SerializeToString()
