@@ -1,25 +1,32 @@
 """Compare pretrained encoders with `transformers` on PyTorch, for the manual.
 
 `parity` counts the texts whose ids differ, and finds the largest difference between states.
+`ready` finds the largest difference of three checkpoints' answers, in Python and in an export.
+`requests` times MiniLM's export, from strings to vectors, also beside ONNX Runtime.
 `speed` times MiniLM from the strings of BANKING77's test file to probabilities.
 
 Run it on an idle machine: python benchmarks/encoders.py [NAME ...]
-It needs the `oracles` extra, and downloads the three models and the published corpora.
+It needs the `oracles` and `onnx` extras, and downloads the models and the published corpora.
+Exports run under the C++ loader of TensorFlow Serving, in another process, on Linux.
 """
 
 import argparse
 import operator
 import os
+import runpy
+import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # As in the examples.
 
 import numpy as np
-from workloads.timing import race, seconds_of
+from workloads.timing import all_close, race, seconds_of
 
-from keras_attn import TextClassifier, load_corpus, load_pretrained
+from keras_attn import TextClassifier, export, load_corpus, load_pretrained
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MODELS = (
@@ -27,6 +34,17 @@ MODELS = (
     "distilbert/distilbert-base-uncased",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 )
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+ONNX_MINILM = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+ODD_TEXTS = [
+    "A gorgeous, witty film.",
+    "",
+    "How many people live in Berlin? " * 100,
+    "饭很好，速度太慢！ Отличный фильм. فيلم رائع 😀",
+    "Berlin had 3,520,031 inhabitants. [SEP] Café [MASK] [PAD]",
+]
+Loader = runpy.run_path(str(Path(__file__).parents[1] / "tests/helpers/c_loader.py"))["Loader"]
 WHOLE = ("banking77", "trec", "waimai", "semeval14", "goemotions", "sick")
 TEST_ONLY = ("polarity", "multi30k", "tatoeba")
 BATCH_SIZES = (32, 64, 128, 256)
@@ -60,6 +78,91 @@ def parity() -> Iterator[list[str]]:
         errors = encoder(batch["input_ids"].numpy()) - model(**batch).last_hidden_state.numpy()
         largest = np.abs(errors)[batch["attention_mask"].numpy() > 0].max()
         yield [name, f"{len(texts):,}", str(differing), f"{largest:.0e}"]
+
+
+def sentence_peer() -> Callable[[list[str]], np.ndarray]:
+    """MiniLM's sentence-transformers modules, on `transformers`."""
+    import torch
+
+    tokenizer, model = peer(MINILM)
+    model.pooler = None  # Nothing here reads it.
+
+    @torch.inference_mode()
+    def embed(texts: list[str]) -> np.ndarray:
+        batch = tokenizer(texts, padding=True, truncation=True, max_length=256, return_tensors="pt")
+        return unit_sum(model(**batch).last_hidden_state.numpy(), batch["attention_mask"].numpy())
+
+    return embed
+
+
+def unit_sum(states: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    total = (mask[:, None].astype("float32") @ states)[:, 0]
+    return total / np.linalg.norm(total, axis=1, keepdims=True)
+
+
+def classifier_peer(name: str, *columns: list[str]) -> np.ndarray:
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    model = AutoModelForSequenceClassification.from_pretrained(name).eval().requires_grad_(False)
+    options = {"padding": True, "truncation": True, "return_tensors": "pt"}
+    logits = model(**AutoTokenizer.from_pretrained(name)(*columns, **options)).logits
+    return (logits.softmax(-1) if logits.shape[1] > 1 else logits.sigmoid()).numpy()
+
+
+def ready() -> Iterator[list[str]]:
+    warnings.filterwarnings("ignore", ".* are cut to")
+    texts, seconds = ODD_TEXTS, [*ODD_TEXTS[2:], *ODD_TEXTS[2::-2]]
+    yield ["model", "in Python", "exported, together", "exported, one by one"]
+    for name in (SENTIMENT, RERANKER, MINILM):
+        request = {"text": texts, **({"text_pair": seconds} if name == RERANKER else {})}
+        if name == MINILM:
+            model: Any = load_pretrained(name)
+            key, own, expected = "embedding", model.embed(texts), sentence_peer()(texts)
+        else:
+            model = TextClassifier.from_pretrained(name)
+            rows = list(zip(texts, seconds, strict=True)) if model.pairs else texts
+            key, own = "probabilities", model.probabilities(rows)
+            expected = classifier_peer(name, *request.values())
+        with tempfile.TemporaryDirectory() as folder, Loader() as loader:
+            ask = partial(loader.run, export(model, folder))
+            singles = [{k: x[n : n + 1] for k, x in request.items()} for n in range(len(texts))]
+            found = (own, ask(**request)[key], np.concatenate([ask(**x)[key] for x in singles]))
+        yield [name, *(f"{np.abs(x - expected).max():.0e}" for x in found)]
+
+
+def onnx_peer() -> Callable[[list[str]], np.ndarray]:
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MINILM)
+    session = onnxruntime.InferenceSession(hf_hub_download(*ONNX_MINILM))
+
+    def embed(texts: list[str]) -> np.ndarray:
+        batch = tokenizer(texts, padding=True, truncation=True, max_length=256, return_tensors="np")
+        return unit_sum(session.run(None, dict(batch))[0], batch["attention_mask"])
+
+    return embed
+
+
+def requests() -> Iterator[list[str]]:
+    texts = load_corpus("banking77").test.inputs[::48][:64]
+    with tempfile.TemporaryDirectory() as folder, Loader() as loader:
+        ask = partial(loader.run, export(load_pretrained(MINILM), folder))
+        ways = {"`transformers`": sentence_peer(), "ONNX Runtime": onnx_peer()}
+        ways["our export"] = lambda batch: ask(text=batch)["embedding"]
+
+        def send(embed: Callable, batches: list[list[str]]) -> list[np.ndarray]:
+            return list(map(embed, batches))
+
+        yield ["texts in a request", *ways, "speed-up over `transformers`"]
+        for size in (1, 32):
+            batches = [texts[start : start + size] for start in range(0, len(texts), size)]
+            timed = race(
+                {name: partial(send, way, batches) for name, way in ways.items()}, all_close
+            )
+            times = [x.median / len(batches) for x in timed.values()]
+            yield [str(size), *(f"{1e3 * x:.1f} ms" for x in times), f"{times[0] / times[2]:.2f}×"]
 
 
 def on_pytorch(head: list[np.ndarray]) -> Callable[[list[str], int], np.ndarray]:
@@ -105,7 +208,7 @@ def speed() -> Iterator[list[str]]:
     yield [f"{len(texts):,}", *times, f"{peers.median / ours.median:.2f}×"]
 
 
-TABLES = {"parity": parity, "speed": speed}
+TABLES = {"parity": parity, "ready": ready, "requests": requests, "speed": speed}
 NAMES = tuple(TABLES)
 
 

@@ -1,6 +1,7 @@
 """The files of a Hugging Face model, with any version of its libraries."""
 
 import json
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,20 +15,22 @@ def need_libraries(*libraries: str) -> None:
             raise ImportError(f"Reading a Hugging Face model needs {library}: {cure}")
 
 
-def model_folder(model: str | Path, files: list[str]) -> Path:
+def model_folder(model: str | Path, files: list[str], revision: str | None = None) -> Path:
     """Return `model` if it is a folder, or else download those of `files` that it has."""
     if Path(model).is_dir():
+        if revision is not None:
+            raise ValueError(f"{model} is a folder, which has no revisions. Leave out `revision`.")
         return Path(model)
     need_libraries("huggingface_hub")
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(str(model), allow_patterns=files))
+        return Path(snapshot_download(str(model), revision=revision, allow_patterns=files))
     except Exception as error:  # Each HTTP library that it has used raises errors of its own.
         raise OSError(
             f"{model}: there is no such file or folder, and the download from Hugging Face failed "
-            f"({' '.join(str(error).split())}). Check the name, the network and the free space on "
-            "disk, then try again. Files that arrived whole are kept."
+            f"({' '.join(str(error).split())}). Check the name and any revision, the network and "
+            "the free space on disk, then try again. Files that arrived whole are kept."
         ) from error
 
 
@@ -43,11 +46,25 @@ def read_tokenizer(path: Path) -> Any:
         raise damaged(path, error) from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Return the object in one of a model's JSON files."""
+def read_json(path: Path, default: Any = None) -> Any:
+    """Return the object in one of a model's JSON files. With a `default`, it may be absent."""
+    if default is not None and not path.is_file():
+        return default
     try:
-        return dict(json.loads(path.read_bytes()))
+        return type({} if default is None else default)(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
+        raise damaged(path, error) from None
+
+
+def read_tensors(path: Path, choose: Callable[[list[str]], list[str]] = list) -> dict[str, Any]:
+    """Return the arrays in a safetensors file, or those whose names `choose` takes."""
+    import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:
+            return {name: file.get_tensor(name) for name in choose(file.keys())}
+    except SafetensorError as error:
         raise damaged(path, error) from None
 
 

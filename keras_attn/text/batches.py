@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-_by_length: weakref.WeakSet = weakref.WeakSet()
+_shuffled: weakref.WeakSet = weakref.WeakSet()
 
 
 def length_batches(
@@ -29,13 +29,14 @@ def length_batches(
         max_rows: The most rows in a batch.
         max_tokens: The most rows times longest length in a batch of several rows.
         shuffle: Whether to make new batches, in a new order, for each epoch. This follows
-            `keras.utils.set_random_seed`. Otherwise batches go from short to long.
+            `keras.utils.set_random_seed`. Otherwise the rows keep their order.
         jitter: When shuffling, rows this share apart in length may change places, which mixes
             batches better and may take them over `max_tokens` by as much.
     """
     import tensorflow as tf
 
-    bounds = tf.constant(_batch_bounds(np.sort(lengths), max_rows, max_tokens), tf.int32)
+    in_turn = np.sort(lengths) if shuffle else lengths
+    bounds = tf.constant(_batch_bounds(in_turn, max_rows, max_tokens), tf.int32)
     count = len(bounds) - 1
     costs = tf.constant(lengths, tf.float32)
 
@@ -52,7 +53,7 @@ def length_batches(
         seeds = tf.data.Dataset.random(rerandomize_each_iteration=True)
         indices = seeds.take(1).flat_map(shuffled_epoch)
     else:
-        indices = epoch(tf.constant(np.argsort(lengths, kind="stable")), tf.range(count))
+        indices = epoch(tf.range(len(lengths)), tf.range(count))
 
     takers = [_row_taker(part) for part in tf.nest.flatten(rows)]
     batches = indices.map(lambda i: tf.nest.pack_sequence_as(rows, [take(i) for take in takers]))
@@ -61,19 +62,20 @@ def length_batches(
     options = tf.data.Options()
     options.autotune.enabled = False
     batches = batches.with_options(options)
-    _by_length.add(batches)
+    if shuffle:
+        _shuffled.add(batches)
     return batches
 
 
-def is_by_length(data: Any) -> bool:
-    """Whether `data` came from `length_batches`, so that its rows are out of order."""
-    return count_batches(data) is not None and data in _by_length
+def is_shuffled(data: Any) -> bool:
+    """Whether `length_batches` made `data` with `shuffle`."""
+    return count_batches(data) is not None and data in _shuffled
 
 
 def sorted_batches(
     rows: Any, lengths: np.ndarray, *, max_rows: int, max_tokens: int
 ) -> Iterator[tuple[Any, np.ndarray]]:
-    """The unshuffled `length_batches` with their row numbers, without a pipeline's slow start."""
+    """Batches from short to long, with their row numbers, without a pipeline's slow start."""
     import tensorflow as tf
 
     order = np.argsort(lengths, kind="stable")
@@ -96,11 +98,11 @@ def skip_epochs(batches: Any, epochs: int) -> None:
         iter(batches)
 
 
-def _batch_bounds(ascending: np.ndarray, max_rows: int, max_tokens: int) -> list[int]:
+def _batch_bounds(lengths: np.ndarray, max_rows: int, max_tokens: int) -> list[int]:
     bounds = [0]
-    while (start := bounds[-1]) < len(ascending):
-        window = ascending[start : start + max_rows]
-        padded_sizes = window * np.arange(1, len(window) + 1)
+    while (start := bounds[-1]) < len(lengths):
+        longest = np.maximum.accumulate(lengths[start : start + max_rows])
+        padded_sizes = longest * np.arange(1, len(longest) + 1)
         bounds.append(start + max(1, int(np.searchsorted(padded_sizes, max_tokens, "right"))))
     return bounds
 

@@ -87,8 +87,8 @@ def _is_group(value: Any) -> bool:
 def _pair(value: Any) -> tuple[str, str]:
     if not _is_group(value) or isinstance(value, Set) or len(value) != 2:
         raise ValueError(
-            "must be a pair (first, second), as from `zip(firsts, seconds)`, since this is a "
-            f"corpus or a model of pairs. Received {type(value).__name__}: {value!r:.60}"
+            "must be a pair (first, second), as from `zip(firsts, seconds)`, in a corpus of pairs "
+            f"or for a model with `pairs=True`. Received {type(value).__name__}: {value!r:.60}"
         )
     first, second = map(_text, value)
     return first, second

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import re
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from keras import ops
 
 from keras_attn.text.framing import Frame
 from keras_attn.text.inputs import as_texts
+from keras_attn.text.predicting import warn_of_cuts
 from keras_attn.text.tokenizer import PAD, as_tensor, tensorflow_text
 
 
@@ -24,6 +26,7 @@ class PretrainedTokenizer:
         padding, unknown: Two of those.
         opening, between, closing: Those that go before, between and after the texts of a row.
         second_type: The token type of the second text of a pair.
+        max_length: The most ids in a row. Its encoder sets it.
     """
 
     vocabulary: list[str]
@@ -40,6 +43,9 @@ class PretrainedTokenizer:
         self.pad_id = self.vocabulary.index(self.padding)
         parts = (self.opening, self.between, self.closing)
         self.frame = Frame(*(tuple(map(self.vocabulary.index, part)) for part in parts))
+        self.max_length: Any = None
+        # Written in a text, these must neither pad nor end it, so they get ids of their own.
+        self._disguises = {self.vocab_size: self.pad_id, self.vocab_size + 1: self.frame.between[0]}
 
     def encode(
         self, texts: Any, *, max_length: int | None = None, pad: bool = False
@@ -47,20 +53,18 @@ class PretrainedTokenizer:
         """The ids of each text or `(first, second)` pair, with its markers.
 
         Args:
-            max_length: Cut the texts so that a row has at most this many ids.
+            max_length: Cut the texts so that a row has at most this many ids. By default they are
+                cut to the encoder's limit, with a warning.
             pad: Fill each row with `pad_id` to the length of the longest.
         """
-        ids = self.tokenize(as_tensor(as_texts(texts)), max_length)
+        ids, lengths = self._framed(as_tensor(as_texts(texts)), max_length)
+        if self.max_length and not max_length:
+            warn_of_cuts(lengths, self.max_length)
         return ids.to_tensor(self.pad_id).numpy().tolist() if pad else ids.to_list()
 
     def tokenize(self, text: Any, max_length: int | None = None) -> Any:
         """`(batch,)` or `(batch, 2)` strings to ragged ids with markers. Works inside a graph."""
-        import tensorflow as tf
-
-        texts = tf.unstack(text, 2, axis=1) if text.shape.rank == 2 else [text]
-        if max_length is not None:
-            self.frame.check_room(max_length, len(texts))
-        return self.frame.around(list(map(self._with_typed_markers, texts)), max_length)[0]
+        return self._framed(text, max_length)[0]
 
     def token_types(self, ids: Any) -> Any:
         """For a padded batch of pairs, what an encoder takes as `token_types`."""
@@ -70,16 +74,32 @@ class PretrainedTokenizer:
         """`(batch,)` strings to ragged ids with no markers. A typed "[SEP]" is only text here."""
         raise NotImplementedError
 
+    def marked_ids(self, text: Any, disguised: bool = False) -> Any:
+        """`plain_ids`, but as in `transformers`, a marker that is written in a text gets its id.
+
+        Args:
+            disguised: Give the padding and the separator ids that only `undisguised` knows.
+        """
+        own = {number: other for other, number in self._disguises.items()} if disguised else {}
+        numbers = {marker: self.vocabulary.index(marker) for marker in self.markers}
+        return split_out(text, {x: own.get(n, n) for x, n in numbers.items()}, self.plain_ids)
+
+    def undisguised(self, ids: Any) -> Any:
+        """The places in the vocabulary of what `marked_ids` gave."""
+        for other, number in self._disguises.items():
+            ids = ops.where(ids == other, number, ids)
+        return ids
+
     def spell(self, number: int) -> bytes:
         """The text of an id, after a space if it starts a word."""
-        piece = self.vocabulary[number]
+        piece = self.vocabulary[self._disguises.get(number, number)]
         return (f" {piece} " if piece in self.markers else self._spell(piece)).encode()
 
     def names(self, ids: Any) -> Any:
         """The piece of each id. Works inside a graph."""
         import tensorflow as tf
 
-        return tf.gather(tf.constant(self.vocabulary), ids)
+        return tf.gather(tf.constant(self.vocabulary), self.undisguised(ids))
 
     @functools.cached_property
     def resource(self) -> Any:
@@ -94,7 +114,9 @@ class PretrainedTokenizer:
         if self.pad_id == PAD:
             return self
         order = self.traded(np.arange(self.vocab_size))
-        return dataclasses.replace(self, **self._reordered(np.asarray(order).tolist()))
+        other = dataclasses.replace(self, **self._reordered(np.asarray(order).tolist()))
+        other.max_length = self.max_length
+        return other
 
     def traded(self, ids: Any) -> Any:
         """From this tokenizer's ids to those of `with_zero_padding`, or back."""
@@ -126,15 +148,33 @@ class PretrainedTokenizer:
     def _spell(self, piece: str) -> str:
         raise NotImplementedError
 
-    def _with_typed_markers(self, text: Any) -> Any:
-        """As in `transformers`, a marker that is written in a text gets its own id."""
+    def _framed(self, text: Any, max_length: int | None) -> tuple[Any, Any]:
         import tensorflow as tf
 
-        pattern = "|".join(map(re.escape, sorted(self.markers, key=len, reverse=True)))
-        text = tf.strings.regex_replace(text, r"\x00", "\x01")  # `regex_split` would stop there.
-        parts = tensorflow_text().regex_split(text, pattern, pattern)
-        matches = parts.values[:, None] == tf.constant(self.markers)
-        numbers = tf.constant([self.vocabulary.index(marker) for marker in self.markers])
-        markers = tf.ragged.boolean_mask(tf.broadcast_to(numbers, tf.shape(matches)), matches)
-        plain = self.plain_ids(tf.where(tf.reduce_any(matches, axis=1), "", parts.values))
-        return parts.with_values(tf.concat([markers, plain], axis=1)).merge_dims(1, 2)
+        texts = tf.unstack(text, 2, axis=1) if text.shape.rank == 2 else [text]
+        if max_length is not None:
+            self.frame.check_room(max_length, len(texts))
+            check_positions(max_length, self.max_length or max_length)
+        return self.frame.around(list(map(self.marked_ids, texts)), max_length or self.max_length)
+
+
+def check_positions(max_length: int, positions: int) -> None:
+    """Refuse a length that an encoder cannot read."""
+    if max_length > positions:
+        raise ValueError(
+            f"This encoder has {positions} positions, so `max_length` can be no more. "
+            f"Received: {max_length=}"
+        )
+
+
+def split_out(text: Any, numbers: dict[str, int], rest: Callable) -> Any:
+    """Ragged ids of `(batch,)` strings: `numbers` wherever their keys stand, and `rest` between."""
+    import tensorflow as tf
+
+    pattern = "|".join(map(re.escape, sorted(numbers, key=len, reverse=True)))
+    text = tf.strings.regex_replace(text, r"\x00", "\x01")  # `regex_split` would stop there.
+    parts = tensorflow_text().regex_split(text, pattern, pattern)
+    matches = parts.values[:, None] == tf.constant(list(numbers))
+    found = tf.ragged.boolean_mask(tf.broadcast_to([*numbers.values()], tf.shape(matches)), matches)
+    others = rest(tf.where(tf.reduce_any(matches, axis=1), "", parts.values))
+    return parts.with_values(tf.concat([found, others], axis=1)).merge_dims(1, 2)

@@ -36,7 +36,7 @@ class UnigramTokenizer(PretrainedTokenizer):
         return tf.RaggedTensor.from_row_splits(pieces.values, splits, validate=False)
 
     def names(self, ids: Any) -> Any:
-        return self.resource.id_to_string(ids)
+        return self.resource.id_to_string(self.undisguised(ids))
 
     def _make_resource(self) -> Any:
         from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_attn.text.pretrained_tokenizer import PretrainedTokenizer
+from keras_attn.text.pretrained_tokenizer import PretrainedTokenizer, split_out
 from keras_attn.text.tokenizer import tensorflow_text
 
 _INVISIBLE = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\p{Cf}\p{Co}\x{fffd}]"
@@ -27,6 +27,7 @@ class WordPieceTokenizer(PretrainedTokenizer):
         split_chinese: Each Chinese character is a word.
         prefix: What marks a piece that goes on with a word.
         longest_word: A word of more characters is unknown.
+        added_words: Pieces that are taken whole wherever they stand in the normalised text.
     """
 
     lowercase: bool = True
@@ -35,11 +36,25 @@ class WordPieceTokenizer(PretrainedTokenizer):
     split_chinese: bool = True
     prefix: str = "##"
     longest_word: int = 100
+    added_words: list[str] = dataclasses.field(default_factory=list)
 
     def plain_ids(self, text: Any) -> Any:
         import tensorflow as tf
 
-        words = tf.strings.split(self._spaced(text))
+        if not self.added_words:
+            return self._split(self._normalized(text))
+        with tf.init_scope():
+            written = self._normalized(tf.constant(self.added_words)).numpy()
+        numbers = {piece: number for number, piece in enumerate(self.vocabulary)}
+        added = {
+            x.decode(): numbers[y] for x, y in zip(written, self.added_words, strict=True) if x
+        }
+        return split_out(self._normalized(text), added, self._split)
+
+    def _split(self, text: Any) -> Any:
+        import tensorflow as tf
+
+        words = tf.strings.split(tf.strings.regex_replace(text, _PUNCTUATION, r" \0 "))
         too_long = tf.strings.length(words.values, "UTF8_CHAR") > self.longest_word
         splitter = tensorflow_text().WordpieceTokenizer(
             self.resource,
@@ -52,8 +67,7 @@ class WordPieceTokenizer(PretrainedTokenizer):
         splits = tf.gather(pieces.row_splits, words.row_splits)
         return tf.RaggedTensor.from_row_splits(pieces.values, splits, validate=False)
 
-    def _spaced(self, text: Any) -> Any:
-        """The normalised text, with spaces around each word."""
+    def _normalized(self, text: Any) -> Any:
         import tensorflow as tf
 
         replace = tf.strings.regex_replace
@@ -65,7 +79,11 @@ class WordPieceTokenizer(PretrainedTokenizer):
             text = replace(tensorflow_text().normalize_utf8(text, "NFD"), r"\p{Mn}", "")
         if self.lowercase:  # The original knows no final sigma.
             text = tf.strings.lower(replace(text, "Σ", "σ"), encoding="utf-8")
-        return replace(replace(text, _SPACE, " "), _PUNCTUATION, r" \0 ")
+        return replace(text, _SPACE, " ")
+
+    def _fields(self) -> dict[str, Any]:
+        # A checkpoint resumes only with the config that it was saved with.
+        return {key: x for key, x in super()._fields().items() if x or key != "added_words"}
 
     def _make_resource(self) -> Any:
         import tensorflow as tf

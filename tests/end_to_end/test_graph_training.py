@@ -2,7 +2,6 @@
 
 import keras
 import numpy as np
-import pytest
 from brief_training import train_briefly
 from exporting import with_random_weights
 
@@ -36,20 +35,16 @@ def check_one_answer_for_each_text_in_order(model):
     assert model.translate([]) == []
 
 
-@pytest.mark.parametrize("architecture", ["structured", "multidim"])
-@pytest.mark.thorough("multidim")
-def test_a_classifier_trains(architecture):
+def test_a_classifier_trains():
     keras.utils.set_random_seed(0)
-    options = {"architecture": architecture, "adversarial": 0, "width": 8, "units": 4}
+    options = {"architecture": "structured", "adversarial": 0, "width": 8, "units": 4}
     model = TextClassifier.for_corpus(SOURCES, [0, 1, 0, 1], **options)
     train_briefly(model, model.dataset(SOURCES, [0, 1, 0, 1]), eager=False)
 
 
-@pytest.mark.parametrize("attention", ["luong", "local"])
-@pytest.mark.thorough("luong")
-def test_a_translator_trains_and_translates(attention):
+def test_a_translator_trains_and_translates():
     keras.utils.set_random_seed(0)
-    model = RecurrentTranslator.for_corpus(SOURCES, TARGETS, attention=attention, width=16, units=8)
+    model = RecurrentTranslator.for_corpus(SOURCES, TARGETS, attention="local", width=16, units=8)
     train_briefly(model, model.dataset(SOURCES, TARGETS), eager=False)
     # Some random models give every text one answer, which would hide a wrong order.
     check_one_answer_for_each_text_in_order(with_random_weights(model, seed=3))

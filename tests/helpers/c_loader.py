@@ -19,7 +19,12 @@ import numpy as np
 DTYPES = {1: "float32", 2: "float64", 3: "int32", 7: "object", 9: "int64", 10: "bool"}
 """By TensorFlow's numbers. REST carries all of these, and an output of another type fails here."""
 STRING_SIZE = 24
-TEXT_LIBRARIES = ("_normalize_ops.so", "_sentencepiece_tokenizer.so", "_wordpiece_tokenizer.so")
+TEXT_LIBRARIES = (
+    "_regex_split_ops.so",
+    "_normalize_ops.so",
+    "_sentencepiece_tokenizer.so",
+    "_wordpiece_tokenizer.so",
+)
 
 
 def meta_graph(folder):

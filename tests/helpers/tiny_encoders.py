@@ -52,8 +52,8 @@ def tiny_encoder(tokenizer=None, **options):
     return PretrainedEncoder(tokenizer, **SIZES | sizes | options)
 
 
-def write_checkpoint(folder, **changes):
-    """A BERT of one block with a `vocab.txt`. Returns its weights."""
+def write_checkpoint(folder, labels=(), **changes):
+    """A BERT of one block with a `vocab.txt`, and a head for any `labels`. Returns its weights."""
     config = {"model_type": "bert", "vocab_size": len(BERT_PIECES), "hidden_size": 6}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 5}
     modules = dict.fromkeys(["self.query", "self.key", "self.value", "output.dense"], (6, 6))
@@ -61,6 +61,10 @@ def write_checkpoint(folder, **changes):
     modules |= {"intermediate.dense": (5, 6), "output.dense": (6, 5)}
     modules |= {"attention.output.LayerNorm": (6,), "output.LayerNorm": (6,)}
     modules = {f"encoder.layer.0.{name}": shape for name, shape in modules.items()}
+    if labels:
+        modules |= {"pooler.dense": (6, 6), "classifier": (len(labels), 6)}
+        config["architectures"] = ["BertForSequenceClassification"]
+        config["id2label"] = dict(enumerate(labels))
     shapes = {}
     for name, shape in {**modules, "embeddings.LayerNorm": (6,)}.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
@@ -74,3 +78,24 @@ def write_checkpoint(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config | changes))
     (folder / "vocab.txt").write_text("\n".join(BERT_PIECES) + "\n", "utf-8")
     return weights
+
+
+def write_files(folder, files):
+    """Write each value as JSON, or as safetensors if its name says so."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        if name.endswith(".safetensors"):
+            save_file(content, folder / name)
+        else:
+            (folder / name).write_text(json.dumps(content))
+
+
+def write_sentence_modules(folder, pooling, *later, **options):
+    """A sentence-transformers checkpoint with this pooling config, then the modules `later`."""
+    kinds = ["Transformer", "Pooling", *later]
+    modules = [
+        {"path": f"{n}_{kind}" if n else "", "type": f"sentence_transformers.models.{kind}"}
+        for n, kind in enumerate(kinds)
+    ]
+    files = {"modules.json": modules, "1_Pooling/config.json": pooling}
+    write_files(folder, {**files, "sentence_bert_config.json": options})

@@ -59,6 +59,25 @@ def test_a_step_follows_the_mean_of_the_plain_and_the_pushed_gradient(scaled):
     assert logs["loss"] == pytest.approx(-3 * np.log(error(vector)[1] / 3 + 1) + 1, rel=1e-5)
 
 
+def test_a_step_goes_through_the_call_of_a_subclass():
+    class Reversed(Linear):
+        def call(self, ids, training=None):
+            return super().call(ids, training)[:, ::-1]
+
+    class Bypassing(Linear):
+        def call(self, ids, training=None):
+            return self.head(self.embedding(ids)[:, 0])
+
+    def bias_after_a_step(model):
+        model.compile(keras.optimizers.SGD(1.0), run_eagerly=True)
+        model.train_on_batch(np.array([[7]]), np.array([1]))
+        return model.head.bias.numpy()
+
+    assert bias_after_a_step(Reversed(adversarial=0.2)).argmax() == 0
+    with pytest.raises(ValueError, match="`adversarial=0`"):
+        bias_after_a_step(Bypassing(adversarial=0.2))
+
+
 def test_for_corpus_trains_a_bilstm_adversarially_and_the_constructor_does_not():
     assert TextClassifier.for_corpus(["a", "b"], [0, 1]).adversarial
     assert not TextClassifier(TOKENIZER, [0, 1], width=4, units=2).adversarial

@@ -8,7 +8,6 @@ from five_models import ALL, TEXTS, batch, make, tokenizer
 import keras_attn as ka
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not have a `quantize`")
-KINDS = [*ALL, "subwords", "vectors", "reinforce"]
 
 
 def example(kind, **options):
@@ -52,8 +51,9 @@ def assert_copies_are_whole(model, inputs, *paths):
         np.testing.assert_allclose(loaded(inputs), outputs, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.thorough("document", "aspect")
+@pytest.mark.parametrize(
+    "kind", ["text", "transformer", "recurrent", "subwords", "vectors", "reinforce"]
+)
 def test_int8_gives_nearly_the_same(kind, tmp_path):
     model, inputs, _, _ = example(kind)
     before = np.asarray(model(inputs))

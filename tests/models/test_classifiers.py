@@ -7,7 +7,13 @@ import pytest
 import tensorflow as tf
 from brief_training import STEPS, train_briefly
 
-from keras_attn import AspectClassifier, DocumentClassifier, TextClassifier, Tokenizer
+from keras_attn import (
+    AspectClassifier,
+    DocumentClassifier,
+    TextClassifier,
+    Tokenizer,
+    attention_weights,
+)
 from keras_attn.text.models.aspect_classifier import weigh_by_location
 
 CLUES = {"café": "drink", "饺子": "food", "bus": "travel"}
@@ -88,11 +94,16 @@ def test_the_structured_penalty_is_in_the_loss():
     assert model.test_on_batch(ids, label)[0] == pytest.approx(plain + 0.01 * 12, rel=1e-5)
 
 
-def test_predict_warns_that_a_dataset_reorders_its_rows():
-    model = TextClassifier(Tokenizer.train(["a b"]), ["no", "yes"], width=4, units=2)
+def test_predict_and_attention_weights_keep_the_order_of_an_unshuffled_dataset():
+    model, texts = make(), [TEXTS[6], "bus", TEXTS[3]]
     model.compile(run_eagerly=True)
-    with pytest.warns(UserWarning, match="not in the order of your texts"):
-        model.predict(model.dataset(["a b a", "b"], ["no", "yes"], shuffle=False), verbose=0)
+    batches = model.dataset(texts, LABELS[:3], batch_size=2, shuffle=False)
+    alone = [model(model.encode(text)[0].to_tensor())[0] for text in texts]
+    np.testing.assert_allclose(model.predict(batches, verbose=0), alone, atol=1e-6)
+    counts = np.count_nonzero(attention_weights(model, batches)["pooling"], axis=1)
+    assert counts.tolist() == list(map(len, model.tokenizer.encode(texts)))
+    with pytest.raises(ValueError, match="shuffle=False"):
+        model.predict(model.dataset(texts, LABELS[:3]))
 
 
 def test_integer_labels_become_names():

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 
@@ -42,6 +43,14 @@ def test_only_trained_ids_are_corrected_and_fully_where_there_is_no_vector(polic
     layer.corrections.assign([[7], [10]])
     found = np.asarray(layer(np.array([[2, 0], [1, 2]])), "float32")
     np.testing.assert_allclose(found[..., 0], [[3, 7], [2 + 0.2 * 10, 3]], atol=0.02)
+
+
+def test_a_clone_has_new_weights_but_the_same_frozen_vectors():
+    model = TextClassifier.for_corpus(["good", "bad"], ["up", "down"], vectors=VECTORS, **SMALL)
+    ours, clone = model.embedding, keras.models.clone_model(model).embedding
+    assert np.count_nonzero(np.any(clone.vectors.numpy(), axis=1)) == len(VECTORS)
+    np.testing.assert_array_equal(clone.vectors.numpy(), ours.vectors.numpy())
+    assert not np.allclose(clone.projection.numpy(), ours.projection.numpy())
 
 
 def test_explanations_show_the_words_as_written():

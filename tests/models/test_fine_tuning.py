@@ -24,11 +24,38 @@ def test_a_new_classifier_is_a_head_on_the_mean_state_of_the_texts_own_tokens(to
     model = classifier(tokenizer(), [text] * 3)
     own = model.encoder.tokenizer
     ids = np.array(own.encode([text]))
-    states = model.encoder(ids, own.token_types(ids) if model.pairs else None).numpy()[0]
+    states = model.encoder(ids).numpy()[0]
     mean = states[[own.vocabulary[number] not in own.markers for number in ids[0]]].mean(axis=0)
     longer = ("good " * 6, "bad") if model.pairs else "good " * 9
     batch = model.encode([text, longer])[0].to_tensor()
     assert_allclose(model(batch)[0], softmax(mean @ model.head.kernel.numpy()), atol=1e-5)
+
+
+def test_each_classifier_trains_a_copy_of_its_encoder_and_a_clone_keeps_the_frozen_words():
+    encoder = tiny_encoder()
+    before = encoder.get_weights()
+    first = TextClassifier.for_corpus(TEXTS, LABELS, encoder=encoder)
+    second = TextClassifier(encoder.tokenizer, ["down", "up"], encoder=encoder)
+    with_random_weights(first)
+    for untouched in (encoder, second.encoder):
+        for found, expected in zip(untouched.get_weights(), before, strict=True):
+            assert_array_equal(found, expected)
+    assert encoder.embedding.trainable
+    table = keras.models.clone_model(first).encoder.embedding.embeddings
+    assert_array_equal(table.numpy(), first.encoder.embedding.embeddings.numpy())
+
+
+def test_a_written_marker_is_one_token_that_neither_pads_nor_ends_the_text():
+    model = classifier(texts=[("good", "bad")] * 3)
+    ids = model.encode([("[MASK] [SEP] [PAD]", "bad")])[0].to_tensor()
+    names = b" ".join(model.tokenizer.names(ids[0]).numpy()).decode()
+    assert names == "[CLS] [MASK] [SEP] [PAD] [SEP] bad [SEP]"
+    assert np.all(ids != 0)
+    assert model.tokenizer.token_types(ids).numpy().tolist() == [[0, 0, 0, 0, 0, 1, 1]]
+
+    config = model.get_config()
+    del config["splits_markers"]  # As in a file from before, which was trained on the pieces.
+    assert TextClassifier.from_config(config).encode([("[MASK]", "")])[1].tolist() == [3 + 6]
 
 
 def test_the_first_step_moves_new_layers_thirty_times_as_far_and_no_word_vector():
@@ -134,7 +161,7 @@ def test_options_that_cannot_go_with_an_encoder_are_named(tmp_path):
     write_checkpoint(tmp_path)
     with pytest.warns(UserWarning, match="`width` has no effect with `encoder`"):
         assert TextClassifier.for_corpus(TEXTS, LABELS, encoder=tmp_path, width=9).width == 6
-    with pytest.raises(ValueError, match="`for_corpus` also takes its name"):
+    with pytest.raises(ValueError, match="`tokenizer` must be None or"):
         TextClassifier(wordpiece(), LABELS[:2], encoder=str(tmp_path))
     with pytest.raises(ValueError, match="takes no pretrained encoder"):
         DocumentClassifier.for_corpus(TEXTS, LABELS, encoder=str(tmp_path))

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 from brief_training import train_briefly
+from exporting import reloaded
 from scipy.special import log_softmax
 
 from keras_attn import RecurrentTranslator, Tokenizer, TransformerTranslator
@@ -80,6 +81,14 @@ def test_long_texts_are_cut_with_a_warning_that_counts_them(tokenizer):
     with pytest.warns(UserWarning, match="1 of 2 sources are cut to 4 tokens; the longest has 6"):
         (((source, _), _),) = model.dataset(["one", " ".join(["two"] * 6)], ["一", "二"])
     assert source.shape == (2, 5)
+
+
+def test_its_file_keeps_the_options_of_its_search(tokenizer, tmp_path):
+    model, source = make("luong", tokenizer), np.array([[270, END]])
+    expected = model.search(source, 2, 3.0, max_length=2)
+    model.beam_size, model.length_penalty = 2, 3.0
+    found = reloaded(model, tmp_path).search(source, max_length=2)
+    np.testing.assert_allclose(found.scores, expected.scores, rtol=1e-6)
 
 
 def test_a_wide_model_has_a_lower_rate_unless_a_subclass_sets_one(tokenizer):

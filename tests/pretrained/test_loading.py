@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import save_file
-from tiny_encoders import tiny_encoder, unigram, write_checkpoint
+from tiny_encoders import BERT_PIECES, tiny_encoder, unigram, write_checkpoint, write_files
 
 from keras_attn import attention_weights, load_pretrained, named_weights
+from keras_attn.text.pretrained.tokenizer_files import read_pretrained_tokenizer
 
 
 def test_shards_in_bfloat16_under_a_prefix_and_old_names_are_read(tmp_path):
@@ -111,3 +112,56 @@ def test_too_many_ids_and_a_lone_row_are_refused():
         tiny_encoder()(np.full((1, 25), 5))
     with pytest.raises(ValueError, match=r"one \(batch, steps\) array"):
         tiny_encoder()(np.array([2, 5, 3]))
+
+
+def test_a_long_text_is_cut_to_the_encoders_positions():
+    encoder = tiny_encoder()
+    with pytest.warns(UserWarning, match="1 of 2 texts are cut to 24 tokens; the longest has 32"):
+        ids = np.array(encoder.tokenizer.encode(["good " * 30, "bad"], pad=True))
+    assert ids[0].tolist() == [2, *[5] * 22, 3]
+    with pytest.raises(ValueError, match="has 24 positions"):
+        encoder.tokenizer.encode("good", max_length=25)
+
+
+def test_a_pair_gets_its_token_types_unless_the_file_is_from_before():
+    encoder = tiny_encoder()
+    ids, types = np.array(encoder.tokenizer.encode([("good", "bad")])), np.array([[0, 0, 0, 1, 1]])
+    assert not np.allclose(encoder(ids, types), encoder(ids, 0 * types), atol=1e-2)
+    assert_array_equal(encoder(ids), encoder(ids, types))
+    config = encoder.get_config()
+    del config["infers_types"]
+    older = type(encoder).from_config(config)
+    assert_array_equal(older(ids), older(ids, 0 * types))
+
+
+def spelled(folder, text):
+    tokenizer = read_pretrained_tokenizer(folder)
+    return " ".join(tokenizer.vocabulary[n] for n in tokenizer.encode(text)[0][1:-1])
+
+
+def test_settings_override_tokenizer_json(tmp_path):
+    described = {
+        "model": {"vocab": {piece: n for n, piece in enumerate(BERT_PIECES)}},
+        "added_tokens": [{"id": 0, "content": "[PAD]", "special": True}],
+        "normalizer": {"type": "BertNormalizer", "lowercase": True, "strip_accents": None},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
+    }
+    for settings, expected in [
+        ({}, "the cafe 好 好"),
+        ({"do_lower_case": False}, "[UNK] [UNK] 好 好"),
+        ({"strip_accents": False, "tokenize_chinese_chars": False}, "the [UNK] [UNK]"),
+    ]:
+        write_files(tmp_path, {"tokenizer.json": described, "tokenizer_config.json": settings})
+        assert spelled(tmp_path, "The café 好好") == expected
+
+
+def test_added_tokens_are_taken_whole_and_a_cased_vocabulary_keeps_its_case(tmp_path):
+    write_checkpoint(tmp_path)
+    added, special = {"<E1>": 69, "Covid-19": 70}, {"additional_special_tokens": ["<E1>"]}
+    write_files(tmp_path, {"added_tokens.json": added, "special_tokens_map.json": special})
+    assert spelled(tmp_path, "Bad<E1>COVID-19s") == "bad <E1> Covid-19 s"
+
+    (tmp_path / "added_tokens.json").unlink()
+    (tmp_path / "vocab.txt").write_text("\n".join([*BERT_PIECES, "Good", "Café"]), "utf-8")
+    assert spelled(tmp_path, "Good good Café") == "Good good Café"

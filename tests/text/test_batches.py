@@ -16,17 +16,18 @@ def row_numbers(batches):
     return [rows.numpy().tolist() for _, rows in batches]
 
 
-def test_batches_go_from_short_to_long_within_both_limits():
+def test_unshuffled_rows_keep_their_order_within_both_limits():
     ids = tf.ragged.constant([[1, 2, 3], [4], [], [5, 6], [7] * 9, [8]])
     batches = length_batches(
         ids, ids.row_lengths().numpy(), max_rows=3, max_tokens=6, shuffle=False
     )
     assert [batch.numpy().tolist() for batch in batches] == [
-        [[0], [4], [8]],
-        [[5, 6, 0], [1, 2, 3]],
+        [[1, 2, 3], [4, 0, 0]],
+        [[0, 0], [5, 6]],
         [[7] * 9],
+        [[8]],
     ]
-    assert len(batches) == 3
+    assert len(batches) == 4
 
 
 def test_documents_are_padded_on_both_axes():

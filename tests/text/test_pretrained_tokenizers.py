@@ -5,8 +5,6 @@ import pickle
 import pytest
 from tiny_encoders import unigram, wordpiece
 
-from keras_attn.text.tokenizer import as_tensor
-
 
 def pieces(tokenizer, texts, **options):
     rows = tokenizer.encode(texts, **options)
@@ -54,11 +52,6 @@ def test_the_second_text_has_its_own_type_only_in_bert():
 def test_padding_is_the_tokenizers_own_unless_it_is_traded_for_zero():
     assert unigram().encode(["good", ""], pad=True) == [[0, 4, 2], [0, 2, 1]]
     assert unigram().with_zero_padding().encode(["good", ""], pad=True) == [[1, 4, 2], [1, 2, 0]]
-
-
-def test_a_marker_is_only_text_to_a_classifier():
-    ids = wordpiece().plain_ids(as_tensor(["[PAD]"])).to_list()[0]
-    assert [wordpiece().vocabulary[number] for number in ids] == ["[", "p", "##a", "##d", "]"]
 
 
 def test_a_used_tokenizer_can_be_pickled():

@@ -1,13 +1,18 @@
 """The embedding matrix of a Hugging Face model, read without the model's own framework."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
-from keras_attn.data.hugging_face import damaged, model_folder, need_libraries, read_tokenizer
+from keras_attn.data.hugging_face import (
+    model_folder,
+    need_libraries,
+    read_json,
+    read_tensors,
+    read_tokenizer,
+)
 
 _TOKENIZER, _WEIGHTS = "tokenizer.json", "model.safetensors"
 _INDEX = f"{_WEIGHTS}.index.json"
@@ -46,7 +51,7 @@ def _existing(path: Path) -> Path:
 
 def _pieces(path: Path) -> dict[int, str]:
     tokenizer = read_tokenizer(path)
-    markers = {token["id"] for token in json.loads(path.read_bytes())["added_tokens"]}
+    markers = {token["id"] for token in read_json(path)["added_tokens"]}
     ids = {token: n for token, n in tokenizer.get_vocab().items() if n not in markers}
     # Decoders drop the space before the first token, so a plain one goes first.
     first = ids[max(ids, key=lambda token: token.isascii() and token.isalpha())]
@@ -62,20 +67,13 @@ def _pieces(path: Path) -> dict[int, str]:
 
 
 def _matrix(model: str | Path, folder: Path) -> np.ndarray:
-    import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
-    from safetensors import SafetensorError, safe_open
-
     path = folder / _WEIGHTS
-    try:
-        if not path.exists() and (folder / _INDEX).exists():
-            path = folder / _INDEX
-            shards = json.loads(path.read_bytes())["weight_map"]
-            shard = shards[_matrix_name(path, shards)]
-            path = model_folder(model, [shard]) / shard
-        with safe_open(_existing(path), "numpy") as weights:
-            return weights.get_tensor(_matrix_name(path, weights.keys()))
-    except (SafetensorError, json.JSONDecodeError, KeyError) as error:
-        raise damaged(path, error) from None
+    if not path.exists() and (folder / _INDEX).exists():
+        shards = read_json(folder / _INDEX).get("weight_map", {})
+        shard = shards[_matrix_name(folder / _INDEX, shards)]
+        path = model_folder(model, [shard]) / shard
+    (matrix,) = read_tensors(_existing(path), lambda names: [_matrix_name(path, names)]).values()
+    return matrix
 
 
 def _matrix_name(path: Path, names: Iterable[str]) -> str:

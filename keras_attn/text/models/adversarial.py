@@ -1,5 +1,7 @@
 """Adversarial training on embeddings (Miyato et al. 2017)."""
 
+import contextvars
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -9,40 +11,71 @@ from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.tensors import Tensor, dtype_of, widen
 from keras_attn.text.models.base import real_tokens
 
+_tap: contextvars.ContextVar[Callable | None] = contextvars.ContextVar("tap", default=None)
+
+
+def tapped(embed: Callable[[], Tensor], ids: Tensor) -> Tensor:
+    """`embed()`, or during an adversarial step what that puts in its place."""
+    tap = _tap.get()
+    return embed() if tap is None else tap(embed, ids)
+
 
 def adversarial_step(model: Any, data: Any) -> dict[str, Tensor]:
     """Train a classifier on a batch as it is, and on the batch pushed towards a higher loss.
 
-    The reported loss and metrics are those of the batch as it is.
+    Both passes go through `call`. The reported loss and metrics are those of the batch as it is.
     """
     import tensorflow as tf
 
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    ids = model.ids_and_aspect(x)[0]
-    weights = model.trainable_weights
+    weights, lookup = model.trainable_weights, tf.GradientTape()
+    masks, embedded = [], []  # One for each time that `call` embeds.
 
-    def learn(embedded: Tensor) -> tuple[Tensor, Tensor, list[Any]]:
-        with tf.GradientTape() as tape:
-            tape.watch(embedded)
-            predicted = model.from_embedded(x, embedded, True)
-            loss = model.compute_loss(x, y, predicted, sample_weight)
-            half = model.optimizer.scale_loss(loss / 2)
-        return predicted, loss, tape.gradient(half, [embedded, *weights])
+    def look_up(embed: Callable[[], Tensor], ids: Tensor) -> Tensor:
+        with lookup:
+            embedded.append(embed())
+        masks.append(real_tokens(ids))
+        return embedded[-1]
 
-    with tf.GradientTape() as lookup:
-        embedded = model.embed(ids, True)
-    predicted, loss, (slope, *plain) = learn(embedded)
-    slope = tf.convert_to_tensor(slope)
-    pushed = embedded + push(embedded, slope, real_tokens(ids), model.adversarial)
-    _, _, (pushed_slope, *resisted) = learn(pushed)
-    looked_up = lookup.gradient(embedded, weights, slope + pushed_slope)
+    def learn(source: Callable) -> tuple[Tensor, Tensor, list[Tensor], list[Any]]:
+        tape, given = tf.GradientTape(), []
+
+        def tap(*request: Any) -> Tensor:
+            with tape.stop_recording():
+                given.append(source(*request))
+            tape.watch(given[-1])
+            return given[-1]
+
+        token = _tap.set(tap)
+        try:
+            with tape:
+                predicted = model(x, training=True)
+                loss = model.compute_loss(x, y, predicted, sample_weight)
+                half = model.optimizer.scale_loss(loss / 2)
+        finally:
+            _tap.reset(token)
+        slopes, gradients = tape.gradient(half, [given, weights])
+        return predicted, loss, list(map(tf.convert_to_tensor, slopes)), gradients
+
+    predicted, loss, slopes, plain = learn(look_up)
+    if not embedded:
+        raise ValueError(
+            "Adversarial training moves what `embed` returns, but this `call` uses neither that "
+            "nor `super().call`. Use one, or make the model with `adversarial=0`."
+        )
+    pushed = (
+        vectors + push(vectors, slope, mask, model.adversarial)
+        for vectors, slope, mask in zip(embedded, slopes, masks, strict=True)
+    )
+    *_, pushed_slopes, resisted = learn(lambda *_: next(pushed))
+    looked_up = lookup.gradient(embedded, weights, list(map(_sum, slopes, pushed_slopes)))
     gradients = map(_sum, plain, resisted, looked_up)
     model.optimizer.apply_gradients(zip(gradients, weights, strict=True))
 
     # `compute_loss` gives this replica's share of the mean.
     replicas = tf.distribute.get_strategy().num_replicas_in_sync
     tracker = next(metric for metric in model.metrics if metric.name == "loss")
-    tracker.update_state(loss * replicas, sample_weight=tf.shape(ids)[0])
+    tracker.update_state(loss * replicas, sample_weight=tf.shape(masks[0])[0])
     return model.compute_metrics(x, y, predicted, sample_weight)
 
 

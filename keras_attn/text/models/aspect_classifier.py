@@ -18,13 +18,12 @@ from keras_attn.ops.masks import masked_mean, real_lengths, real_positions
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.explain.protocol import ClassifierMaps
 from keras_attn.text.framing import Frame
-from keras_attn.text.inputs import as_strings
+from keras_attn.text.inputs import as_labels, as_strings
 from keras_attn.text.models.base import real_tokens
 from keras_attn.text.models.checks import check_paired
 from keras_attn.text.models.classifier import Classifier
 from keras_attn.text.models.encoders import Encoder
 from keras_attn.text.models.fine_tuning import EncoderSource, Pretrained
-from keras_attn.text.pretrained.encoder import PretrainedEncoder
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
 
 
@@ -104,7 +103,7 @@ class AspectClassifier(Classifier):
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: Tokenizer | None,
         labels: Any,
         *,
         width: int = 128,
@@ -113,14 +112,15 @@ class AspectClassifier(Classifier):
         dropout: float = 0.5,
         token_dropout: float = 0.3,
         max_length: int = 256,
-        encoder: PretrainedEncoder | None = None,
+        encoder: EncoderSource | None = None,
         adversarial: float = 0.0,
         subwords: bool = False,
         pretrained_sizes: tuple[int, int] | None = None,
         multi_label: bool = False,
         **kwargs: Any,
     ) -> None:
-        chosen = _Memory() if encoder is None else _AsPair(encoder)
+        labels, dtype = as_labels(labels), kwargs.get("dtype")
+        chosen = _Memory() if encoder is None else _AsPair.of(encoder, labels, multi_label, dtype)
         sizes = (width, units, dropout, token_dropout, max_length)
         options = (adversarial, subwords, pretrained_sizes, multi_label)
         super().__init__(tokenizer, labels, chosen, *sizes, *options, **kwargs)

@@ -14,18 +14,16 @@ import numpy as np
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.batches import count_batches, is_by_length, sorted_batches
-from keras_attn.text.models.checks import NoEffect, check_backend, check_ids
+from keras_attn.text.batches import count_batches, is_shuffled
+from keras_attn.text.models.checks import NoEffect, check_ids
+from keras_attn.text.predicting import check_backend, warn_of_cuts
 from keras_attn.text.tokenizer import PAD
 from keras_attn.text.training import replicas
 from keras_attn.text.training.checkpoints import with_checkpoint
 from keras_attn.training.schedules import WarmupDecay, check_rate_can_be_set
 from keras_attn.training.whole_model import WholeModel
-
-_KEPT_GRAPHS = 6  # A search takes about 13 MB.
 
 
 class TextModel(WholeModel):
@@ -58,7 +56,6 @@ class TextModel(WholeModel):
     train_function: Callable | None
     test_function: Callable | None
     _in_loop = False
-    _most_rows: ClassVar[int] = 128  # In a batch that predicts.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -160,12 +157,10 @@ class TextModel(WholeModel):
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         check_ids(x)
-        if is_by_length(x):
-            warnings.warn(
-                "`dataset` groups rows by length, also with `shuffle=False`, so these predictions "
-                "are not in the order of your texts. `probabilities`, `classify` and `translate` "
-                "keep it.",
-                stacklevel=2,
+        if is_shuffled(x):
+            raise ValueError(
+                "This dataset shuffles its rows, so no prediction could be matched to its text. "
+                "Make it with `shuffle=False`, or call `probabilities`, `classify` or `translate`."
             )
         return super().predict(x, *args, **kwargs)
 
@@ -227,14 +222,10 @@ class TextModel(WholeModel):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "TextModel":
-        tokenizer = keras.saving.deserialize_keras_object(config["tokenizer"])
-        return cls._made_quietly({**config, "tokenizer": tokenizer})
-
-    @classmethod
-    def _made_quietly(cls, options: dict[str, Any]) -> "TextModel":
+        tokenizer = keras.saving.deserialize_keras_object(config.get("tokenizer"))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", NoEffect)  # A config holds every option.
-            return cls(**options)
+            return cls(**{**config, "tokenizer": tokenizer})
 
     @property
     def _replicated(self) -> bool:
@@ -268,54 +259,8 @@ class TextModel(WholeModel):
     def _tokenize_and_warn(self, text: Tensor, what: str = "texts", unit: str = "tokens") -> Any:
         """The ids of `tokenize`, with a warning that counts the rows that were cut."""
         ids, lengths = self.tokenize(text)
-        self._warn_of_cuts(lengths.numpy(), what, unit)
+        warn_of_cuts(lengths, self.max_length, what, unit)
         return ids
-
-    def _warn_of_cuts(self, lengths: np.ndarray, what: str, unit: str) -> None:
-        if count := int(np.sum(lengths > self.max_length)):
-            warnings.warn(
-                f"{count:,} of {len(lengths):,} {what} are cut to {self.max_length:,} {unit}; the "
-                f"longest has {lengths.max():,}. A model with a larger `max_length` reads more.",
-                stacklevel=2,
-            )
-
-    def _predict_rows(
-        self, function: Callable, inputs: Any, lengths: np.ndarray, max_tokens: int, *options: Any
-    ) -> list[Any]:
-        """Run `function(batch, *options)` over rows grouped by length.
-
-        Returns one result for each row, in the order of the rows.
-        """
-        check_backend()
-        results: list[Any] = [None] * len(lengths)
-        batches = sorted_batches(inputs, lengths, max_rows=self._most_rows, max_tokens=max_tokens)
-        for batch, rows in batches:
-            for row, result in zip(rows, function(batch, *options), strict=True):
-                results[row] = result
-        return results
-
-    def _as_graph(self, method: Callable, inputs: Any, *options: Any, xla: bool = False) -> Any:
-        """`method(inputs, *options)`, traced once for inputs of any size."""
-        import tensorflow as tf
-
-        specs = tf.nest.map_structure(
-            lambda x: tf.TensorSpec([None] * x.shape.rank, x.dtype), inputs
-        )
-        # Quantizing, LoRA and a new precision change what a graph would compute.
-        form = (len(self.weights), *(layer.dtype_policy.name for layer in all_layers(self)))
-        return self._graphs(method, specs, options, xla, self.max_length, form)(inputs)
-
-    @functools.cached_property
-    def _graphs(self) -> Callable:
-        # Not a plain attribute, which TensorFlow would track and try to export.
-        return functools.lru_cache(_KEPT_GRAPHS)(_trace)
-
-
-def _trace(method: Callable, specs: Any, options: tuple, xla: bool, *rest_of_key: Any) -> Callable:
-    import tensorflow as tf
-
-    graph = tf.function(lambda x: method(x, *options), autograph=False, jit_compile=xla or None)
-    return graph.get_concrete_function(specs)
 
 
 def real_tokens(ids: Tensor) -> Tensor:

@@ -35,19 +35,6 @@ def own_tokenizer(tokenizer: Any) -> Tokenizer:
     return tokenizer
 
 
-def check_backend(*, only_warn: bool = False) -> None:
-    """Refuse to predict from strings on a backend other than TensorFlow."""
-    if (name := keras.backend.backend()) == "tensorflow":
-        return
-    message = (
-        "A text model predicts from strings in a TensorFlow graph, so set KERAS_BACKEND=tensorflow "
-        f"before importing Keras. The backend is {name!r}, on which only the layers are supported."
-    )
-    if not only_warn:
-        raise RuntimeError(message)
-    warnings.warn(message, stacklevel=4)
-
-
 def check_ids(ids: Any) -> None:
     """Refuse strings in the place of token ids."""
     if _holds_strings(ids):

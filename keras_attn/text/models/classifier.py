@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+import weakref
 from typing import Any, ClassVar, Self
 
 import keras
@@ -15,11 +16,10 @@ from keras_attn.text.batches import length_batches
 from keras_attn.text.explain import classification, text_models
 from keras_attn.text.explain.protocol import ClassifierMaps
 from keras_attn.text.inputs import as_answers, as_labels, as_pairs, as_strings, as_texts
-from keras_attn.text.models.adversarial import adversarial_step
+from keras_attn.text.models.adversarial import adversarial_step, tapped
 from keras_attn.text.models.base import TextModel, real_tokens
 from keras_attn.text.models.checks import (
     NoEffect,
-    check_backend,
     check_ids,
     check_rows,
     weights_part,
@@ -27,12 +27,23 @@ from keras_attn.text.models.checks import (
 from keras_attn.text.models.encoders import Encoder
 from keras_attn.text.models.fine_tuning import Pretrained
 from keras_attn.text.models.heads import OneLabel, SeveralLabels
+from keras_attn.text.predicting import as_graph, check_backend, predict_rows
 from keras_attn.text.serving.text_models import classifier_endpoints
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
 from keras_attn.text.training.thresholds import LabelCounts
 
 _FEWEST_BATCHES = 80
+_MOST_ROWS = 512  # Of a batch that predicts. Each batch costs oneDNN new kernels.
 _WHOLE_WORDS = 8.0  # The `merge_factor` where long pieces share what short ones learn.
+
+
+class _Name(str):
+    """A model's name in its config. `clone_model` hands it on as it is, a file as plain text."""
+
+    model: weakref.ref
+
+    def __reduce__(self) -> tuple:
+        return str, (str(self),)
 
 
 class Classifier(TextModel):
@@ -47,7 +58,7 @@ class Classifier(TextModel):
         dropout: The rate on the embedding and on the text's vector.
         token_dropout: The share of whole tokens blanked in training.
         adversarial: Also train on each text's embeddings moved this share of their length towards
-            a higher loss. It doubles the cost of a step, and does not go through `call`.
+            a higher loss. It doubles the cost of a step.
         subwords: Add to a piece's embedding those of the shorter pieces inside it. With
             pretrained vectors it has no effect.
         pretrained_sizes: Set by `for_corpus(vectors=)`: the width of the vectors, and the number
@@ -76,11 +87,10 @@ class Classifier(TextModel):
     merge_factor: ClassVar[float] = 2.0
     pretrained_encoder: ClassVar[type[Pretrained] | None] = None
     _in_summary = False
-    _most_rows = 512  # Each batch costs oneDNN new kernels.
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: Any,
         labels: Any,
         encoder: Encoder,
         width: int,
@@ -152,7 +162,8 @@ class Classifier(TextModel):
             features = self._encoder.build(self)
             if self.embedding:
                 self.embedding.build((None, None))
-            self.head.build((None, features))
+            if not self.head.built:
+                self.head.build((None, features))
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         embedded = self.embed(inputs[0] if self.takes_aspects else inputs, training)
@@ -161,7 +172,7 @@ class Classifier(TextModel):
     def embed(self, ids: Tensor, training: bool | None) -> Tensor:
         """The first half of `call`. Adversarial training and `faithfulness` step in after it."""
         check_ids(ids)
-        return self._encoder.embed(self, ids, training)
+        return tapped(lambda: self._encoder.embed(self, ids, training), ids)
 
     def from_embedded(self, inputs: Any, embedded: Tensor, training: bool | None) -> Tensor:
         """The second half of `call`."""
@@ -177,9 +188,10 @@ class Classifier(TextModel):
         shuffle: bool = True,
         sample_weight: Any = None,
     ) -> Any:
-        """Batches of `(ids, targets)` for `fit` and `evaluate`, grouped by length.
+        """Batches of `(ids, targets)` for `fit`, `evaluate` and `predict`.
 
         Args:
+            shuffle: Group the rows by length, anew in each epoch. Otherwise they keep their order.
             sample_weight: How much each text counts in the loss. It is a batch's third part.
         """
         return self._batches(*self.encode(texts), labels, batch_size, shuffle, sample_weight)
@@ -195,7 +207,7 @@ class Classifier(TextModel):
     def explain(self, texts: Any) -> Any:
         """Each text's label, words and attention weights, to show, save as a page, or plot."""
         texts = self._rows(texts)
-        whole = [" ".join(pair) for pair in texts] if self.pairs else texts
+        whole = [row if isinstance(row, str) else " ".join(row) for row in texts]
         return self._explain(whole, *self.encode(texts))
 
     def encode(self, texts: Any) -> tuple[Any, np.ndarray]:
@@ -246,14 +258,24 @@ class Classifier(TextModel):
         return super().train_step(data)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._encoder.config(self)}
+        name = _Name(self.name)
+        name.model = weakref.ref(self)
+        return {**super().get_config(), **self._encoder.config(self), "name": name}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        if isinstance(config.get("encoder"), dict):
-            network = keras.saving.deserialize_keras_object(config["encoder"])
-            return cls._made_quietly({**config, "encoder": network, "tokenizer": network.tokenizer})
-        return super().from_config(config, custom_objects)
+        name = config.get("name")
+        config = {**config, "name": name and str(name)}
+        if cls.pretrained_encoder and config.get("encoder"):
+            config = cls.pretrained_encoder.from_config(config)
+        model = super().from_config(config, custom_objects)
+        # A clone starts with new weights, but training would never replace frozen word vectors.
+        if isinstance(name, _Name) and (source := name.model()):
+            both = (x._encoder.fixed_vectors(x) for x in (model, source))
+            for ours, theirs in zip(*both, strict=False):
+                if ours.shape == theirs.shape:
+                    ours.assign(theirs)
+        return model
 
     @classmethod
     def _for_texts(
@@ -262,7 +284,7 @@ class Classifier(TextModel):
         if cls.pretrained_encoder and options.get("encoder") is not None:
             if vectors is not None:
                 raise ValueError("An `encoder` has vectors of its own, so leave out `vectors`.")
-            return cls._for_labels(labels=labels, **Pretrained.corpus_options(options))
+            return Pretrained.for_corpus(functools.partial(cls._for_labels, None, labels), options)
         texts, labels = as_strings(texts), as_answers(labels)
         if vectors is not None and options.get("subwords"):
             warnings.warn("`subwords` has no effect with `vectors`. Leave it out.", NoEffect, 3)
@@ -285,9 +307,10 @@ class Classifier(TextModel):
             return cls(tokenizer, sorted(set(labels)), **options)
         names = sorted({name for row in labels for name in row})
         model = cls(tokenizer, names, **{"multi_label": True, **options})
-        # Most labels are rare, and the first steps would go into learning only that.
-        having = model.task.targets(labels).sum(axis=0)
-        model.head.bias.assign(np.log((having + 1) / (len(labels) - having + 1)))
+        if not model._encoder.has_own_head:
+            # Most labels are rare, and the first steps would go into learning only that.
+            having = model.task.targets(labels).sum(axis=0)
+            model.head.bias.assign(np.log((having + 1) / (len(labels) - having + 1)))
         return model
 
     @classmethod
@@ -308,7 +331,7 @@ class Classifier(TextModel):
         if self.pairs:
             return as_pairs(texts)
         rows = as_texts(texts)
-        if rows and isinstance(rows[0], tuple):
+        if rows and isinstance(rows[0], tuple) and not self._encoder.has_own_head:
             raise ValueError(
                 "`texts` holds pairs, but this model was made for single texts. Give "
                 "`TextClassifier.for_corpus` the pairs too, or its constructor `pairs=True`."
@@ -339,9 +362,11 @@ class Classifier(TextModel):
 
     def _probabilities(self, inputs: Any, lengths: np.ndarray) -> np.ndarray:
         def predict(batch: Any) -> np.ndarray:
-            return self._as_graph(self.__call__, batch).numpy()
+            return as_graph(self.__call__, batch).numpy()
 
-        rows = self._predict_rows(predict, inputs, lengths, self.batch_tokens)
+        rows = predict_rows(
+            predict, inputs, lengths, max_rows=_MOST_ROWS, max_tokens=self.batch_tokens
+        )
         return np.array(rows, self.head.compute_dtype).reshape(len(rows), len(self.labels))
 
     def _explain(self, texts: list[str], inputs: Any, lengths: np.ndarray) -> Any:

@@ -29,6 +29,9 @@ class Encoder:
     A subclass supplies the first three methods. The others suit one that is trained from nothing.
     """
 
+    has_own_head = False
+    """Whether the model's head came trained, from a checkpoint."""
+
     def build(self, model: Any) -> int:
         """Give the model its layers and its training defaults. Returns the width of `features`."""
         raise NotImplementedError
@@ -61,6 +64,10 @@ class Encoder:
     def embed(self, model: Any, ids: Tensor, training: Any) -> Tensor:
         vectors = model.token_noise(model.embedding(ids), training=training)
         return model.feature_noise(vectors, training=training)
+
+    def fixed_vectors(self, model: Any) -> list[keras.Variable]:
+        """The weights that hold frozen, pretrained word vectors."""
+        return [x for x in model.embedding.weights if x.name in ("vectors", "scales")]
 
     def optimizer(self, model: Any, rate: Any) -> keras.Optimizer | None:
         """The default one, if it is not that of every text model."""

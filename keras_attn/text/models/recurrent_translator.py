@@ -39,6 +39,7 @@ class RecurrentTranslator(Translator):
         window: The half-width of "local", 10 by default.
         dropout: The rate on the embeddings, the memory and the decoder's output.
         max_length: Texts are cut to this many tokens, with a warning.
+        beam_size, length_penalty: The defaults of `translate`, which the model's file keeps.
     """
 
     peak_rate = 5e-3
@@ -57,8 +58,11 @@ class RecurrentTranslator(Translator):
         window: int | None = None,
         dropout: float = 0.1,
         max_length: int = 256,
+        beam_size: int = 4,
+        length_penalty: float = 0.6,
         **kwargs: Any,
     ) -> None:
+        kwargs |= {"beam_size": beam_size, "length_penalty": length_penalty}
         super().__init__(tokenizer, width=width, dropout=dropout, max_length=max_length, **kwargs)
         self.attention = checks.option("attention", attention, ATTENTIONS)
         self.units = checks.size("units", units)

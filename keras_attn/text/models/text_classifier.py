@@ -1,15 +1,19 @@
 """A classifier of short and medium texts."""
 
-from typing import Any
+import dataclasses
+import functools
+import os
+from typing import Any, Self
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.ops.tensors import Tensor
+from keras_attn.text.inputs import as_labels
 from keras_attn.text.models.checks import size_if_used
 from keras_attn.text.models.classifier import Classifier
 from keras_attn.text.models.encoders import ENCODERS
-from keras_attn.text.models.fine_tuning import Pretrained
-from keras_attn.text.pretrained.encoder import PretrainedEncoder
+from keras_attn.text.models.fine_tuning import EncoderSource, Pretrained, WithHead
+from keras_attn.text.pretrained.loading import load_checkpoint
 from keras_attn.text.tokenizer import Tokenizer
 
 _SMALL_CORPUS = 4000  # Texts.
@@ -39,8 +43,9 @@ class TextClassifier(Classifier):
         max_length: Texts are cut to this many tokens, with a warning.
         pairs: A row is two texts, with a marker between their ids. A pretrained encoder reads
             them together. Any other reads each alone, and the head gets `[u; v; |u - v|; u ⊙ v]`.
-        encoder: One from `load_pretrained`, in place of `architecture`. `tokenizer` must be its
-            own. It sets `width`, and `max_length` is at most its own.
+        encoder: A name or folder for `load_pretrained`, or an encoder from it, which is copied. It
+            takes the place of `architecture`, `width` and `tokenizer`, which may be None, and
+            limits `max_length`. A checkpoint's head is kept if it is for these labels.
         tokenizer, labels, width, dropout, token_dropout, adversarial, subwords, pretrained_sizes,
             multi_label: As in every `Classifier`.
     """
@@ -54,7 +59,7 @@ class TextClassifier(Classifier):
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: Tokenizer | None,
         labels: Any,
         *,
         architecture: str = "lstm",
@@ -65,7 +70,7 @@ class TextClassifier(Classifier):
         token_dropout: float = 0.1,
         max_length: int = 512,
         pairs: bool = False,
-        encoder: PretrainedEncoder | None = None,
+        encoder: EncoderSource | None = None,
         adversarial: float = 0.0,
         subwords: bool = False,
         pretrained_sizes: tuple[int, int] | None = None,
@@ -75,7 +80,8 @@ class TextClassifier(Classifier):
         stages = ENCODERS[checks.option("architecture", architecture, ENCODERS)]
         if encoder is not None and architecture != "lstm":
             raise ValueError(f"`encoder` takes the place of {architecture=}. Leave one out.")
-        chosen = stages if encoder is None else Pretrained(encoder)
+        labels, dtype = as_labels(labels), kwargs.get("dtype")
+        chosen = stages if encoder is None else Pretrained.of(encoder, labels, multi_label, dtype)
         sizes = (width, units, dropout, token_dropout, max_length)
         options = (adversarial, subwords, pretrained_sizes, multi_label)
         super().__init__(tokenizer, labels, chosen, *sizes, *options, **kwargs)
@@ -87,6 +93,41 @@ class TextClassifier(Classifier):
         self.build()
 
     @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        labels: Any = None,
+        pairs: bool | None = None,
+        **options: Any,
+    ) -> Self:
+        """A fine-tuned BERT, DistilBERT or XLM-RoBERTa classifier, with its own head and labels.
+
+        A head with one logit, as a reranker has, gives its sigmoid.
+
+        Args:
+            model, revision: As in `load_pretrained`.
+            labels: Other names for the checkpoint's labels, in their order.
+            pairs: Whether a row is two texts. By default it is for a head with one logit, or with
+                a label "entailment".
+            options: For the constructor, such as `dtype` or a shorter `max_length`.
+        """
+        network = load_checkpoint(model, options.get("dtype"), revision, classifier=True)
+        head: Any = network.head
+        if pairs is None:
+            pairs = len(head.labels) == 1 or "entailment" in map(str.lower, head.labels)
+        names = head.labels if labels is None else as_labels(labels)
+        if len(names) != len(head.labels):
+            raise ValueError(
+                f"`labels` must rename each of {head.labels!r:.200}. Received: {names}"
+            )
+        encoder = WithHead(network, head.activation, dataclasses.replace(head, labels=names))
+        own = {"pairs": pairs, "multi_label": head.multi_label, "max_length": head.max_length}
+        make = functools.partial(cls, None, names)
+        return Pretrained.for_corpus(make, {**own, **options, "encoder": encoder})
+
+    @classmethod
     def _corpus_options(cls, texts: list[str], options: dict[str, Any]) -> dict[str, Any]:
         name = checks.option("architecture", options.get("architecture", "lstm"), ENCODERS)
         if ENCODERS[name].recurrent:
@@ -94,9 +135,9 @@ class TextClassifier(Classifier):
         return {"width": 128} if len(texts) < _SMALL_CORPUS else {}
 
     def tokenize(self, text: Tensor) -> tuple[Any, Tensor]:
-        """From a string for each row, or with `pairs` from `(batch, 2)` strings."""
+        """From a string for each row, or for pairs from `(batch, 2)` strings."""
         import tensorflow as tf
 
-        texts = tf.unstack(tf.reshape(text, (-1, 2)), axis=1) if self.pairs else [text]
+        texts = tf.unstack(text, 2, axis=1) if text.shape.rank == 2 else [text]
         ids = [self._encoder.text_ids(self, part) for part in texts]
         return self.tokenizer.frame.around(ids, self.max_length)

@@ -29,6 +29,7 @@ class TransformerTranslator(Translator):
         width: That of the embedding and the blocks.
         num_heads, ff_dim, dropout: As in `TransformerBlock`.
         max_length: Texts are cut to this many tokens, with a warning.
+        beam_size, length_penalty: The defaults of `translate`, which the model's file keeps.
     """
 
     peak_rate = 4e-3
@@ -50,8 +51,11 @@ class TransformerTranslator(Translator):
         ff_dim: int = 256,
         dropout: float = 0.2,
         max_length: int = 256,
+        beam_size: int = 4,
+        length_penalty: float = 0.6,
         **kwargs: Any,
     ) -> None:
+        kwargs |= {"beam_size": beam_size, "length_penalty": length_penalty}
         super().__init__(tokenizer, width=width, dropout=dropout, max_length=max_length, **kwargs)
         self.num_layers = checks.size("num_layers", num_layers)
         self.num_heads = checks.size("num_heads", num_heads)
@@ -81,7 +85,7 @@ class TransformerTranslator(Translator):
     def call(self, inputs: tuple[Tensor, Tensor], training: bool | None = None) -> Tensor:
         source, so_far = inputs
         options = {"mask": real_tokens(so_far), "training": training}
-        with target.resolved(longest=self.max_length + 1, by_length=True):
+        with target.resolved(longest=self.max_length + 1, by_length=bool(training)):
             memory, memory_mask = self._read_source(source, training)
             x = self.target_positions(self.embedding(so_far), **options)
             return self._logits(self.decoder(x, memory, memory_mask=memory_mask, **options))

@@ -20,7 +20,7 @@ from keras_attn.text.explain import text_models, translation
 from keras_attn.text.explain.protocol import TranslatorMaps
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.models.base import TextModel, real_tokens
-from keras_attn.text.models.checks import check_backend, check_rows, own_tokenizer, weights_part
+from keras_attn.text.models.checks import check_rows, own_tokenizer, weights_part
 from keras_attn.text.models.heads import NextToken
 from keras_attn.text.models.search import (
     NOT_FOUND,
@@ -31,6 +31,7 @@ from keras_attn.text.models.search import (
     distinct,
     search_beams,
 )
+from keras_attn.text.predicting import as_graph, check_backend, predict_rows, warn_of_cuts
 from keras_attn.text.serving.text_models import translator_endpoints
 from keras_attn.text.tokenizer import END, START, Tokenizer, as_tensor
 from keras_attn.training.losses import as_column
@@ -46,24 +47,36 @@ class Translator(TextModel):
 
     A source closes with the end token, and the target so far opens with the start token. A
     subclass supplies `call`, and `start` and `step` for the search.
+
+    Attributes:
+        beam_size, length_penalty: The defaults of every search. Set them, and a file keeps them.
     """
 
     task = NextToken()
     input_ranks = (2, 2)
     open_warmup_steps = 100
     epoch_range = (3, 80)
-    beam_size, length_penalty = 4, 0.6
     sizes: ClassVar[dict[str, dict[str, Any]]]
     """What `for_corpus` changes in the defaults for a "narrow" and for a "large" corpus."""
     compiles_search: ClassVar[bool] = False
     """Whether "auto" may compile the search. XLA cannot hold the cuDNN op of an RNN."""
 
     def __init__(
-        self, tokenizer: Tokenizer, *, width: int, dropout: float, max_length: int, **kwargs: Any
+        self,
+        tokenizer: Tokenizer,
+        *,
+        width: int,
+        dropout: float,
+        max_length: int,
+        beam_size: int = 4,
+        length_penalty: float = 0.6,
+        **kwargs: Any,
     ) -> None:
         super().__init__(own_tokenizer(tokenizer), max_length, **kwargs)
         self.width = checks.size("width", width)
         self.dropout = checks.rate("dropout", dropout)
+        self.beam_size = checks.size("beam_size", beam_size)
+        self.length_penalty = checks.non_negative("length_penalty", length_penalty)
         self.embedding = self.sublayer(
             keras.layers.Embedding,
             "embedding",
@@ -108,9 +121,10 @@ class Translator(TextModel):
         shuffle: bool = True,
         sample_weight: Any = None,
     ) -> Any:
-        """Batches of `((source, target so far), next tokens)`, grouped by length.
+        """Batches of `((source, target so far), next tokens)`.
 
         Args:
+            shuffle: Group the rows by length, anew in each epoch. Otherwise they keep their order.
             batch_tokens: The size of a batch in tokens of the longer side. The default, 1,800,
                 shrinks for a small corpus, so that an epoch still takes many steps.
             sample_weight: How much each pair counts in the loss. It is a batch's third part.
@@ -162,7 +176,8 @@ class Translator(TextModel):
         options = self._options(*search, **named)
         source, lengths = self._sources(as_strings(texts))
         budget = _SEARCH_TOKENS // options.beam_size
-        return self._predict_rows(self._translate, source, lengths, budget, jit_compile, options)
+        translate = functools.partial(self._translate, jit_compile=jit_compile, options=options)
+        return predict_rows(translate, source, lengths, max_rows=128, max_tokens=budget)
 
     def explain(
         self,
@@ -193,8 +208,9 @@ class Translator(TextModel):
         """Beam search from `(batch, steps)` ids that close with the end token. Works in a graph.
 
         Args:
-            beam_size: The number of open hypotheses. 1 is greedy search.
-            length_penalty: α in `((5 + length) / 6)^α`, by which scores are divided.
+            beam_size: The number of open hypotheses. 1 is greedy search. By default the model's.
+            length_penalty: α in `((5 + length) / 6)^α`, by which scores are divided. By default
+                the model's.
             max_length: The most tokens in a translation, before its end token. The default is
                 20 more than twice its source's. An empty source gives an empty translation.
             no_repeat_ngram: No run of this many tokens may come twice in a translation.
@@ -268,10 +284,8 @@ class Translator(TextModel):
         if jit_compile:
             best = self.compiled_search(source, *options.with_spares())
         else:
-            best = self._as_graph(self.search, source, *options.with_spares())
-        texts, scores = (
-            x.numpy().tolist() for x in self._as_graph(self.spell, best, options.n_best)
-        )
+            best = as_graph(self.search, source, *options.with_spares())
+        texts, scores = (x.numpy().tolist() for x in as_graph(self.spell, best, options.n_best))
         return [
             [(text.decode(), score) for text, score in zip(*row, strict=True) if score != NOT_FOUND]
             for row in zip(texts, scores, strict=True)
@@ -281,7 +295,7 @@ class Translator(TextModel):
         """`search` as one XLA program for each of a few shapes."""
         rows, steps = _rounded_shape(source)
         padded = pad_axis(pad_axis(source, 0, rows), 1, steps)
-        best = self._as_graph(self.search, padded, *options, xla=True)
+        best = as_graph(self.search, padded, *options, xla=True)
         return Hypotheses(*(x[: ops.shape(source)[0]] for x in best))
 
     @functools.cached_property
@@ -295,8 +309,8 @@ class Translator(TextModel):
 
     def _sources(self, texts: list[str]) -> tuple[Any, np.ndarray]:
         """Ragged ids for `search`, and their lengths."""
-        source, lengths = self._as_graph(self.source_ids, as_tensor(texts))
-        self._warn_of_cuts(lengths.numpy(), "texts", "tokens")
+        source, lengths = as_graph(self.source_ids, as_tensor(texts))
+        warn_of_cuts(lengths, self.max_length)
         return source, np.minimum(lengths.numpy(), self.max_length) + 1
 
     def source_ids(self, text: Tensor) -> tuple[Any, Tensor]:

@@ -1,8 +1,12 @@
 """BERT and its kin, in this library's layers."""
 
+import dataclasses
+import json
+import warnings
 from typing import Any, Self
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_attn.layers.core import checks
@@ -13,11 +17,18 @@ from keras_attn.layers.positional_encoding import PositionalEncoding
 from keras_attn.layers.transformer_stack import TransformerStack
 from keras_attn.ops import target
 from keras_attn.ops.tensors import Shape, Tensor
+from keras_attn.text.inputs import as_strings
+from keras_attn.text.predicting import as_graph, predict_rows, warn_of_cuts
+from keras_attn.text.pretrained.heads import Head
+from keras_attn.text.pretrained.sentence_modules import SentenceModules
 from keras_attn.text.pretrained_tokenizer import PretrainedTokenizer
+from keras_attn.text.serving.text_models import sentence_endpoints
+from keras_attn.text.tokenizer import as_tensor
 from keras_attn.training.whole_model import WholeModel
 
 _SIZES = ("vocab_size", "width", "num_layers", "num_heads", "ff_dim", "max_length", "num_types")
 _OPTIONS = ("activation", "epsilon", "dropout", "attention_dropout")
+BATCH_TOKENS = 4096  # What bounds the memory of a batch.
 
 
 @register
@@ -35,9 +46,14 @@ class PretrainedEncoder(WholeModel):
         num_types: The number of token types, or 0 for a model that has none.
         width, num_layers, num_heads, ff_dim, activation, epsilon, dropout, attention_dropout:
             As in `TransformerStack`.
+        infers_types: Whether `token_types` by default follow from the ids, or are all 0.
+        sentences: The `SentenceModules` that `embed` follows, in JSON.
 
     Call arguments:
-        token_types: For pairs, `tokenizer.token_types(ids)`. By default all are 0.
+        token_types: `(batch, steps)`. By default what follows the first separator is a second text.
+
+    Attributes:
+        head: The checkpoint's, for a classifier to take. It is not saved.
     """
 
     def __init__(
@@ -55,6 +71,8 @@ class PretrainedEncoder(WholeModel):
         epsilon: float = 1e-12,
         dropout: float = 0.1,
         attention_dropout: float = 0.1,
+        infers_types: bool = True,
+        sentences: str | None = None,
         name: str = "encoder",
         **kwargs: Any,
     ) -> None:
@@ -66,6 +84,9 @@ class PretrainedEncoder(WholeModel):
         self.max_length, self.num_types = max_length, num_types
         self.activation, self.epsilon = activation, epsilon
         self.dropout, self.attention_dropout = dropout, attention_dropout
+        self.infers_types, tokenizer.max_length = infers_types, max_length
+        self.sentences = SentenceModules(**json.loads(sentences)) if sentences else None
+        self.head: Head | None = None
 
         dtype = self.dtype_policy
         self.embedding = keras.layers.Embedding(vocab_size, width, dtype=dtype, name="embedding")
@@ -98,6 +119,8 @@ class PretrainedEncoder(WholeModel):
                 "An encoder takes one (batch, steps) array of ids, as from "
                 "`np.array(encoder.tokenizer.encode(texts, pad=True))`."
             )
+        if token_types is None and self.infers_types and self.tokenizer.second_type:
+            token_types = self.tokenizer.token_types(ids)
         mask = self.compute_mask(ids)
         return self.from_embedded(self.embedding(ids), mask, token_types, training)
 
@@ -112,6 +135,55 @@ class PretrainedEncoder(WholeModel):
         with target.resolved(longest=self.max_length):
             return self.stack(self.noise(x, training=training), mask=mask, training=training)
 
+    def embed(self, texts: Any) -> np.ndarray:
+        """`(texts, width)` sentence vectors, as sentence-transformers makes of this checkpoint.
+
+        Texts are cut to the checkpoint's limit, with a warning.
+        """
+        self._check_sentences()
+        if not (texts := as_strings(texts)):
+            return self.embed([""])[:0]
+        ids, lengths = as_graph(self.sentence_ids, as_tensor(texts))
+        warn_of_cuts(lengths, self.sentence_modules.max_length)
+
+        def vectors(batch: Any) -> np.ndarray:
+            return as_graph(self.sentence_vectors, batch).numpy()
+
+        kept = ids.row_lengths().numpy()
+        limits = {"max_rows": 512, "max_tokens": BATCH_TOKENS}
+        return np.array(predict_rows(vectors, (ids, kept), kept, **limits))
+
+    @property
+    def sentence_modules(self) -> SentenceModules:
+        return self.sentences or SentenceModules(self.max_length)
+
+    def sentence_ids(self, text: Tensor) -> tuple[Any, Tensor]:
+        """Strings to ragged ids, and each row's length before the cut. Works inside a graph."""
+        import tensorflow as tf
+
+        modules = self.sentence_modules
+        text = modules.prompt + text if modules.prompt else text
+        text = tf.strings.lower(text, "utf-8") if modules.lowercase else text
+        return self.tokenizer.frame.around([self.tokenizer.marked_ids(text)], modules.max_length)
+
+    def sentence_vectors(self, rows: tuple[Tensor, Tensor]) -> Tensor:
+        """From right-padded ids, and the length of each row."""
+        ids, lengths = rows
+        mask = ops.arange(ops.shape(ids)[1], dtype="int32") < ops.cast(lengths, "int32")[:, None]
+        states = self.from_embedded(self.embedding(ids), mask, None, False)
+        return self.sentence_modules(states, mask)
+
+    def serving_endpoints(self, warmup: Any) -> Any:
+        """What `keras_attn.export` writes."""
+        self._check_sentences()
+        return sentence_endpoints(self, warmup)
+
+    def copy(self) -> Self:
+        """An encoder with weights of its own, which start as these."""
+        other = type(self)(**{**self.get_config(), "tokenizer": self.tokenizer})
+        other.set_weights(self.get_weights())
+        return other
+
     def compute_mask(self, ids: Tensor, previous_mask: Any = None) -> Tensor:
         return ops.not_equal(ids, self.tokenizer.pad_id)
 
@@ -119,13 +191,29 @@ class PretrainedEncoder(WholeModel):
         return (*ids_shape, self.width)
 
     def get_config(self) -> dict[str, Any]:
+        modules = self.sentences and {"sentences": json.dumps(dataclasses.asdict(self.sentences))}
         return {
             **super().get_config(),
             "tokenizer": keras.saving.serialize_keras_object(self.tokenizer),
-            **{key: getattr(self, key) for key in (*_SIZES, *_OPTIONS)},
+            **{key: getattr(self, key) for key in (*_SIZES, *_OPTIONS, "infers_types")},
+            **(modules or {}),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         tokenizer = keras.saving.deserialize_keras_object(config["tokenizer"])
-        return cls(**{**config, "tokenizer": tokenizer})
+        # A file without that option was trained with every type 0.
+        return cls(**{"infers_types": False, **config, "tokenizer": tokenizer})
+
+    def _check_sentences(self) -> None:
+        if not self.sentences:
+            warnings.warn(
+                "This encoder came with no sentence-transformers modules, so a text's vector is "
+                "the mean of its states. A checkpoint that was trained for sentences does better.",
+                stacklevel=3,
+            )
+        elif self.sentences.unsupported:
+            raise ValueError(
+                f"This checkpoint has {self.sentences.unsupported}, so its sentence vectors cannot "
+                "be made here. Take another, or pool the states of `encoder(ids)` yourself."
+            )

@@ -11,6 +11,7 @@ class Family(NamedTuple):
         options: For each argument of `PretrainedEncoder`, its key in `config.json`.
         block: The name of block n, with `{}` for n.
         parts: For each part of a block, its modules. Several are joined side by side.
+        head: The two modules of its classification head, and the activation between them.
         skips_positions: Positions count from just after the padding's id.
     """
 
@@ -18,6 +19,7 @@ class Family(NamedTuple):
     options: dict[str, str]
     block: str
     parts: dict[str, str]
+    head: tuple[str, str, str]
     skips_positions: bool = False
 
 
@@ -45,6 +47,7 @@ _BERT = Family(
         "feed_forward/output": "output.dense",
         "feed_forward_norm": "output.LayerNorm",
     },
+    head=("pooler.dense", "tanh", "classifier"),
 )
 _DISTILBERT = Family(
     prefix="distilbert.",
@@ -68,12 +71,17 @@ _DISTILBERT = Family(
         "feed_forward/output": "ffn.lin2",
         "feed_forward_norm": "output_layer_norm",
     },
+    head=("pre_classifier", "relu", "classifier"),
 )
 
 FAMILIES = {
     "bert": _BERT,
     "distilbert": _DISTILBERT,
-    "xlm-roberta": _BERT._replace(prefix="roberta.", skips_positions=True),
+    "xlm-roberta": _BERT._replace(
+        prefix="roberta.",
+        head=("classifier.dense", "tanh", "classifier.out_proj"),
+        skips_positions=True,
+    ),
 }
 # These are the same in every family.
 TABLES = {

@@ -6,9 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_attn.data.hugging_face import damaged, model_folder, need_libraries, read_json
+from keras_attn.data.hugging_face import (
+    damaged,
+    model_folder,
+    need_libraries,
+    read_json,
+    read_tensors,
+)
 from keras_attn.layers.weights.names import assign_weights, named_weights
-from keras_attn.text.pretrained import tokenizer_files
+from keras_attn.text.pretrained import heads, sentence_modules, tokenizer_files
 from keras_attn.text.pretrained.encoder import PretrainedEncoder
 from keras_attn.text.pretrained.families import (
     ACTIVATIONS,
@@ -25,15 +31,27 @@ _DEFAULTS = {"type_vocab_size": 2, "max_position_embeddings": 512}
 _OPTIONAL = ("activation", "epsilon", "dropout", "attention_dropout")
 
 
-def load_pretrained(model: str | os.PathLike[str], *, dtype: Any = None) -> PretrainedEncoder:
-    """A BERT, DistilBERT or XLM-RoBERTa encoder with its tokenizer, without any task's head.
+def load_pretrained(
+    model: str | os.PathLike[str], *, dtype: Any = None, revision: str | None = None
+) -> PretrainedEncoder:
+    """A BERT, DistilBERT or XLM-RoBERTa encoder with its tokenizer.
 
-    Only JSON, a vocabulary and safetensors are read, so a checkpoint can run no code.
+    It gives each token's state, and its `embed` gives sentence vectors. For a checkpoint's labels,
+    see `TextClassifier.from_pretrained`. Only JSON, a vocabulary and safetensors are read, so a
+    checkpoint can run no code.
 
     Args:
         model: A name on Hugging Face, which is downloaded once, or a folder.
         dtype: A Keras dtype policy, such as "mixed_bfloat16". By default the global one.
+        revision: The commit, tag or branch of a named model. By default its latest.
     """
+    return load_checkpoint(model, dtype, revision)
+
+
+def load_checkpoint(
+    model: Any, dtype: Any, revision: str | None, *, classifier: bool = False
+) -> PretrainedEncoder:
+    """`load_pretrained`. With `classifier`, a checkpoint that has no such head is refused."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise ValueError(
             f"`model` must be a Hugging Face name or a folder. Received: {model!r:.80}"
@@ -46,8 +64,15 @@ def load_pretrained(model: str | os.PathLike[str], *, dtype: Any = None) -> Pret
         )
     need_libraries("safetensors")
     # The small files come first, so that a model that we refuse is not downloaded.
-    folder = model_folder(source, [_CONFIG, *tokenizer_files.FILES])
+    small = [_CONFIG, *tokenizer_files.FILES, *sentence_modules.FILES]
+    folder = model_folder(source, small, revision)
     family, options, skipped = _read_config(folder / _CONFIG)
+    config = read_json(folder / _CONFIG)
+    if classifier and (why := heads.refusal(config)):
+        raise ValueError(
+            f"{source} is no classifier of texts: {why}. To train a new head on its encoder, call "
+            "`TextClassifier.for_corpus(texts, labels, encoder=...)`."
+        )
     tokenizer = tokenizer_files.read_pretrained_tokenizer(folder)
     if tokenizer.vocab_size > options["vocab_size"]:
         raise ValueError(
@@ -56,18 +81,26 @@ def load_pretrained(model: str | os.PathLike[str], *, dtype: Any = None) -> Pret
         )
     if options.get("num_types", 0) <= tokenizer.second_type:
         tokenizer.second_type = 0
-    found = _read_weights(model_folder(source, [_WEIGHTS, _SHARDS]), family)
+    large = [_WEIGHTS, _SHARDS, *sentence_modules.module_files(folder)]
+    folder = model_folder(source, [*small, *large], revision)
+    found = _read_weights(folder, family)
     encoder = PretrainedEncoder(tokenizer, **options, dtype=dtype)
     try:
         weights = {name: _weight(name, found, family) for name in named_weights(encoder)}
         weights["positions/table"] = weights["positions/table"][skipped:]
         assign_weights(encoder, weights)
+        limit = tokenizer_files.read_settings(folder).get("model_max_length") or np.inf
+        length = int(min(limit, encoder.max_length))
+        encoder.head = heads.read_head(config, family, found, length)
+        if classifier and not (encoder.head and encoder.head.weights):
+            raise KeyError(" or ".join(family.head[::2]))
     except (KeyError, ValueError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(
             f"{folder}: the weights do not fit {_CONFIG} ({problem}). Take all the files from "
             "one model."
         ) from None
+    encoder.sentences = sentence_modules.read_modules(folder, encoder.max_length, length)
     return encoder
 
 
@@ -111,9 +144,6 @@ def _read_config(path: Path) -> tuple[Family, dict[str, Any], int]:
 
 
 def _read_weights(folder: Path, family: Family) -> dict[str, np.ndarray]:
-    import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
-    from safetensors import SafetensorError, safe_open
-
     paths = [*folder.glob(_WEIGHTS)] or sorted(folder.glob(_SHARDS))
     if not paths:
         raise FileNotFoundError(
@@ -121,17 +151,12 @@ def _read_weights(folder: Path, family: Family) -> dict[str, np.ndarray]:
             "can run code. If you trust the model, convert it with `save_pretrained` in "
             "`transformers`."
         )
-    found = {}
-    for path in paths:
-        try:
-            with safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118  It is no dict.
-                    # The first BERTs have TensorFlow's names for the weights of a norm.
-                    plain = name.replace(".gamma", ".weight").replace(".beta", ".bias")
-                    found[plain.removeprefix(family.prefix)] = file.get_tensor(name)
-        except SafetensorError as error:
-            raise damaged(path, error) from None
-    return found
+    # The first BERTs have TensorFlow's names for the weights of a norm.
+    return {
+        name.replace(".gamma", ".weight").replace(".beta", ".bias").removeprefix(family.prefix): x
+        for path in paths
+        for name, x in read_tensors(path).items()
+    }
 
 
 def _weight(name: str, found: dict[str, np.ndarray], family: Family) -> np.ndarray:

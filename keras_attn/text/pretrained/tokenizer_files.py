@@ -8,68 +8,118 @@ from keras_attn.text.pretrained_tokenizer import PretrainedTokenizer
 from keras_attn.text.unigram import UnigramTokenizer
 from keras_attn.text.wordpiece import WordPieceTokenizer
 
-FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.txt"]
+FILES = ["tokenizer.json", "vocab.txt", "added_tokens.json"]
+FILES += ["special_tokens_map.json", "tokenizer_config.json"]
 _BERT_MARKERS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _BERT_CLASSES = ("BertTokenizer", "DistilBertTokenizer")
+_WITHOUT_SETTINGS = ("PreTrainedTokenizer", "TokenizersBackend")  # They obey `tokenizer.json`.
+_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """What `transformers` gives the tokenizer's constructor."""
+    return read_json(folder / FILES[3], {}) | read_json(folder / FILES[4], {})
 
 
 def read_pretrained_tokenizer(folder: Path) -> PretrainedTokenizer:
     """The tokenizer in `tokenizer.json`, or else in the `vocab.txt` of an older BERT."""
-    path, settings, vocabulary = (folder / name for name in FILES)
-    if not path.is_file():
-        if vocabulary.is_file():
-            return _from_vocabulary(vocabulary, read_json(settings) if settings.is_file() else {})
+    path = next((folder / name for name in FILES[:2] if (folder / name).is_file()), None)
+    if not path:
         raise FileNotFoundError(
-            f"{folder}: there is no {path.name}. Write it with `save_pretrained` of the model's "
+            f"{folder}: there is no {FILES[0]}. Write it with `save_pretrained` of the model's "
             "tokenizer in `transformers`."
         )
+    settings = read_settings(folder)
     try:
-        return _from_description(path, read_json(path))
+        kind = (settings.get("tokenizer_class") or _BERT_CLASSES[0]).removesuffix("Fast")
+        described = read_json(path) if path.suffix == ".json" else _description(path, kind)
+        return _from_description(path, described, {} if kind in _WITHOUT_SETTINGS else settings)
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise damaged(path, error) from None
 
 
-def _from_description(path: Path, described: dict[str, Any]) -> PretrainedTokenizer:
+def _description(path: Path, kind: str) -> dict[str, Any]:
+    """What `tokenizer.json` would say of a `vocab.txt`."""
+    if kind not in _BERT_CLASSES:
+        raise _refusal(path, f"the class {kind}")
+    pieces = path.read_text("utf-8-sig").removesuffix("\n").split("\n")
+    numbers = {piece: number for number, piece in enumerate(pieces)}
+    if missing := [marker for marker in _BERT_MARKERS[:4] if marker not in numbers]:
+        raise _refusal(path, f"no {missing[0]}")
+    # A few capitals stray into uncased vocabularies. A cased one has them in many words.
+    words = [piece for piece in pieces if piece.isalpha() and piece.lower() != piece.upper()]
+    is_cased = sum(not word.islower() for word in words) > len(words) / 50
+    return {
+        "model": {"vocab": numbers},
+        "added_tokens": [
+            {"content": x, "id": numbers[x], "special": True} for x in _BERT_MARKERS if x in numbers
+        ],
+        "normalizer": {"type": "BertNormalizer", "lowercase": not is_cased},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]"], "sep": ["[SEP]"]},
+    }
+
+
+def _from_description(path: Path, described: dict, settings: dict) -> PretrainedTokenizer:
     model = described["model"]
     # Early files give no type.
     untyped = "BPE" if "merges" in model else "Unigram" if "unk_id" in model else "WordPiece"
     kind = model.get("type", untyped)
     if kind not in ("WordPiece", "Unigram") or model.get("byte_fallback"):
         raise _refusal(path, f"the model {kind}{' with bytes' * bool(model.get('byte_fallback'))}")
-    if added := [token["content"] for token in described["added_tokens"] if not token["special"]]:
-        raise _refusal(path, f"added words, such as {added[0]!r}")
-    markers = {token["content"]: token["id"] for token in described["added_tokens"]}
+    pieces = model.get("vocab", {})
+    numbers = pieces if kind == "WordPiece" else {x: n for n, (x, _) in enumerate(pieces)}
+    added = _added_tokens(path, described, settings, numbers)
+    words = [x for x, token in added.items() if token.get("normalized", not token["special"])]
+    unusable = [x for x, token in added.items() if token.get("single_word")]
+    if kind == "Unigram":
+        words, unusable = [], [x for x, token in added.items() if not token["special"]]
+    if unusable:
+        raise _refusal(path, f"added words, such as {unusable[0]!r}")
     steps = [*_steps(described["normalizer"]), *_steps(described["pre_tokenizer"])]
-    shared = {"markers": list(markers), **_frame(path, described["post_processor"] or {})}
-    shared["padding"] = next((name for name in ("[PAD]", "<pad>") if name in markers), None)
+    shared = _frame(path, described["post_processor"] or {})
+    shared["vocabulary"] = _in_order(numbers | {x: token["id"] for x, token in added.items()})
+    shared["markers"] = [x for x in added if x not in words or added[x]["special"]]
+    shared["padding"] = next((name for name in ("[PAD]", "<pad>") if name in added), None)
     if not shared["padding"]:
         raise _refusal(path, "neither [PAD] nor <pad>")
-    return (_wordpiece if kind == "WordPiece" else _unigram)(path, model, steps, markers, shared)
-
-
-def _wordpiece(
-    path: Path, model: dict, steps: list[dict], markers: dict[str, int], shared: dict
-) -> WordPieceTokenizer:
+    if kind == "Unigram":
+        return _unigram(path, model, steps, shared)
     if (kinds := [step["type"] for step in steps]) != ["BertNormalizer", "BertPreTokenizer"]:
         raise _refusal(path, f"WordPiece after the steps {kinds}")
-    rules = steps[0]
-    accents = rules["strip_accents"]
+    rules = steps[0] | {rule: settings[key] for key, rule in _SETTINGS.items() if key in settings}
+    accents = rules.get("strip_accents")
     return WordPieceTokenizer(
         **shared,
-        vocabulary=_in_order({**model["vocab"], **markers}),
-        unknown=model["unk_token"],
+        unknown=model.get("unk_token", "[UNK]"),
         lowercase=rules["lowercase"],
         strip_accents=rules["lowercase"] if accents is None else accents,
-        clean=rules["clean_text"],
-        split_chinese=rules["handle_chinese_chars"],
-        prefix=model["continuing_subword_prefix"],
-        longest_word=model["max_input_chars_per_word"],
+        clean=rules.get("clean_text", True),
+        split_chinese=rules.get("handle_chinese_chars", True),
+        prefix=model.get("continuing_subword_prefix", "##"),
+        longest_word=model.get("max_input_chars_per_word", 100),
+        added_words=words,
     )
 
 
-def _unigram(
-    path: Path, model: dict, steps: list[dict], markers: dict[str, int], shared: dict
-) -> UnigramTokenizer:
+def _added_tokens(path: Path, described: dict, settings: dict, numbers: dict) -> dict[str, dict]:
+    """What is found in a text before the rest is split, from each file that may name it."""
+    named = [settings.get(f"{key}_special_tokens") or [] for key in ("additional", "extra")]
+    named = [x for part in named for x in (part.values() if isinstance(part, dict) else part)]
+    special = {x if isinstance(x, str) else x["content"] for x in named}
+    ids = {x: numbers[x] for x in special if x in numbers} | read_json(path.with_name(FILES[2]), {})
+    added = {x: {"id": number, "special": x in special} for x, number in ids.items()}
+    decoder = settings.get("added_tokens_decoder", {}).items()
+    listed = [*described["added_tokens"], *({**token, "id": int(n)} for n, token in decoder)]
+    added |= {token["content"]: token for token in listed}
+    return dict(sorted(added.items(), key=lambda item: item[1]["id"]))
+
+
+def _unigram(path: Path, model: dict, steps: list[dict], shared: dict) -> UnigramTokenizer:
     kinds = [step["type"] for step in steps if not _tidies_spaces(step)]
     if kinds not in (["Precompiled", "Metaspace"], ["Metaspace"]):
         raise _refusal(path, f"Unigram after the steps {kinds}")
@@ -77,11 +127,9 @@ def _unigram(
     marks_start = last.get("add_prefix_space", True) and last.get("prepend_scheme") != "never"
     if last.get("replacement") != "▁" or not marks_start:
         raise _refusal(path, "a Metaspace that does not put ▁ before every word")
-    scores = dict(model["vocab"])
-    vocabulary = _in_order({**{piece: n for n, (piece, _) in enumerate(model["vocab"])}, **markers})
+    scores, vocabulary = dict(model["vocab"]), shared["vocabulary"]
     return UnigramTokenizer(
         **shared,
-        vocabulary=vocabulary,
         scores=[scores.get(piece, 0.0) for piece in vocabulary],
         unknown=vocabulary[model["unk_id"]],
         character_map="".join(step.get("precompiled_charsmap") or "" for step in steps),
@@ -125,29 +173,6 @@ def _frame(path: Path, processor: dict[str, Any]) -> dict[str, Any]:
         raise _refusal(path, f"the template {' '.join(names)}")
     markers = {"opening": names[:1], "between": names[2:-2], "closing": names[-1:]}
     return {**markers, "second_type": pair[-2]["type_id"]}
-
-
-def _from_vocabulary(path: Path, settings: dict[str, Any]) -> WordPieceTokenizer:
-    kind = (settings.get("tokenizer_class") or _BERT_CLASSES[0]).removesuffix("Fast")
-    if kind not in _BERT_CLASSES:
-        raise _refusal(path, f"the class {kind}")
-    vocabulary = path.read_text("utf-8").removesuffix("\n").split("\n")
-    if missing := [marker for marker in _BERT_MARKERS[:4] if marker not in vocabulary]:
-        raise _refusal(path, f"no {missing[0]}")
-    lowercase, accents = settings.get("do_lower_case", True), settings.get("strip_accents")
-    return WordPieceTokenizer(
-        vocabulary=vocabulary,
-        markers=[marker for marker in _BERT_MARKERS if marker in vocabulary],
-        padding="[PAD]",
-        unknown="[UNK]",
-        opening=["[CLS]"],
-        between=["[SEP]"],
-        closing=["[SEP]"],
-        second_type=1,
-        lowercase=lowercase,
-        strip_accents=lowercase if accents is None else accents,
-        split_chinese=settings.get("tokenize_chinese_chars", True),
-    )
 
 
 def _refusal(path: Path, what: str) -> ValueError:

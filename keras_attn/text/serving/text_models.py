@@ -32,6 +32,12 @@ def translator_endpoints(model: Any, warmup: Any, search: SearchOptions) -> Endp
     return _endpoints(functools.partial(_translate, model, search), ["text"], warmup)
 
 
+def sentence_endpoints(encoder: Any, warmup: Any) -> Endpoints:
+    endpoints = _endpoints(functools.partial(_embed, encoder), ["text"], warmup)
+    del endpoints.signatures["explain"]
+    return endpoints
+
+
 def _endpoints(answer: Callable, names: list[str], warmup: Any) -> Endpoints:
     """`serving_default` and `explain`, from `answer(request, explain)`."""
     import tensorflow as tf
@@ -53,18 +59,28 @@ def _endpoints(answer: Callable, names: list[str], warmup: Any) -> Endpoints:
     return Endpoints(inputs, signatures, as_request(warmup, inputs))
 
 
+def _embed(encoder: Any, request: Tensors, explain: bool) -> Tensors:
+    limit = encoder.sentence_modules.max_length
+    (text,), cut = _starts(request, max(_BYTES_PER_TOKEN * limit, _FEWEST_BYTES))
+    ids, lengths = encoder.sentence_ids(text)
+    vectors = encoder.sentence_vectors((ids.to_tensor(), ids.row_lengths()))
+    return {"embedding": vectors, "truncated": cut | (lengths > limit)}
+
+
 def _classify(model: Any, request: Tensors, explain: bool) -> Tensors:
     import tensorflow as tf
 
-    text, outputs = valid_start(request["text"], _byte_limit(model)), {}
+    (text, *second), cut = _starts(request, _byte_limit(model))
+    outputs = {}
     if "aspect" in request:
-        aspect = valid_start(request["aspect"], _ASPECT_BYTES)
-        parts, outputs["aspect_found"] = split_at_aspects(text, aspect)
+        parts, outputs["aspect_found"] = split_at_aspects(text, *second)
         # Putting the aspect in place of each `$T$` can lengthen the text, so cut it again.
         text = valid_start(tf.reshape(parts, [-1]), _byte_limit(model))
     if "text_pair" in request:
-        text = tf.stack([text, valid_start(request["text_pair"], _byte_limit(model))], axis=1)
-    inputs = tf.nest.map_structure(_padded, model.tokenize(text)[0])
+        text = tf.stack([text, *second], axis=1)
+    ids, lengths = model.tokenize(text)
+    inputs = tf.nest.map_structure(_padded, ids)
+    outputs["truncated"] = cut | (lengths > model.max_length)
 
     if explain:
         probabilities, found = traced_weights(model, inputs)
@@ -105,12 +121,14 @@ def _weighed_tokens(model: Any, ids: Tensor, found: dict[str, Any]) -> Tensors:
 def _translate(model: Any, search: SearchOptions, request: Tensors, explain: bool) -> Tensors:
     import tensorflow as tf
 
-    ids, _ = model.source_ids(valid_start(request["text"], _byte_limit(model)))
+    (text,), cut = _starts(request, _byte_limit(model))
+    ids, lengths = model.source_ids(text)
     source = ids.to_tensor(PAD)
     compiled = target.current().export == "xla server" and model.compiles_search
     best = (model.compiled_search if compiled else model.search)(source, *search.with_spares())
     texts, scores = model.spell(best, search.n_best)
     outputs = {"translation": texts[:, 0], "score": scores[:, 0]}
+    outputs["truncated"] = cut | (lengths > model.max_length)
     if search.n_best:
         outputs |= {"translations": texts, "scores": scores}
     if not explain:
@@ -125,6 +143,17 @@ def _translate(model: Any, search: SearchOptions, request: Tensors, explain: boo
         "target_tokens": _pieces(model, chosen),
         "weights": tf.reduce_mean(layers, axis=[0, 2]),
     }
+
+
+def _starts(request: Tensors, limit: int) -> tuple[list[Tensor], Tensor]:
+    """The `valid_start` of each input, and for each row whether that left anything out."""
+    import tensorflow as tf
+
+    limits = {name: _ASPECT_BYTES if name == "aspect" else limit for name in request}
+    over = [tf.strings.length(request[name]) > most for name, most in limits.items()]
+    return [valid_start(request[name], most) for name, most in limits.items()], tf.reduce_any(
+        over, 0
+    )
 
 
 def _byte_limit(model: Any) -> int:

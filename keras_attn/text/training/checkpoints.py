@@ -26,6 +26,7 @@ _PROGRESS = "training.json"
 _STATES = "training.npz"
 # Rates whose defaults a release may change, as they leave the saved state its shape and meaning.
 _RATES = ("dropout", "learning_rate", "weight_decay")
+_FOR_SEARCH = ("beam_size", "length_penalty")  # These do not steer training.
 # Up to format 3, the digest of an object covered its module. These are where ours then stood.
 _HASHED_MODULES = {
     "keras_attn>Tokenizer": "keras_attn.text.tokenizer",
@@ -222,7 +223,7 @@ def describe(model: keras.Model, module_of: Callable = lambda _: None) -> dict[s
         return {**part, "module": module_of(part)} if "module" in part else part
 
     plain = json.loads(json.dumps(plain), object_hook=relocated)
-    return {key: digest(value) for key, value in plain.items()}
+    return {key: digest(value) for key, value in plain.items() if key not in _FOR_SEARCH}
 
 
 def _upgraded(progress: dict[str, Any], model: keras.Model) -> dict[str, Any]:

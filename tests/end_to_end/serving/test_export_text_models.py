@@ -102,7 +102,8 @@ def test_answers_equal_the_models_own(served, name):
     answer = served(name).ask(TEXTS, ASPECTS)
     served(name).check(answer, TEXTS, ASPECTS)
     names = {"translation", "score"} if name in TRANSLATORS else {"label", "probabilities"}
-    assert answer.keys() - {"aspect_found"} == names
+    assert answer.keys() - {"aspect_found"} == {*names, "truncated"}
+    assert answer["truncated"].tolist() == [False] * 4 + [True]
     assert len({str(row) for row in answer.get("probabilities", answer.get("score"))}) > 3
 
 
@@ -169,6 +170,7 @@ def test_a_megabyte_is_read_up_to_max_length_which_bounds_the_search(served, nam
 def test_only_the_first_65536_bytes_are_tokenized(served):
     texts = [" " * (65_536 - 4) + "food card", " " * 65_536 + "food"]
     assert served("text").ask(texts, None, "explain")["tokens"].tolist() == [["▁food"], [""]]
+    assert served("text").ask(texts, None)["truncated"].all()
 
 
 def test_a_run_of_combining_marks_is_cut_to_30_before_it_is_normalised(served):
