@@ -8,6 +8,7 @@ ROOT = Path(__file__).parents[1]
 NOTEBOOKS = {
     "docs/tutorial-layers.md": "notebooks/your_own_model.ipynb",
     "docs/forecasting.md": "notebooks/series.ipynb",
+    "docs/tutorial-gpt.md": "notebooks/small_gpt.ipynb",
 }
 INSTALL = """# On Colab, write the repository's address in the next line, and remove its "#".
 # %pip install "keras-attn[examples] @ git+ADDRESS\""""
