@@ -18,7 +18,7 @@ PUBLIC = {
     for module in (keras_attn, keras_attn.testing)
     for name in module.__all__
     if callable(getattr(module, name))
-}
+} | {"Pattern": keras_attn.patterns.Pattern}
 SELF_EXPLANATORY = {"self", "name", "dtype", "training", "sublayers", "inputs", "query", "value"}
 # These train, export or download, so their examples are only compiled.
 SLOW = {"KeepBest", "Reinforce", "export", "faithfulness"}
