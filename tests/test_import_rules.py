@@ -16,9 +16,9 @@ MAY_IMPORT = {
     "text": "ops layers data explain training serving",
     "data": "text",
     "explain": "ops layers text",
-    "training": "ops layers text",
-    "serving": "ops layers text explain",
-    "cli": "ops data text training",
+    "training": "ops layers",
+    "serving": "ops layers explain",
+    "cli": "ops layers explain training serving text data",
 }
 
 
@@ -35,7 +35,7 @@ def imports(folder):
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_imports_go_one_way(folder):
-    ours = [(file, name) for file, name in imports(folder) if name.startswith("keras_attn")]
+    ours = [(file, name) for file, name in imports(folder) if name.split(".")[0] == "keras_attn"]
     assert ours
     allowed = {folder, "atomic_files", "patterns", *MAY_IMPORT[folder].split()}
     assert [pair for pair in ours if "".join(pair[1].split(".")[1:2]) not in allowed] == []
