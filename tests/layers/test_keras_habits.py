@@ -29,8 +29,8 @@ def test_an_option_of_the_call_is_sent_there(option):
         ka.LuongAttention(**{option: True})
 
 
-def test_the_mask_of_time_distributed_names_hierarchical_attention():
-    words = keras.layers.Embedding(5, 4, mask_zero=True)(keras.Input((2, 3), dtype="int32"))
+def test_outside_a_graph_the_mask_of_time_distributed_names_hierarchical_attention():
+    words = keras.layers.Embedding(5, 4, mask_zero=True)(np.ones((1, 2, 3), "int32"))
     sentences = keras.layers.TimeDistributed(ka.AttentionPooling())(words)
     with pytest.raises(ValueError, match="HierarchicalAttention"):
         ka.AttentionPooling()(sentences)
