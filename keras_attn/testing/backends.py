@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.ops import backend
+from keras_attn.ops import backend, graphs
 from keras_attn.ops.tensors import Tensor
 
 
@@ -116,7 +116,7 @@ def _without_tf32_on_tensorflow() -> Iterator[None]:
 
     def switch(enabled: bool) -> None:
         if before and backend.gpu_visible():  # What XLA has compiled keeps the old setting.
-            backend.shared_graph.cache_clear()
+            graphs.shared_graph.cache_clear()
         config.experimental.enable_tensor_float_32_execution(enabled)
 
     before = config.experimental.tensor_float_32_execution_enabled()

@@ -8,13 +8,14 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_attn.layers.core.lost_masks.graph import graph_of
 from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.ops.tensors import Tensor
 from keras_attn.testing.backends import without_tf32
 from keras_attn.testing.compare import own_message
 from keras_attn.testing.leaks import find_leak
 from keras_attn.testing.padded_inputs import SAY_WHERE, Input, mark_as_given, mark_padding
-from keras_attn.testing.tracing import Trace, Value, is_graph
+from keras_attn.testing.tracing import Trace, Value
 
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3}
 _FLOAT32_TOLERANCE = 2e-5
@@ -103,7 +104,7 @@ def _named_inputs(model: keras.Layer, inputs: Any) -> tuple[Any, list[Input]]:
                 f"the part after its tokenizer. Received: {repr(x)[:80]}"
             )
 
-    declared = model.inputs if is_graph(model) and len(model.inputs) == len(flat) else []
+    declared = model.inputs if graph_of(model) and len(model.inputs) == len(flat) else []
     batch = []
     for index, (path, x) in enumerate(flat):
         name, array = "/".join(map(str, path)) or "inputs", ops.convert_to_numpy(x)
@@ -179,8 +180,8 @@ class _Comparison:
             name = f"the output {'/'.join(map(repr, path))}".strip()
             change = "there is noise in" if self.noisy else "it is run without"
             cause = (
-                find_leak(output, lambda x: bool(self.difference(x)), set(map(len, self.steps)))
-                if is_graph(model)
+                find_leak(output, lambda x: bool(self.difference(x)))
+                if graph_of(model)
                 else "It is not a functional or Sequential model, so the layer cannot be named. In "
                 "its `call`, `x + positions` and functions of `keras.ops` keep no mask: pass it on."
             )

@@ -8,6 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_attn.layers.core.lost_masks import graph
+from keras_attn.layers.core.lost_masks.trails import Masked, Place, masked_entries, trails_into
 from keras_attn.layers.core.masking import mask_of, with_mask
 from keras_attn.layers.core.sublayers import run_graph
 from keras_attn.ops.tensors import Tensor
@@ -34,16 +36,11 @@ class Step:
     path: str
     inputs: list[Value]
     masks: list[Value]  # The arguments whose names end in "mask".
-    stripped: bool  # An earlier reader of one of the inputs took its mask off.
+    padded: bool  # A mask was made somewhere before one of the inputs.
+    dropped_at: Place | None  # Where that mask was then lost.
 
 
 Change = Callable[[Value], Tensor]
-
-
-def is_graph(operation: Any) -> bool:
-    """Whether it is a functional or Sequential model with Keras's own `call`."""
-    is_model = isinstance(operation, keras.Model) and hasattr(operation, "inputs")
-    return is_model and type(operation).call.__module__.startswith("keras.")
 
 
 class Trace:
@@ -66,8 +63,8 @@ class Trace:
         with keras.StatelessScope(variables):
             tensors = keras.tree.map_structure(ops.convert_to_tensor, inputs)
             self.inputs = [self._value(x) for x in keras.tree.flatten(tensors)]
-            if is_graph(model):
-                outputs = self._enter(model, "", tensors)
+            if inner := graph.graph_of(model):
+                outputs = self._enter(inner, "", tensors, frozenset(), None)
             else:
                 outputs = self._step(model, model.name, [tensors], {"training": False})
         self.outputs = {
@@ -79,31 +76,47 @@ class Trace:
     def _value(self, tensor: Tensor) -> Value:
         return self._values.setdefault(id(tensor), Value(tensor))
 
-    def _enter(self, model: keras.Model, prefix: str, inputs: Any) -> Any:
+    def _enter(
+        self, model: keras.Model, prefix: str, inputs: Any, masked: Masked, outside: Place | None
+    ) -> Any:
+        nodes = graph.nodes_of(model)
+
         def call(operation: Any, *args: Any, **kwargs: Any) -> Any:
-            path = prefix + operation.name
-            if not is_graph(operation):
-                return self._step(operation, path, args, kwargs)
-            inner = args[0] if args else kwargs["inputs"]
+            node, path = next(nodes), prefix + operation.name
+            trails = trails_into(node, masked)
+            lost = [x.dropped_at for x in trails.values() if x.dropped_at]
+            dropped_at = Place(lost[0].operation, prefix + lost[0].path) if lost else None
+            dropped_at = (outside or dropped_at) if trails else None
+            if not (inner := graph.graph_of(operation)):
+                return self._step(operation, path, args, kwargs, bool(trails), dropped_at)
+            tensors = args[0] if args else kwargs["inputs"]
             masks = keras.tree.flatten(kwargs.get("mask"))
-            for x, mask in zip(keras.tree.flatten(inner), masks, strict=False):
+            for x, mask in zip(keras.tree.flatten(tensors), masks, strict=False):
                 if mask is not None:
                     known = self._value(x)
                     known.mask = ops.convert_to_numpy(mask)
                     self._values[id(with_mask(x, mask))] = known
-            return self._enter(operation, f"{path}/", inner)
+            entering = masked_entries(graph.entries(inner, node), trails)
+            return self._enter(inner, f"{path}/", tensors, entering, dropped_at)
 
         return run_graph(model, inputs, call)
 
-    def _step(self, operation: Any, path: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _step(
+        self,
+        operation: Any,
+        path: str,
+        args: Any,
+        kwargs: dict[str, Any],
+        padded: bool = False,
+        dropped_at: Place | None = None,
+    ) -> Any:
         masks = [x for name, x in kwargs.items() if name.endswith("mask")]
         others = [x for name, x in kwargs.items() if not name.endswith("mask")]
         inputs, masks = (
             [self._value(x) for x in keras.tree.flatten(nest) if _is_array(x)]
             for nest in ([args, others], masks)
         )
-        stripped = any(x.mask is not None and mask_of(x.tensor) is None for x in inputs)
-        step = Step(operation, path, inputs, masks, stripped)
+        step = Step(operation, path, inputs, masks, padded, dropped_at)
         if "training" in kwargs:
             kwargs["training"] = False
 

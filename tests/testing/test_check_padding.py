@@ -40,6 +40,10 @@ def pool(x, **given):
     return AttentionPooling(name="pool")(x, **given)
 
 
+def average(x):
+    return layers.GlobalAveragePooling1D()(x)
+
+
 def positions(x):
     steps = layers.Lambda(lambda x: ops.cumsum(ops.ones_like(x[..., 0], "int32"), axis=1))(x)
     return embed(steps, mask_zero=False)
@@ -57,7 +61,8 @@ class Mean(keras.Layer):
 class Subclassed(keras.Model):
     def __init__(self, keeps_mask, fixed=False):
         super().__init__()
-        self.embed, self.pool = layers.Embedding(10, 4, mask_zero=True), AttentionPooling()
+        self.embed = layers.Embedding(10, 4, mask_zero=True)
+        self.pool = AttentionPooling(find_mask=False)
         self.keeps_mask, self.fixed = keeps_mask, fixed
 
     def call(self, ids):
@@ -70,16 +75,16 @@ SOUND = {
     "the cure": lambda x: TransformerStack(1, 2, 4)(
         PositionalEncoding(learned=True, max_length=5)(x)
     ),
+    "found in a nested model": lambda x: keras.Sequential([AttentionPooling()])(x * 2),
     "two outputs": lambda x: {"steps": layers.Dense(3)(x), "pooled": pool(x)},
     "weights": lambda x: layers.MultiHeadAttention(1, 2)(x, x, return_attention_scores=True),
     "nested": lambda x: keras.Sequential([layers.Dense(3), layers.GlobalAveragePooling1D()])(x),
 }
 
 
-@pytest.mark.parametrize("ids", [RIGHT, LEFT], ids=["right", "left"])
 @pytest.mark.parametrize("name", SOUND)
-def test_a_sound_model_passes(name, ids):
-    check_padding(on_ids(SOUND[name], 5), ids)
+def test_a_sound_model_passes(name):
+    check_padding(on_ids(SOUND[name], 5), np.concatenate([RIGHT, LEFT[1:2]]))
 
 
 def nested_leak(x):
@@ -88,32 +93,48 @@ def nested_leak(x):
 
 
 def after_keras_attention(x):
-    return Mean()(layers.Add(name="residual")([x, layers.MultiHeadAttention(1, 2)(x, x)]))
+    attended = layers.MultiHeadAttention(1, 2, name="attention")(x, x)
+    return layers.GRU(2)(layers.Add()([x, attended]), training=False)
 
 
 LEAKS = {
-    "plus": (lambda x: pool(x + positions(x)), r"operation 'add.*learned=True"),
-    "Add": (lambda x: pool(layers.Add(name="a")([x, positions(x)])), r"layer 'a' \(Add.*learned"),
-    "Concatenate": (
-        lambda x: pool(layers.Concatenate(name="c")([x, positions(x)])),
-        r"layer 'c' \(Concatenate\).*has no mask",
+    "times": (lambda x: average(x * 2), r"operation 'multiply.*by hand.*\n.*GlobalAverage"),
+    "Conv1D": (
+        lambda x: pool(layers.Conv1D(4, 3, padding="same", name="c")(x)),
+        r"layer 'c' \(Conv1D\).*window",
     ),
-    "Conv1D": (lambda x: pool(layers.Conv1D(4, 2, name="c")(x)), r"layer 'c' \(Conv1D\).*window"),
     "max": (lambda x: layers.GlobalMaxPooling1D(name="m")(x), r"layer 'm' .*AttentionPooling"),
     "mean": (lambda x: ops.mean(x, axis=1), r"operation 'mean.*counts the padded"),
     "own layer": (lambda x: Mean(name="mine")(x), r"layer 'mine' \(Mean\).*supports_masking"),
     "nested": (nested_leak, r"layer 'inner/conv'"),
-    "stripped": (after_keras_attention, r"layer 'residual'.*has taken the mask off"),
+    "before nested": (
+        lambda x: keras.Sequential([layers.GlobalAveragePooling1D()])(ops.tanh(x)),
+        r"operation 'tanh",
+    ),
+    "stripped": (after_keras_attention, r"layer 'attention'.*takes the mask off"),
     "second output": (lambda x: [pool(x), ops.sum(x, axis=1)], r"operation 'sum"),
 }
 
 
-@pytest.mark.parametrize("ids", [RIGHT, LEFT], ids=["right", "left"])
 @pytest.mark.parametrize("name", LEAKS)
-def test_a_leak_is_named_with_its_cure(name, ids):
+def test_a_leak_is_named_with_its_cure(name):
     body, message = LEAKS[name]
     with pytest.raises(AssertionError, match=f"In row 1, .*\nThe mask is lost at the {message}"):
-        check_padding(on_ids(body), ids)
+        check_padding(on_ids(body), LEFT if name == "stripped" else RIGHT)
+
+
+def test_a_mask_that_is_all_true_is_a_lost_one():
+    ids = keras.Input((None,), dtype="int32")
+    both = layers.Concatenate(name="c")([embed(ids), embed(ids, mask_zero=False)])
+    with pytest.raises(AssertionError, match=r"lost at the layer 'c' \(Concatenate\)"):
+        check_padding(keras.Model(ids, average(both)), RIGHT)
+
+
+def test_positions_that_count_the_padding_are_named():
+    model = on_ids(lambda x: pool(x + positions(x)))
+    check_padding(model, RIGHT)
+    with pytest.raises(AssertionError, match=r"joined at the operation 'add.*learned=True"):
+        check_padding(model, LEFT)
 
 
 def test_a_harmless_loss_of_the_mask_is_not_blamed():
@@ -143,12 +164,9 @@ def test_a_model_of_one_length_is_checked_with_noise():
     flat = on_ids(lambda x: layers.Dense(2)(layers.Flatten(name="flat")(x)), 5)
     with pytest.raises(AssertionError, match=r"(?s)noise.*lost at the layer 'flat'"):
         check_padding(flat, RIGHT)
-    with pytest.raises(AssertionError, match=r"lost at the operation 'add.*learned=True"):
-        check_padding(on_ids(lambda x: pool(x + fixed_positions()), 5), RIGHT)
-
-    ids = keras.Input((5,), dtype="int32")
-    cured = pool(embed(ids) + fixed_positions(), mask=ops.not_equal(ids, 0))
-    check_padding(keras.Model(ids, cured), RIGHT)
+    with pytest.raises(AssertionError, match=r"lost at the operation 'add"):
+        check_padding(on_ids(lambda x: average(x + fixed_positions()), 5), RIGHT)
+    check_padding(on_ids(lambda x: pool(x + fixed_positions()), 5), RIGHT)
 
 
 def test_a_model_of_one_length_with_no_mask_is_not_passed():
@@ -211,7 +229,7 @@ def test_two_texts_are_each_cut_by_their_own_padding():
     batch = [RIGHT[:2], np.array([[1, 2, 0, 0, 0], [0, 0, 3, 4, 5]])]
     query, memory = embed(first), embed(second)
     check_padding(keras.Model([first, second], LuongAttention()(query, memory)), batch)
-    leaky = LuongAttention()(query, layers.Conv1D(4, 1, name="conv")(memory))
+    leaky = LuongAttention(find_mask=False)(query, layers.Conv1D(4, 1, name="conv")(memory))
     with pytest.raises(AssertionError, match=r"(?s)In row 0.*lost at the layer 'conv'"):
         check_padding(keras.Model([first, second], leaky), batch)
 
