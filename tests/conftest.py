@@ -23,6 +23,7 @@ ANY_BACKEND = (
     "layers/test_backends.py",
     "layers/test_combinations.py",
     "layers/test_fused.py",
+    "layers/test_lost_masks.py",
     "layers/test_packing.py",
     "layers/test_patterns.py",
     "ops/test_fast_paths.py",
