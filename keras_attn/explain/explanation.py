@@ -36,7 +36,8 @@ class _Shown:
             import matplotlib  # noqa: F401
         except ImportError as error:
             raise ImportError(
-                "`plot` needs matplotlib: `pip install matplotlib`. `save_html` works without it."
+                "`plot` needs matplotlib: `pip install 'keras-attn[examples]'`. `save_html` works "
+                "without it."
             ) from error
         from keras_attn.explain.render import plots
 

@@ -1,11 +1,8 @@
 """Recording the weights of layers that are not ours: Keras's, keras-hub's and users' own."""
 
-import collections
-import contextlib
 import functools
 import inspect
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -18,9 +15,6 @@ from keras_attn.layers.core.sublayers import without_flash_attention
 _MULTI_HEAD = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
 KERAS_ATTENTION = (*_MULTI_HEAD, keras.layers.Attention)
 
-_lock = threading.Lock()
-_listeners: collections.Counter[keras.Layer] = collections.Counter()
-
 
 def can_be_asked(layer: keras.Layer) -> bool:
     """Whether the call takes `return_attention_scores`, or can hand it on to one of Keras's."""
@@ -29,84 +23,45 @@ def can_be_asked(layer: keras.Layer) -> bool:
     return gives_weights(layer.call) or (takes_any and isinstance(layer, KERAS_ATTENTION))
 
 
-@contextlib.contextmanager
-def tapped(layers: list[keras.Layer]) -> Iterator[None]:
-    """Inside the block, `recording` hears these layers too.
-
-    Each has its `call` shadowed until the last thread that listens has left. This goes through
-    `vars`, since Keras and its backends track what is set as an attribute.
-    """
-    with _lock:
-        for layer in layers:
-            if not _listeners[layer]:
-                vars(layer)["call"] = _Tap(layer)
-            _listeners[layer] += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            for layer in layers:
-                _listeners[layer] -= 1
-                if not _listeners[layer]:
-                    del _listeners[layer]
-                    vars(layer)["call"].remove()
-
-
-class _Tap:
-    """Stands for a layer's `call`. For a listener it calls twice, first to ask for the weights.
+def record_call(layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Any:
+    """A handler for `tapped`, which calls twice: first to ask for the weights.
 
     The caller gets the result of its own call, since asking can change it: Keras's multi-head
     layers then take another path, which treats a padded query differently.
     """
+    run = functools.partial(_run, layer, call, *args)
+    if (record := current_record()) is None:
+        return run(**kwargs)
+    arguments = dict(zip(_names(call), args, strict=False)) | kwargs
+    masks = {name: mask_of(x) for name, x in arguments.items() if ops.is_tensor(x)}
+    with recording(None):
+        asked = run(**kwargs | {ASK: True})
+    for name, mask in masks.items():
+        with_mask(arguments[name], mask)  # `MultiHeadAttention` has stripped it off.
+        if arguments.get(f"{name}_mask") is None:
+            arguments[f"{name}_mask"] = mask
+    weights = _weights(layer, asked)
+    parts = keras.tree.flatten(weights) or [None]
+    if not all(ops.is_tensor(x) and not ops.any(x < 0) for x in parts):
+        return run(**kwargs)  # Those are no weights, but the layers inside may still give some.
+    with recording(None):
+        result = run(**kwargs)
+    record.append(Use(layer, weights, arguments, keras.tree.flatten(result)[0]))
+    return result
 
-    def __init__(self, layer: keras.Layer) -> None:
-        self._layer, self._call = layer, layer.call
-        self._had_its_own = "call" in vars(layer)
-        functools.update_wrapper(self, layer.call, updated=())
 
-    def remove(self) -> None:
-        if self._had_its_own:
-            vars(self._layer)["call"] = self._call
-        else:
-            del vars(self._layer)["call"]
+def _weights(layer: keras.Layer, result: Any) -> Any:
+    """keras-hub's subclasses return a cache last. Other layers return their states first."""
+    if not isinstance(result, tuple | list) or len(result) < 2:
+        return None
+    return result[1 if isinstance(layer, KERAS_ATTENTION) else -1]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        record = current_record()
-        if record is None:
-            return self._run(*args, **kwargs)
-        arguments = dict(zip(_names(self._call), args, strict=False)) | kwargs
-        masks = {name: mask_of(x) for name, x in arguments.items() if ops.is_tensor(x)}
-        weights = self._weights(*args, **kwargs)
-        for name, mask in masks.items():
-            with_mask(arguments[name], mask)  # `MultiHeadAttention` has stripped it off.
-            if arguments.get(f"{name}_mask") is None:
-                arguments[f"{name}_mask"] = mask
-        if weights is None:  # The layers inside it may still be recorded.
-            return self._run(*args, **kwargs)
-        record.append(Use(self._layer, weights, arguments))
-        with recording(None):
-            return self._run(*args, **kwargs)
 
-    def _weights(self, *args: Any, **kwargs: Any) -> Any:
-        """The weights that follow the output when the layer is asked, in NumPy; or None."""
-        try:
-            with recording(None):
-                result = self._run(*args, **kwargs | {ASK: True})
-            rest = result[1:] if isinstance(result, tuple | list) else ()
-            # keras-hub's subclasses return a cache last. Other layers return their states first.
-            rest = rest[:1] if isinstance(self._layer, KERAS_ATTENTION) else rest[-1:]
-            if not rest or not all(map(ops.is_tensor, keras.tree.flatten(rest[0]) or [None])):
-                return None
-            weights = keras.tree.map_structure(ops.convert_to_numpy, rest[0])
-        except Exception:  # A fault of the model itself is raised by the call that follows.
-            return None
-        are_scores = any((x < 0).any() for x in keras.tree.flatten(weights))
-        return None if are_scores else weights
-
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get(ASK) and isinstance(self._layer, _MULTI_HEAD) and not self._had_its_own:
-            return type(self._layer).call(without_flash_attention(self._layer), *args, **kwargs)
-        return self._call(*args, **kwargs)
+def _run(layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Any:
+    is_own_method = getattr(call, "__func__", None) is type(layer).call
+    if kwargs.get(ASK) and isinstance(layer, _MULTI_HEAD) and is_own_method:
+        return type(layer).call(without_flash_attention(layer), *args, **kwargs)
+    return call(*args, **kwargs)
 
 
 def _names(call: Callable) -> list[str]:

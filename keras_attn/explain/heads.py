@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from keras_attn.explain.explanation import Explanation, Explanations
-from keras_attn.explain.rollout import self_attention_view, square_layers
-from keras_attn.explain.views import EMPTY, Card, checked_weights
+from keras_attn.explain.naming import as_names
+from keras_attn.explain.rollout import rollout, square_layers
+from keras_attn.explain.views import EMPTY, Card, Matrices, checked_weights
 from keras_attn.explain.words import as_words
-from keras_attn.text.inputs import as_labels, as_strings
 
 
 def explain_heads(tokens: Any, weights: Any, *, titles: Any = None) -> Explanations:
@@ -38,12 +38,12 @@ def explain_heads(tokens: Any, weights: Any, *, titles: Any = None) -> Explanati
             f"For one text, pass `[tokens]`. Received: {tokens!r:.80}"
         )
     numbered = [f"Text {number + 1}" for number in range(len(batch))]
-    titles = numbered if titles is None else as_strings(titles, "titles")
+    titles = numbered if titles is None else as_names(titles)
     if len(titles) != len(batch):
         raise ValueError(
             f"`titles` must hold one for each of the {len(batch)} rows. Received: {len(titles)}"
         )
-    return Explanations(map(_explanation, titles, map(as_labels, named), batch))
+    return Explanations(map(_explanation, titles, map(as_names, named), batch))
 
 
 def _explanation(title: str, tokens: list[str], stack: np.ndarray) -> Explanation:
@@ -58,7 +58,9 @@ def _explanation(title: str, tokens: list[str], stack: np.ndarray) -> Explanatio
     stack = stack[:, :, real][..., real]
     if not tokens:
         return Explanation(title, tokens, stack, Card(title, EMPTY, []))
-    view = self_attention_view("Self-attention", stack, as_words(tokens))._replace(folded=False)
+    labels = [word.label for word in as_words(tokens)]
+    rolled = rollout(stack) if len(stack) > 1 else None
+    view = Matrices("Self-attention", labels, labels, stack, rolled)
     return Explanation(title, tokens, stack, Card(title, "", [view]))
 
 

@@ -6,9 +6,9 @@ import numpy as np
 from keras import ops
 
 from keras_attn.explain.explanation import Explanation, Explanations
+from keras_attn.explain.naming import as_names
 from keras_attn.explain.views import Card, Overlay, checked_weights
 from keras_attn.layers.core import checks
-from keras_attn.text.inputs import as_labels
 
 
 def explain_images(
@@ -82,7 +82,7 @@ def _maps(weights: np.ndarray, count: int, grid: Any) -> np.ndarray:
 def _tokens(tokens: Any, count: int, steps: int) -> list[list[str]]:
     if tokens is None:
         return [[]] * count
-    named = [as_labels(row) for row in tokens]
+    named = [as_names(row) for row in tokens]
     if [len(row) for row in named] != [steps] * count:
         raise ValueError(
             f"`tokens` must hold a list of {steps} for each of the {count} images, one for each "

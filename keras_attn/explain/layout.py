@@ -1,18 +1,18 @@
 """The view for each layer that read one input."""
 
 import itertools
+import posixpath
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_attn.explain.maps import DocumentMap
-from keras_attn.explain.naming import Cut, labels
+from keras_attn.explain.naming import Cut, Names, Steps
 from keras_attn.explain.overlays import grid_of, overlay_view, stack_overlay
-from keras_attn.explain.rollout import rollout
 from keras_attn.explain.series import series_view
 from keras_attn.explain.structure import chain
 from keras_attn.explain.views import Document, Matrices, Overlay, Sentence, ShadedText, View
-from keras_attn.explain.words import as_words
+from keras_attn.explain.words import first_pieces, sum_by_word
 
 _MOST_NUMBERS = 100  # Beyond this many numbered steps, bars read better than shaded text.
 
@@ -20,42 +20,38 @@ _MOST_NUMBERS = 100  # Beyond this many numbered steps, bars read better than sh
 class Subject(NamedTuple):
     """What the caller says of one input. `series` is `(steps, channels)`, `steps` its labels."""
 
-    series: np.ndarray | None
-    channels: list[str]
-    steps: list[str] | None
-    patch: tuple[int, int] | None
-    image: np.ndarray | None
-    grid: tuple[int, int] | None
+    series: np.ndarray | None = None
+    channels: tuple[str, ...] = ()
+    steps: list[str] | None = None
+    patch: tuple[int, int] | None = None
+    image: np.ndarray | None = None
+    grid: tuple[int, int] | None = None
 
 
 def views_of(cuts: list[Cut], subject: Subject) -> list[View]:
     """A series or overlays where the keys are those of one, and otherwise tokens and matrices."""
-    stacks = _stacks(cuts)
-    rollouts = _rollouts(cuts, stacks)
     on_series = [cut for cut in cuts if _is_on_series(cut, subject)]
-    views = [_series(on_series, rollouts, subject)] if on_series else []
+    views = [_series(on_series, subject)] if on_series else []
     matrices = []
-    for stack in stacks:
-        last, name = stack[-1], stack[-1].source.name
+    for stack in _stacks(cuts):
+        last = stack[-1]
         grid = grid_of(last.source, None if last.keys.named else subject.image, subject.grid)
         pictured = _is_on_series(last, subject)
         if grid and not pictured:
-            views += _overlays(stack, rollouts.get(name), grid, subject.image)
+            views += _overlays(stack, grid, subject.image)
         if last.source.kind != "pooling":
             others = last.source.kind == "self" and any(x.source.kind != "self" for x in cuts)
-            matrices += _matrices(stack, rollouts.get(name), pictured or bool(grid) or others)
+            matrices += _matrices(stack, pictured or bool(grid) or others)
         elif not (pictured or grid):
-            views.append(_pooling(last, rollouts))
+            views.append(_pooling(last))
     return [*views, *sorted(matrices, key=lambda view: view.folded)]
 
 
-def _overlays(
-    stack: list[Cut], rolled: np.ndarray | None, grid: tuple[int, ...], image: np.ndarray | None
-) -> list[Overlay]:
+def _overlays(stack: list[Cut], grid: tuple[int, ...], image: np.ndarray | None) -> list[Overlay]:
     """Of a stack of self-attention, each layer as a whole, and the heads only of the last."""
-    if stack[0].source.kind != "self" or rolled is None:
-        return [overlay_view(cut, rolled, grid, image) for cut in stack]
-    return [stack_overlay(stack, rolled, grid, image), overlay_view(stack[-1], None, grid, image)]
+    if stack[0].source.kind != "self" or stack[-1].rollout is None:
+        return [overlay_view(cut, grid, image) for cut in stack]
+    return [stack_overlay(stack, grid, image), overlay_view(stack[-1], grid, image)]
 
 
 def _is_on_series(cut: Cut, subject: Subject) -> bool:
@@ -66,23 +62,19 @@ def _is_on_series(cut: Cut, subject: Subject) -> bool:
     return keys == steps or (keys < steps and not cut.keys.named)
 
 
-def _series(cuts: list[Cut], rollouts: dict[str, np.ndarray], subject: Subject) -> View:
+def _series(cuts: list[Cut], subject: Subject) -> View:
     values = subject.series
     if values is None:
         values = np.zeros((cuts[0].source.keys.shape[1], 0))
     steps = subject.steps or [str(step) for step in range(len(values))]
-    names = [cut.source.name for cut in cuts if cut.source.name in rollouts]
-    # The last stands for the whole stack, and the pooling after it.
-    reached = {name: rollouts[name].mean(axis=0) for name in names[-1:]}
-    return series_view(values, subject.channels, steps, cuts, reached, subject.patch)
+    return series_view(values, list(subject.channels), steps, cuts, subject.patch)
 
 
-def _pooling(cut: Cut, rollouts: dict[str, np.ndarray]) -> View:
-    name, count = cut.source.name, len(cut.keys.labels)
-    if count > _MOST_NUMBERS and not cut.keys.named:
-        return _series([cut], rollouts, Subject(None, [], None, None, None, None))
-    rows = cut.rows() | ({"rollout": rollouts[name][0]} if name in rollouts else {})
-    return ShadedText(as_words(cut.keys.labels), rows, np.zeros(count, bool), name)
+def _pooling(cut: Cut) -> View:
+    if len(cut.keys.words) > _MOST_NUMBERS and not cut.keys.named:
+        return _series([cut], Subject())
+    rows = cut.rows() | ({} if cut.rollout is None else {"rollout": cut.rollout[0]})
+    return ShadedText(cut.keys.words, rows, cut.source.name)
 
 
 def _stacks(cuts: list[Cut]) -> list[list[Cut]]:
@@ -94,35 +86,22 @@ def _stacks(cuts: list[Cut]) -> list[list[Cut]]:
     return list(stacks.values())
 
 
-def _rollouts(cuts: list[Cut], stacks: list[list[Cut]]) -> dict[str, np.ndarray]:
-    """`(queries, keys)` for the last of a stack of several layers, and for a pooling after it."""
-    tops = {x[-1].source.name: x for x in stacks if len(x) > 1 and x[-1].source.kind == "self"}
-    found, last = {}, None
-    for cut in cuts:
-        name, pools = cut.source.name, cut.source.kind == "pooling"
-        if name in tops:
-            found[name], last = rollout([x.weights for x in tops[name]]), cut
-        elif pools and last and np.array_equal(cut.keys.places, last.keys.places):
-            found[name] = cut.weights.mean(axis=0) @ found[last.source.name]
-    return found
-
-
-def _matrices(stack: list[Cut], rolled: np.ndarray | None, folded: bool) -> list[Matrices]:
+def _matrices(stack: list[Cut], folded: bool) -> list[Matrices]:
     """A grid for each run of layers that have as many heads. The last has the rollout."""
     first = stack[0]
     kind = "Self-attention" if first.source.kind == "self" else "Alignment"
-    rows, columns = ([x.text for x in as_words(y.labels)] for y in (first.queries, first.keys))
+    rows, columns = ([x.label for x in side.words] for side in (first.queries, first.keys))
     views = []
     for _, group in itertools.groupby(stack, lambda cut: len(cut.weights)):
         run = list(group)
         names = [cut.source.name for cut in run]
         which = f"{names[0]} to {names[-1]}" if names[2:] else " and ".join(names)
         view = Matrices(
-            f"{kind} in {which}",
+            f"{kind} in {posixpath.commonpath(names) or which}",
             rows,
             columns,
             np.stack([cut.weights for cut in run]),
-            rolled if run[-1] is stack[-1] else None,
+            run[-1].rollout if run[-1] is stack[-1] else None,
             folded,
             layers=names,
             head_name=run[0].source.head_name or "head",
@@ -132,26 +111,14 @@ def _matrices(stack: list[Cut], rolled: np.ndarray | None, folded: bool) -> list
     return views
 
 
-def document_view(one: DocumentMap, row: int, tokens: list[Any] | None) -> Document | None:
-    """None if the tokens fit neither the words in one list, nor a list for each sentence."""
+def document_view(one: DocumentMap, row: int, names: Names | None) -> Document:
+    """A word that the model's sentences cut in two counts, whole, to the first of them."""
     real = one.real[row]
-    present = np.flatnonzero(real.any(axis=1))
-    names: Any = [[str(word) for word in range(real.shape[1])]] * len(real)
-    if tokens and not isinstance(tokens[0], str):
-        numbers = range(len(real)) if len(tokens) == len(real) else present
-        named = labels(tokens, real[numbers], []) if len(tokens) == len(numbers) else None
-        names = named and dict(zip(numbers, named, strict=True))
-    elif tokens is not None:
-        named = labels([tokens], real.reshape(1, -1), [])
-        names = named and np.array(named, object).reshape(real.shape)
-    if names is None:
-        return None
-    sentences = [
-        Sentence(
-            as_words(itertools.compress(names[number], real[number])),
-            float(one.sentences[row, number]),
-            one.words[row, number, real[number]],
-        )
-        for number in present
-    ]
+    words = Steps.of(real.ravel(), names).words
+    weights = sum_by_word((one.words[row] * one.sentences[row, :, None])[real], words)
+    starts = np.unique(np.nonzero(real)[0][first_pieces(words)], return_index=True)[1]
+    sentences = []
+    for start, stop in itertools.pairwise([*starts, len(words)]):
+        total = float(weights[start:stop].sum())
+        sentences.append(Sentence(words[start:stop], total, weights[start:stop] / (total or 1)))
     return Document(sentences, one.name)

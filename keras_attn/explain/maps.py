@@ -2,26 +2,21 @@
 
 import dataclasses
 import math
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.layers.core.masking import first_given
-from keras_attn.layers.core.query import Prepared
-from keras_attn.layers.core.recording import Use
-from keras_attn.layers.hierarchical import HierarchicalAttention
+from keras_attn.layers.core.masking import first_given, mask_of
+from keras_attn.layers.core.recording import Axes, Use
 
 _NOT_VALUES = ("mask", "bias", "cache")
-_ROW_NAMES = {"hops": "hop", "episodes": "episode", "groups": "group"}
-
-Kind: TypeAlias = Literal["pooling", "self", "cross"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Map:
-    """One use of a layer, for a batch.
+    """One array of one use of a layer, for a batch.
 
     Attributes:
         kind: "pooling" has a single query; "self" and "cross" have a sequence of them.
@@ -32,11 +27,12 @@ class Map:
         values: What the layer attended over, if that is known.
         on_queries: Whether this is self-attention among another layer's queries: a decoder's.
         channels: `(batch, channels, keys)`, if the model ran each channel as a row of its batch.
+        rollout: `(batch, queries, keys)` through the layers before it, if there are any.
     """
 
     name: str
     layer: keras.Layer
-    kind: Kind
+    kind: str
     weights: np.ndarray
     keys: np.ndarray
     queries: np.ndarray
@@ -45,6 +41,7 @@ class Map:
     values: Any = None
     on_queries: bool = False
     channels: np.ndarray | None = None
+    rollout: np.ndarray | None = None
 
 
 class DocumentMap(NamedTuple):
@@ -69,51 +66,77 @@ class _Side(NamedTuple):
 
 def maps_of(name: str, use: Use) -> list[Map | DocumentMap] | None:
     """The maps in one use's weights, or None if their axes are not understood."""
-    queries, values, key = _sides(use.arguments)
     parts = [np.asarray(x, "float32") for x in keras.tree.flatten(use.weights)]
-    if any(x.ndim < 2 for x in parts):
+    if declared := getattr(use.layer, "weight_axes", ())[: len(parts)]:
+        found = [(axes, *_declared_sides(use.arguments, axes)) for axes in declared]
+    elif not (found := _guessed(use, parts)):
         return None
-    if isinstance(use.layer, HierarchicalAttention):
-        return [DocumentMap(name, parts[0], _real(queries.mask, parts[0].shape), parts[1])]
-    if isinstance(use.layer, keras.layers.Attention) and len(queries.steps) != 1:
-        return None  # Keras's layer treated one of the axes as a second batch axis.
-
-    names = [f"{name} {n}" for n in range(1, len(parts) + 1)] if parts[1:] else [name]
-    own = queries._replace(mask=first_given(queries.mask, values.mask))
-    fitting = [math.prod(x.steps) == parts[-1].shape[-1] for x in (queries, values)]
-    is_own = any(same_values(queries.tensor, x) for x in (values.tensor, key))
-    if is_own or values.tensor is None or fitting == [True, False]:
-        found = [(x, own, own) for x in names]
-    elif len(parts) == 2:
-        found = [(f"{name} (self)", queries, queries), (f"{name} (cross)", queries, values)]
-    else:
-        found = [(x, queries, values) for x in names]
-    maps: list[Any] = [_map(use, part, *x) for part, x in zip(parts, found, strict=True)]
+    if found[0][0].kind == "words":
+        return [DocumentMap(name, parts[0], _real(found[0][2].mask, parts[0].shape), parts[1])]
+    kinds = [axes.kind for axes, *_ in found]
+    ends = [f"({x})" if kinds.count(x) == 1 else n for n, x in enumerate(kinds, 1)]
+    names = [f"{name} {end}" for end in ends] if parts[1:] else [name]
+    maps: list[Any] = [_map(use, *x, *y) for *x, y in zip(names, parts, found, strict=True)]
     return None if None in maps else maps
 
 
-def _sides(arguments: dict[str, Any]) -> tuple[_Side, _Side, Any]:
+def _declared_sides(arguments: dict[str, Any], axes: Axes) -> tuple[_Side, _Side]:
+    def side(name: str, *others: str) -> _Side:
+        names = ["mask"] * (name == next(iter(arguments))) + [f"{name}_mask", *others]
+        x, mask = arguments.get(name), first_given(*map(arguments.get, names))
+        return _Side(x, mask_of(x, mask) if ops.is_tensor(x) else mask)
+
+    values = side(axes.keys, "key_mask")
+    if prepared := arguments.get("prepared"):
+        values = _Side(ops.swapaxes(prepared.value, 1, 2)[:, :, 0], prepared.mask)
+    if axes.kind != "cross":
+        return values, values
+    return _paired(side(axes.queries), values, arguments.get("key"))
+
+
+def _paired(queries: _Side, values: _Side, key: Any, own: bool = False) -> tuple[_Side, _Side]:
+    """One side twice, if the queries attend to themselves."""
+    if (
+        own
+        or values.tensor is None
+        or any(same_values(queries.tensor, x) for x in (values[0], key))
+    ):
+        queries = values = queries._replace(mask=first_given(queries.mask, values.mask))
+    return queries, values
+
+
+def _guessed(use: Use, parts: list[np.ndarray]) -> list[tuple[Axes, _Side, _Side]]:
+    """For a layer that declares no axes: from the shapes of its weights and of its arguments."""
+    queries, values, key = _guessed_sides(use.arguments)
+    # Keras's `Attention` treats any further axis as a second batch axis.
+    is_batched = isinstance(use.layer, keras.layers.Attention) and len(queries.steps) != 1
+    if is_batched or any(x.ndim < 2 for x in parts):
+        return []
+    fitting = [math.prod(x.steps) == parts[-1].shape[-1] for x in (queries, values)]
+    queries, values = _paired(queries, values, key, own=fitting == [True, False])
+    if queries is not values and len(parts) == 2:
+        return [(Axes("self"), queries, queries), (Axes("cross"), queries, values)]
+    return [(Axes("cross"), queries, values)] * len(parts)
+
+
+def _guessed_sides(arguments: dict[str, Any]) -> tuple[_Side, _Side, Any]:
     """The queries, the values and the key among a call's arguments."""
     name = "query" if "query" in arguments else next(iter(arguments), "")
     query = arguments.get(name)
+    if isinstance(query, list | tuple):  # Keras's `Attention`.
+        tensors, masks = ([*(x or ()), None, None, None] for x in (query, arguments.get("mask")))
+        return _Side(tensors[0], masks[0]), _Side(tensors[1], masks[1]), tensors[2]
     given = {
         other: x
         for other, x in arguments.items()
         if other != name and not any(word in other for word in _NOT_VALUES)
-        if isinstance(x, Prepared) or len(getattr(x, "shape", ())) > 2
+        if len(getattr(x, "shape", ())) > 2
     }
-    if isinstance(query, list | tuple):  # Keras's `Attention`.
-        tensors, masks = ([*(x or ()), None, None, None] for x in (query, arguments.get("mask")))
-        return _Side(tensors[0], masks[0]), _Side(tensors[1], masks[1]), tensors[2]
-
     names = ("padding_mask", "mask", f"{name}_mask")
     queries = _Side(query, first_given(*map(arguments.get, names)))
     name = "value" if "value" in given else next(iter(given), "")
-    value = given.get(name)
-    if isinstance(value, Prepared):
-        return queries, _Side(ops.swapaxes(value.value, 1, 2)[:, :, 0], value.mask), None
-    names = (f"{name}_mask", "value_mask", "key_mask")
-    return queries, _Side(value, first_given(*map(arguments.get, names))), given.get("key")
+    mask = first_given(*map(arguments.get, (f"{name}_mask", "value_mask", "key_mask")))
+    return queries, _Side(given.get(name), mask), given.get("key")
 
 
 def same_values(one: Any, other: Any) -> bool:
@@ -126,7 +149,9 @@ def same_values(one: Any, other: Any) -> bool:
     return np.array_equal(one, other, equal_nan=True)
 
 
-def _map(use: Use, weights: np.ndarray, name: str, queries: _Side, values: _Side) -> Map | None:
+def _map(
+    use: Use, name: str, weights: np.ndarray, axes: Axes, queries: _Side, values: _Side
+) -> Map | None:
     if weights.ndim > 4 and weights.shape[2:] == (*queries.steps, *values.steps):
         weights = weights.reshape(*weights.shape[:2], math.prod(queries.steps), -1)
     if weights.ndim > 4 or not weights.size:
@@ -134,9 +159,7 @@ def _map(use: Use, weights: np.ndarray, name: str, queries: _Side, values: _Side
     if weights.ndim == 3 and weights.shape[2] == 1 and values.steps == weights.shape[1:2]:
         weights = weights[..., 0]  # Hand-written layers often take the softmax of (B, T, 1).
 
-    head_name = next((x for key, x in _ROW_NAMES.items() if hasattr(use.layer, key)), "head")
-    # Our pooling layers have learnt `queries`.
-    pools = hasattr(use.layer, "queries") or not queries.steps
+    head_name, pools = axes.rows, axes.kind == "pooling" or not queries.steps
     if weights.ndim == 2 or (weights.ndim == 3 and pools):
         weights = weights[..., None, :]
     if weights.ndim == 3:
@@ -148,7 +171,6 @@ def _map(use: Use, weights: np.ndarray, name: str, queries: _Side, values: _Side
     if len(getattr(seen, "shape", ())) > 2 and not name.endswith("(cross)"):
         seen = ops.convert_to_numpy(seen).astype(bool)
         keys = keys & _real(seen.any(axis=tuple(range(1, seen.ndim - 1))), keys.shape)
-    kind: Kind
     if queries is values and query_count == key_count and not (pools or key_count == 1):
         kind, asking = "self", keys
     elif query_count == 1:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -14,31 +13,31 @@ from keras_attn.explain.explanation import Explanation, Explanations
 from keras_attn.explain.images import as_pictures
 from keras_attn.explain.layout import Subject, document_view, views_of
 from keras_attn.explain.maps import DocumentMap, Map
-from keras_attn.explain.naming import Cut, cut, labels, token_rows
+from keras_attn.explain.naming import PADDING, Cut, as_names, cut, placed, token_rows
 from keras_attn.explain.series import checked_pair, checked_series
 from keras_attn.explain.structure import arranged
 from keras_attn.explain.views import Card, Document, Overlay, Series, View
-from keras_attn.explain.weights import passes
+from keras_attn.explain.weights import Pass, passes
 from keras_attn.explain.words import as_text
-from keras_attn.text.inputs import as_labels
 
 _PER_ROW = ("tokens", "query_tokens", "series", "images", "titles")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Given:
-    """The caller's arguments, checked."""
+class Given:
+    """The caller's arguments, checked. `decoder_tokens` name what a decoder has read so far."""
 
-    tokens: Any
-    query_tokens: Any
-    series: Any
-    images: Any
-    titles: Any
-    channels: list[str]
-    patch: tuple[int, int] | None
-    grid: tuple[int, int] | None
+    tokens: Any = None
+    query_tokens: Any = None
+    decoder_tokens: Any = None
+    series: Any = None
+    images: Any = None
+    titles: Any = None
+    channels: tuple[str, ...] = ()
+    patch: tuple[int, int] | None = None
+    grid: tuple[int, int] | None = None
 
-    def rows(self, start: int, stop: int, last: bool = False) -> "_Given":
+    def rows(self, start: int, stop: int, last: bool = False) -> "Given":
         """Those of one batch."""
         given = {name: getattr(self, name) for name in _PER_ROW if getattr(self, name) is not None}
         for name, x in given.items():
@@ -105,62 +104,61 @@ def explain_model(
     if images is None and grid is not None:
         raise ValueError("`grid` describes `images`. Pass those too.")
     series, channels = (None, []) if series is None else checked_series(series, channels)
-    given = _Given(
-        token_rows("tokens", tokens),
-        token_rows("query_tokens", query_tokens),
-        series,
-        None if images is None else as_pictures(images),
-        None if titles is None else as_labels(titles),
-        channels,
-        checked_pair("patch", patch, "length, stride"),
-        checked_pair("grid", grid, "rows, columns"),
+    given = Given(
+        tokens=token_rows("tokens", tokens),
+        query_tokens=token_rows("query_tokens", query_tokens),
+        series=series,
+        images=None if images is None else as_pictures(images),
+        titles=None if titles is None else as_names(titles),
+        channels=tuple(channels),
+        patch=checked_pair("patch", patch, "length, stride"),
+        grid=checked_pair("grid", grid, "rows, columns"),
     )
     explained: list[Explanation] = []
-    undrawn: dict[str, None] = {}
     for one in passes(model, inputs, batch_size):
-        start, rows = len(explained), row_count(one.inputs)
-        maps, left_out = arranged(one.uses, rows, len(channels))
-        undrawn |= dict.fromkeys(left_out)
-        if rows and not maps:
-            raise ValueError(_no_view(left_out))
-        explained += _explain_batch(maps, one.inputs, given.rows(start, start + rows), start)
+        start = len(explained)
+        explained += explain_pass(one, given.rows(start, start + row_count(one.inputs)), start)
     given.rows(0, len(explained), last=True)
-    if explained and undrawn:
-        warnings.warn(_no_view(list(undrawn)), stacklevel=2)
     return Explanations(explained)
 
 
-def _no_view(names: list[str]) -> str:
-    return (
-        f"There is no view for {names}: their weights are not (batch, heads, queries, keys), with "
-        "or without the heads and queries. `attention_weights` returns them."
-    )
-
-
-def _explain_batch(found: list[Any], inputs: Any, given: _Given, start: int) -> Iterator[Any]:
-    maps = [one for one in found if isinstance(one, Map)]
-    documents = [one for one in found if isinstance(one, DocumentMap)]
-    masks = [mask for one in maps for mask in (one.keys, one.queries)] + _id_masks(inputs)
-    names = [_names(one, given, masks, maps) for one in maps]
+def explain_pass(one: Pass, given: Given, start: int = 0) -> list[Explanation]:
+    """An explanation for each row of a batch, which follows `start` others."""
+    rows = row_count(one.inputs)
+    found, left_out = arranged(one.uses, rows, len(given.channels))
+    if rows and left_out:
+        message = (
+            f"There is no view for {left_out}: their weights are not (batch, heads, queries, "
+            "keys), with or without the heads and queries. `attention_weights` returns them."
+        )
+        if not found:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=3)
+    maps = [x for x in found if isinstance(x, Map)]
+    documents = [(x, _document_names(x, given)) for x in found if isinstance(x, DocumentMap)]
+    masks = [mask for x in maps for mask in (x.keys, x.queries)] + _id_masks(one.inputs)
+    names = [_names(x, given, masks, maps) for x in maps]
     steps = None
     if given.series is not None:
-        steps = labels(given.tokens, np.ones(given.series.shape[:2], bool), masks)
+        steps = placed(given.tokens, np.ones(given.series.shape[:2], bool), masks)
     _check_names(maps, names, given, named=bool(steps or documents))
 
-    for row in range(row_count(inputs)):
+    explained = []
+    for row in range(rows):
         cuts = [
-            cut(one, row, *(side and side[row] for side in sides))
-            for one, sides in zip(maps, names, strict=True)
+            cut(x, row, *(side and side[row] for side in sides))
+            for x, sides in zip(maps, names, strict=True)
         ]
         series, image = given.of("series", row), given.of("images", row)
-        ticks = steps[row] if steps else None
+        ticks = [word.text for word in steps[row]] if steps else None
         subject = Subject(series, given.channels, ticks, given.patch, image, given.grid)
-        levels = [_document(one, row, given.of("tokens", row)) for one in documents]
+        levels = [document_view(x, row, words and words[row]) for x, words in documents]
         shown = [x for x in cuts if x.weights.size]
         views = [*(x for x in levels if x.sentences), *views_of(shown, subject)]
         _check_drawn(views, subject, maps)
         title = given.of("titles", row) or f"Input {start + row + 1}"
-        yield _explanation(Card(title, _note(cuts, views), views), cuts, levels)
+        explained.append(_explanation(Card(title, _note(cuts, views), views), cuts, levels))
+    return explained
 
 
 def _id_masks(inputs: Any) -> list[np.ndarray]:
@@ -170,18 +168,19 @@ def _id_masks(inputs: Any) -> list[np.ndarray]:
     return [x != 0 for x in found if x.dtype.kind in "iub"]
 
 
-def _names(one: Map, given: _Given, masks: list[np.ndarray], maps: list[Map]) -> tuple[Any, Any]:
+def _names(one: Map, given: Given, masks: list[np.ndarray], maps: list[Map]) -> tuple[Any, Any]:
     """The labels of the keys and of the queries, for each row; or None."""
-    keys = labels(given.query_tokens if one.on_queries else given.tokens, one.keys, masks)
+    tokens = (given.decoder_tokens or given.query_tokens) if one.on_queries else given.tokens
+    keys = placed(tokens, one.keys, masks)
     if one.kind == "pooling":
         return keys, None
     if one.kind == "self" and (one.on_queries or any(x.kind == "cross" for x in maps)):
         return keys, keys
-    queries = labels(given.query_tokens, one.queries, masks)
+    queries = placed(given.query_tokens, one.queries, masks)
     return (keys or queries, queries or keys) if one.kind == "self" else (keys, queries)
 
 
-def _check_names(maps: list[Map], names: list[tuple], given: _Given, named: bool) -> None:
+def _check_names(maps: list[Map], names: list[tuple], given: Given, named: bool) -> None:
     for side, (argument, axis) in enumerate((("tokens", "keys"), ("query_tokens", "queries"))):
         tokens = getattr(given, argument)
         fitted = (x[side] for one, x in zip(maps, names, strict=True) if side or not one.on_queries)
@@ -208,15 +207,17 @@ def _check_drawn(views: list[View], subject: Subject, maps: list[Map]) -> None:
         )
 
 
-def _document(one: DocumentMap, row: int, tokens: Any) -> Document:
-    view = document_view(one, row, tokens)
-    if view is None:
-        words = [int(count) for count in one.real[row].sum(axis=1) if count]
+def _document_names(one: DocumentMap, given: Given) -> Any:
+    whole_sentences = np.broadcast_to(one.real.any(axis=2, keepdims=True), one.real.shape)
+    names = placed(given.tokens, one.real, [whole_sentences])
+    if given.tokens and names is None:
+        words = [int(count) for count in one.real[0].sum(axis=1) if count]
         raise ValueError(
-            f"`tokens` must hold, for each document, a list of words for each sentence. In "
-            f"'{one.name}', a document has sentences of {words} words. Received: {tokens!r:.80}"
+            "`tokens` must hold, for each document, a list of words for each sentence. In "
+            f"'{one.name}', the first has sentences of {words} words. Received: "
+            f"{[len(row) for row in given.tokens]} words"
         )
-    return view
+    return names
 
 
 def _note(cuts: list[Cut], views: list[View]) -> str:
@@ -224,8 +225,8 @@ def _note(cuts: list[Cut], views: list[View]) -> str:
         return "Every step is padding."
     if any(np.isnan(x.weights).any() for x in cuts):
         return "Some weights are NaN, and are drawn as 0. Is there NaN in the inputs?"
-    for one in cuts:
-        share = one.weights[..., one.keys.padding].sum(axis=-1)
+    for one in (x for x in cuts if x.weights.size):
+        share = one.weights[..., [word is PADDING for word in one.keys.words]].sum(axis=-1)
         if share.any():
             return (
                 f"Padding takes {share.mean():.0%} of the weight in '{one.source.name}', which has "

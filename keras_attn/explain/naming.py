@@ -1,46 +1,59 @@
-"""One row of a map, without its padding, and with a name for each step."""
+"""One row of a map, without its padding, and with its steps joined into named words."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import keras
 import numpy as np
 from keras import ops
 
 from keras_attn.explain.maps import Map
-from keras_attn.explain.views import named_rows
+from keras_attn.explain.words import Word, as_words, word_matrix
 
 _NEGLIGIBLE = 1e-6
 
+PADDING = Word("<pad>", 1, True)
+"""Told by identity from a token of the caller's that is spelt the same."""
 
-class _Padding(str):
-    """A label that no token of the caller's is, however that is spelt."""
-
-
-PADDING = _Padding("<pad>")
+Names: TypeAlias = list[Word]
+"""One for each step. A word of several pieces is followed by words of none."""
 
 
 class Steps(NamedTuple):
-    """The steps shown on one axis: their places in the batch, and their names or numbers."""
+    """The steps shown on one axis: their places in the batch, and their words or numbers."""
 
     places: np.ndarray
-    labels: list[str]
+    words: list[Word]
     named: bool
+
+    @classmethod
+    def of(cls, shown: np.ndarray, names: Names | None) -> "Steps":
+        places = np.flatnonzero(shown)
+        if names is None:
+            return cls(places, as_words(map(str, places)), False)
+        words: list[Word] = []
+        for name in (names[place] for place in places):
+            if name.pieces or not words:
+                words.append(name if name.pieces == 1 else name._replace(pieces=1))
+            else:
+                words[-1] = words[-1]._replace(pieces=words[-1].pieces + 1)
+        return cls(places, words, True)
+
+    @property
+    def labels(self) -> list[str]:
+        return [word.text for word in self.words]
 
     def captions(self, noun: str) -> list[str]:
         """The labels, with the `noun` before a bare number."""
         return self.labels if self.named else [f"{noun} {label}" for label in self.labels]
 
-    @property
-    def padding(self) -> np.ndarray:
-        """True at the steps that the caller's tokens left out."""
-        return np.array([label is PADDING for label in self.labels], bool)
-
 
 class Cut(NamedTuple):
-    """One row of a map. `weights` is `(heads, queries, keys)`, of the steps that are shown."""
+    """One row of a map, by word: `(heads, queries, keys)` weights, `(queries, keys)` rollout."""
 
     source: Map
     row: int
     weights: np.ndarray
+    rollout: np.ndarray | None
     queries: Steps
     keys: Steps
 
@@ -57,12 +70,40 @@ class Cut(NamedTuple):
         return full
 
     def rows(self) -> dict[str, np.ndarray]:
-        """A pooling's weights for each head, hop, group or episode."""
-        return named_rows(self.source.head_name, self.weights[:, 0])
+        """A pooling's weights, under names such as "hop 1" and "hop 2"."""
+        if len(self.weights) == 1:
+            return {"attention": self.weights[0, 0]}
+        return {f"{self.source.head_name} {n}": x for n, x in enumerate(self.weights[:, 0], 1)}
 
 
-def token_rows(argument: str, tokens: Any) -> list[list[Any]] | None:
-    """A list for each row, of strings; or for a document, of lists of strings."""
+def cut(one: Map, row: int, keys: Names | None, queries: Names | None) -> Cut:
+    """Leave out the padding, but not a key to which a real query gave weight all the same."""
+    weights = one.weights[row]
+    asking = one.queries[row] & one.keys[row].any()
+    shown = one.keys[row] | (weights[:, asking] > _NEGLIGIBLE).any(axis=(0, 1))
+    if one.kind == "self":
+        asking = shown
+    elif one.kind == "cross":
+        asking = asking & weights.any(axis=(0, 2))
+    else:
+        asking = one.queries[row]
+    sides = Steps.of(asking, queries), Steps.of(shown, keys)
+
+    def by_word(x: np.ndarray) -> np.ndarray:
+        kept = x if asking.all() and shown.all() else x[..., asking, :][..., shown]
+        return word_matrix(kept, sides[0].words, sides[1].words)
+
+    rollout = None if one.rollout is None else by_word(one.rollout[row])
+    return Cut(one, row, by_word(weights), rollout, *sides)
+
+
+def by_step(words: list[Word]) -> Names:
+    """The names of the steps that spell the words."""
+    return [x for word in words for x in (word, *[Word("", 0, False)] * (word.pieces - 1))]
+
+
+def token_rows(argument: str, tokens: Any) -> list[Names] | None:
+    """A caller's tokens. A document's may come in a list for each sentence."""
     if tokens is None:
         return None
     rows = _as_text(tokens)
@@ -71,7 +112,12 @@ def token_rows(argument: str, tokens: Any) -> list[list[Any]] | None:
             f"`{argument}` must hold a list of tokens for each row of the batch. For one row, "
             f"pass `[{argument}]`, and split a text into its tokens. Received: {tokens!r:.80}"
         )
-    return rows
+    return [as_words(keras.tree.flatten(row)) for row in rows]
+
+
+def as_names(values: Any) -> list[str]:
+    """Titles, labels or the names of channels, from any container or a lone string."""
+    return keras.tree.flatten(_as_text(values))
 
 
 def _as_text(x: Any) -> Any:
@@ -84,15 +130,15 @@ def _as_text(x: Any) -> Any:
     return [_as_text(item) for item in x]
 
 
-def labels(
-    tokens: list[list[Any]] | None, real: np.ndarray, others: list[np.ndarray]
-) -> list[list[str]] | None:
-    """A label for each step of each row of the mask `real`, or None if the tokens do not fit.
+def placed(
+    tokens: list[Names] | None, real: np.ndarray, others: list[np.ndarray]
+) -> list[Names] | None:
+    """A name for each step of each row of the mask `real`, or None if the tokens do not fit.
 
     A row's tokens name all its steps, or its real ones. Where a layer has lost the mask, one of
     the `others` may tell which those are.
     """
-    if tokens is None or not all(isinstance(token, str) for row in tokens for token in row):
+    if tokens is None:
         return None
     masks = [np.ones_like(real), real, *(x for x in others if x.shape == real.shape)]
     found = []
@@ -101,26 +147,5 @@ def labels(
         if mask is None:
             return None
         names = iter(row)
-        found.append([next(names) if named else PADDING for named in mask])
+        found.append([next(names) if named else PADDING for named in mask.ravel()])
     return found
-
-
-def cut(one: Map, row: int, keys: list[str] | None, queries: list[str] | None) -> Cut:
-    """Leave out the padding, but not a key to which a real query gave weight all the same."""
-    weights = one.weights[row]
-    asking = one.queries[row] & one.keys[row].any()
-    shown = one.keys[row] | (weights[:, asking] > _NEGLIGIBLE).any(axis=(0, 1))
-    if one.kind == "self":
-        asking = shown
-    elif one.kind == "cross":
-        asking = asking & weights.any(axis=(0, 2))
-    else:
-        asking = one.queries[row]
-    if not (asking.all() and shown.all()):
-        weights = weights[:, asking][..., shown]
-    return Cut(one, row, weights, _steps(asking, queries), _steps(shown, keys))
-
-
-def _steps(shown: np.ndarray, names: list[str] | None) -> Steps:
-    places = np.flatnonzero(shown)
-    return Steps(places, [names[x] if names else str(x) for x in places], names is not None)

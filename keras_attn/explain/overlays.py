@@ -30,26 +30,23 @@ def grid_of(
     return None
 
 
-def overlay_view(
-    cut: Cut, rollout: np.ndarray | None, grid: tuple[int, ...], image: np.ndarray | None
-) -> Overlay:
+def overlay_view(cut: Cut, grid: tuple[int, ...], image: np.ndarray | None) -> Overlay:
     """A picture for each query of a cross-attention, and otherwise for each head."""
     if cut.source.kind == "cross" and len(cut.queries.labels) <= _MOST_QUERIES:
         captions = cut.queries.captions("query")
         return _overlay(cut.source.name, captions, cut.weights.mean(axis=0), cut, grid, image)
     asking, remark = _asking(cut, grid)
     captions, rows = list(cut.rows()), list(cut.weights[:, asking].mean(axis=1))
-    if rollout is not None and cut.source.kind == "pooling":
-        captions, rows = [*captions, "rollout"], [*rows, rollout[0]]
+    if cut.rollout is not None and cut.source.kind == "pooling":
+        captions, rows = [*captions, "rollout"], [*rows, cut.rollout[0]]
     return _overlay(cut.source.name + remark, captions, rows, cut, grid, image)
 
 
-def stack_overlay(
-    stack: list[Cut], rollout: np.ndarray, grid: tuple[int, ...], image: np.ndarray | None
-) -> Overlay:
+def stack_overlay(stack: list[Cut], grid: tuple[int, ...], image: np.ndarray | None) -> Overlay:
     """A picture for each layer of self-attention, and one for their rollout."""
     asking, remark = _asking(stack[0], grid)
-    rows = [x[asking].mean(axis=0) for x in (*(cut.weights.mean(axis=0) for cut in stack), rollout)]
+    layers: list[Any] = [*(cut.weights.mean(axis=0) for cut in stack), stack[-1].rollout]
+    rows = [x[asking].mean(axis=0) for x in layers]
     captions = [*(cut.source.name for cut in stack), "rollout"]
     return _overlay(f"Self-attention{remark}", captions, rows, stack[0], grid, image)
 

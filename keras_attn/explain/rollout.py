@@ -8,8 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.explain.views import Matrices, checked_weights
-from keras_attn.explain.words import Word, word_matrix
+from keras_attn.explain.views import checked_weights
 
 
 def attention_rollout(weights: Any) -> np.ndarray:
@@ -62,19 +61,7 @@ def square_layers(weights: Any, ranks: tuple[int, ...]) -> dict[Any, np.ndarray]
     return found
 
 
-def unpadded(layers: Sequence[np.ndarray], row: int, queries: int, keys: int) -> np.ndarray:
-    """One row of each layer's right-padded batch, as `(layers, heads, queries, keys)`."""
-    return np.stack([layer[row, :, :queries, :keys] for layer in layers]).astype("float32")
-
-
 def rollout(stack: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
     """Of each layer's `(..., heads, steps, steps)`. The identity is the residual connection."""
     steps = ((x.mean(axis=-3) + np.eye(x.shape[-1], dtype=x.dtype)) / 2 for x in stack)
     return functools.reduce(lambda below, layer: layer @ below, steps)
-
-
-def self_attention_view(title: str, stack: np.ndarray, words: list[Word]) -> Matrices:
-    """The layers and heads by word. Rollout is taken over the pieces, as the model mixes them."""
-    texts = [word.text for word in words]
-    rolled = word_matrix(rollout(stack), words, words) if len(stack) > 1 else None
-    return Matrices(title, texts, texts, word_matrix(stack, words, words), rolled, folded=True)

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_attn.explain.naming import Cut
+from keras_attn.explain.naming import Cut, as_names
 from keras_attn.explain.views import Series, Track
 from keras_attn.layers.core import checks
-from keras_attn.text.inputs import as_labels
 
 
 def checked_series(series: Any, channels: Any) -> tuple[np.ndarray, list[str]]:
@@ -25,7 +24,7 @@ def checked_series(series: Any, channels: Any) -> tuple[np.ndarray, list[str]]:
     values = np.atleast_3d(np.where(np.isfinite(values), values, np.nan))
     count = values.shape[2]
     numbered = [f"channel {n}" for n in range(count)] if count > 1 else ["series"]
-    names = numbered if channels is None else as_labels(channels)
+    names = numbered if channels is None else as_names(channels)
     if len(names) != count:
         raise ValueError(f"`channels` must name each of the {count}. Received: {len(names)} names")
     return values, names
@@ -45,12 +44,10 @@ def series_view(
     channels: list[str],
     steps: list[str],
     cuts: list[Cut],
-    rollouts: dict[str, np.ndarray],
     patch: tuple[int, int] | None,
 ) -> Series:
     """Lines for `(steps, channels)` values, and a track for each cut.
 
-    `rollouts` has, by a cut's name, what reaches it from the input through the layers below.
     Steps that every layer masks are gaps, and those at either end are left out.
     """
     count = len(steps)
@@ -62,10 +59,12 @@ def series_view(
     kept = slice(first, last + 1)
 
     tracks = []
+    # The last rollout stands for the whole stack, and for the pooling after it.
+    top = next((cut for cut in reversed(cuts) if cut.rollout is not None), None)
     for cut in cuts:
         found = [_track(cut, channels)]
-        if cut.source.name in rollouts:
-            reached = cut.in_place(rollouts[cut.source.name])
+        if cut is top and cut.rollout is not None:
+            reached = cut.in_place(cut.rollout.mean(axis=0))
             found.append(Track(f"{cut.source.name} · rollout", reached, [], reached[None][:0]))
         tracks += [_placed(track, count, kept, patch) for track in found]
     return Series(np.where(real[:, None], values, np.nan)[kept], channels, steps[kept], tracks)

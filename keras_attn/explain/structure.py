@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_attn.explain.maps import DocumentMap, Map, maps_of, same_values
+from keras_attn.explain.rollout import rollout
 from keras_attn.layers.core.recording import Use
 
 
@@ -19,10 +20,11 @@ def arranged(
     """
     found = {key: maps_of(key, use) for key, use in uses.items()}
     maps = _with_loops_joined([one for key in found for one in found[key] or ()])
-    maps = [_by_channel(one, rows, channels) for one in _with_documents(maps, rows)]
+    maps = [_unfolded(one, rows, channels) for one in _with_documents(maps, rows)]
     fitting = [one for one in maps if _batch(one) == rows]
     left_out = [key for key in found if found[key] is None]
-    return _with_sides(fitting), left_out + [one.name for one in maps if _batch(one) != rows]
+    left_out += [one.name for one in maps if _batch(one) != rows]
+    return _with_rollouts(_with_sides(fitting)), left_out
 
 
 def chain(one: Map) -> tuple:
@@ -84,22 +86,38 @@ def _with_documents(maps: list[Any], rows: int) -> list[Any]:
     return maps
 
 
-def _by_channel(one: Any, rows: int, channels: int) -> Any:
-    """The mean over the channels, where each was a row of the batch, as in PatchTST."""
-    if not isinstance(one, Map) or channels < 2 or _batch(one) != rows * channels:
+def _unfolded(one: Any, rows: int, channels: int) -> Any:
+    """One row of several: each channel of a series, as in PatchTST, or each text of a pair."""
+    if not isinstance(one, Map) or _batch(one) <= rows or _batch(one) % rows:
         return one
     weights, keys, queries = (
-        x.reshape(rows, channels, *x.shape[1:]) for x in (one.weights, one.keys, one.queries)
+        x.reshape(rows, -1, *x.shape[1:]) for x in (one.weights, one.keys, one.queries)
     )
-    asking = queries[..., None]
+    if keys.shape[1] != channels and keys.sum(axis=1).max() > 1:
+        return one
+    asking = queries[..., None].astype("float32")
     received = (weights.mean(axis=2) * asking).sum(axis=2) / np.maximum(asking.sum(axis=2), 1)
     return dataclasses.replace(
         one,
-        weights=weights.mean(axis=1),
+        weights=weights.sum(axis=1) / np.maximum(asking.sum(axis=1), 1)[:, None],
         keys=keys.max(axis=1),
         queries=queries.max(axis=1),
-        channels=received.astype("float32"),
+        channels=received if keys.shape[1] == channels else None,
     )
+
+
+def _with_rollouts(maps: list[Any]) -> list[Any]:
+    found, tops, last = [], {}, None
+    for one in maps:
+        if isinstance(one, Map) and one.kind == "self":
+            below, own = tops.get(chain(one)), rollout([one.weights])
+            tops[chain(one)] = last = own if below is None else own @ below
+            one = dataclasses.replace(one, rollout=None if below is None else last)
+            last = one.rollout
+        elif _pools(one) and last is not None and last.shape[-1] == one.keys.shape[1]:
+            one = dataclasses.replace(one, rollout=one.weights.mean(axis=1) @ last)
+        found.append(one)
+    return found
 
 
 def _with_sides(maps: list[Any]) -> list[Any]:

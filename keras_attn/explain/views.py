@@ -14,11 +14,10 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class ShadedText(NamedTuple):
-    """A line of words for each named row of weights. `marked` words are an aspect's."""
+    """A line of words for each named row of weights."""
 
     words: list[Word]
     rows: dict[str, np.ndarray]
-    marked: np.ndarray
     title: str = ""
 
     def shades(self) -> np.ndarray:
@@ -126,13 +125,6 @@ class Card(NamedTuple):
     title: str
     note: str
     views: Sequence[View]
-
-
-def named_rows(noun: str, weights: np.ndarray) -> dict[str, np.ndarray]:
-    """`(rows, keys)` as `ShadedText` takes them, such as "hop 1" and "hop 2"."""
-    if len(weights) == 1:
-        return {"attention": weights[0]}
-    return {f"{noun} {number}": row for number, row in enumerate(weights, 1)}
 
 
 def checked_weights(weights: np.ndarray) -> np.ndarray:

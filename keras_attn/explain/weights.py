@@ -10,7 +10,8 @@ import keras
 from keras import ops
 
 from keras_attn.explain.batches import batches, joined, row_count
-from keras_attn.explain.foreign import KERAS_ATTENTION, can_be_asked, tapped
+from keras_attn.explain.foreign import KERAS_ATTENTION, can_be_asked, record_call
+from keras_attn.explain.taps import tapped
 from keras_attn.layers.core.base import MaskedLayer
 from keras_attn.layers.core.recording import Record, Use, gives_weights, recording
 from keras_attn.layers.core.sublayers import numbered, sublayers
@@ -83,33 +84,28 @@ def passes(model: keras.Layer, inputs: Any, batch_size: int | None) -> Iterator[
         )
     heard: set[keras.Layer] = set()
     for batch in batches(inputs, batch_size):
-        one = _read(model, batch)
+        one = read(model, batch)
         heard |= {use.layer for use in one.uses.values()}
         yield one
     if unread := _described(_lineages(model), heard):
         warnings.warn(f"These attention layers could not be read: {unread}", stacklevel=3)
 
 
-def outputs_and_weights(model: keras.Layer, inputs: Any) -> tuple[Any, dict[str, Any]]:
-    """The model's outputs for one batch, and the `attention_weights` of the same pass."""
-    one = _read(model, inputs)
-    return one.outputs, one.weights
-
-
 def traced_weights(model: keras.Layer, *inputs: Any) -> tuple[Any, dict[str, Any]]:
-    """`outputs_and_weights` of a built model inside a graph: tensors, and of our layers only."""
+    """The outputs of a built model inside a graph, and the weights of our layers as tensors."""
     record: Record = []
     with recording(record):
         outputs = model(*inputs, training=False)
     return outputs, {key: use.weights for key, use in _by_key(record, _lineages(model)).items()}
 
 
-def _read(model: keras.Layer, inputs: Any) -> Pass:
+def read(model: keras.Layer, inputs: Any) -> Pass:
+    """Run one batch."""
     if not all(layer.built for layer in _lineages(model)):
         _listen(model, inputs)  # New variables get their values only after such a pass.
     lineages = _lineages(model)
     foreign = _foreign(lineages)
-    with tapped(foreign):
+    with tapped(foreign, record_call):
         outputs, record = _listen(model, inputs)
         silent = _unheard(lineages, {use.layer for use in record})
         if any(_is_ours(layer) or layer in foreign for layer in silent):

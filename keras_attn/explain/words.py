@@ -2,28 +2,41 @@
 
 import codecs
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_attn.text.explain.protocol import Spells
-from keras_attn.text.tokenizer import UNSPACED
+UNSPACED = re.compile(
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff"
+    "\uff00-\uffef\U00020000-\U0003ffff]"
+)
+"""A character of a script that is written without spaces."""
 
 _JOINER = "\u200d"
 
 
 class Word(NamedTuple):
-    """A word, the number of pieces that spell it, and whether a space stands before it."""
+    """A word, the number of pieces that spell it, and whether a space stands before it.
+
+    A `marked` word is underlined, as an aspect's are.
+    """
 
     text: str
     pieces: int
     spaced: bool
+    marked: bool = False
+
+    @property
+    def label(self) -> str:
+        """A line break is a token to many tokenizers, and would be drawn as a blank."""
+        return self.text.replace("\n", "↵")
 
 
-def join_pieces(tokenizer: Spells, ids: Iterable[int], original: str = "") -> list[Word]:
-    """The words that unpadded `ids` spell. Each id belongs to one, unless there is none.
+def join_pieces(tokenizer: Any, ids: Iterable[int], original: str = "") -> list[Word]:
+    """The words that unpadded `ids` spell, by the tokenizer's `spell`. Each id belongs to one.
 
     Punctuation at either end of a word is a word of its own, and so is each piece of a script
     without spaces. Case and spacing are those of `original`, where it holds the word.
@@ -31,18 +44,18 @@ def join_pieces(tokenizer: Spells, ids: Iterable[int], original: str = "") -> li
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")  # A cut may fall inside a character.
     pieces = [decoder.decode(tokenizer.spell(number)) for number in ids]
     words = [_merged(part) for run in _runs(_units(pieces)) for part in _without_punctuation(run)]
-    return _as_written(words, original)
+    return _as_written(words, original) or [Word("", len(pieces), False)] * bool(pieces)
 
 
 def as_words(tokens: Iterable[str]) -> list[Word]:
-    """A caller's own tokens. A line break is one to many tokenizers, and would be a blank."""
-    return [Word(token.replace("\n", "↵"), pieces=1, spaced=True) for token in tokens]
+    """A caller's own tokens."""
+    return [Word(token, pieces=1, spaced=True) for token in tokens]
 
 
 def sum_by_word(weights: np.ndarray, words: list[Word]) -> np.ndarray:
     """`(..., pieces)` to `(..., words)`."""
-    if not words:
-        return weights[..., :0]
+    if len(words) == weights.shape[-1]:
+        return weights
     return np.add.reduceat(weights, first_pieces(words), axis=-1)
 
 

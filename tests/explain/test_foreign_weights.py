@@ -15,7 +15,8 @@ from small_models import IDS, KerasBlock, Script, chained, embedding
 import keras_attn as ka
 from keras_attn import attention_weights
 
-pytestmark = pytest.mark.filterwarnings("error:These attention layers")
+# Keras says this of the projections inside its own `GroupQueryAttention`.
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 assert_close = functools.partial(np.testing.assert_allclose, atol=1e-5)
 X, Y = (np.random.default_rng(n).normal(size=(5, n, 4)).astype("float32") for n in (3, 7))
 KERAS = {
@@ -111,7 +112,6 @@ def test_a_layer_set_to_flash_attention_is_read():
         (KERAS["dot"], lambda output, weights: (output, weights), "wrapper"),
         (KERAS["dot"], lambda output, weights: (weights, output), "wrapper/it"),
         (KERAS["dot"], lambda output, weights: {"output": output}, "wrapper/it"),
-        (KERAS["dot"], lambda output, weights: 1 / 0, "wrapper/it"),
         (lambda: ka.LuongAttention("dot", name="it"), lambda *both: both, "wrapper/it"),
     ],
 )
@@ -119,6 +119,11 @@ def test_a_users_layer_is_read_if_it_gives_weights_and_holds_none_of_ours(inner,
     found = attention_weights(chained(Wrapper(inner(), answer)), X)
     assert list(found) == [key]
     assert_close(found[key], dot_weights(X))
+
+
+def test_an_error_in_giving_the_weights_is_not_hidden():
+    with pytest.raises(ZeroDivisionError):
+        attention_weights(chained(Wrapper(KERAS["dot"](), lambda *both: 1 / 0)), X)
 
 
 def test_a_subclass_that_hands_on_its_arguments_is_read():

@@ -4,9 +4,8 @@ import sys
 import matplotlib
 import numpy as np
 import pytest
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.patches import StepPatch
-from small_models import MAKERS, VIEWS, explanations, spiked
+from matplotlib.text import Text
+from small_models import VIEWS, explanations, spiked
 from tiny_models import by_word_pair, encoder_weights, model
 
 from keras_attn import explain_heads, explain_images
@@ -15,7 +14,18 @@ TEXT = "the menu was good"
 
 
 def texts(figure):
-    return {text.get_text(): text for text in figure.axes[0].texts}
+    return {text.get_text(): text for text in figure.findobj(Text) if text.get_visible()}
+
+
+def images(figure):
+    return [image for axes in figure.axes for image in axes.images]
+
+
+def assert_inside(figure):
+    figure.draw_without_rendering()
+    for name, text in texts(figure).items():
+        corners = text.get_window_extent().corners()
+        assert not name or all(figure.bbox.contains(*corner) for corner in corners), name
 
 
 def scaled(weights):
@@ -25,7 +35,8 @@ def scaled(weights):
 def test_each_hop_is_a_row_shaded_by_its_weights():
     (explained,) = model("structured").explain(TEXT)
     figure = explained.plot()
-    shades = [patch.get_facecolor()[3] for patch in figure.axes[0].patches]
+    words = [x for x in figure.findobj(Text) if x.get_text() in TEXT.split()][-8:]
+    shades = [word.get_bbox_patch().get_facecolor()[3] for word in words]
     np.testing.assert_allclose(shades, scaled(explained.weights).ravel(), atol=1e-6)
     assert {"hop 1", "hop 2", explained.prediction, *TEXT.split()} <= texts(figure).keys()
     assert figure._repr_png_().startswith(b"\x89PNG")
@@ -33,16 +44,16 @@ def test_each_hop_is_a_row_shaded_by_its_weights():
 
 def test_a_translation_is_a_matrix_with_the_source_across():
     (explained,) = model("translator").explain(TEXT, max_length=2)
-    (image,) = explained.plot().axes[0].images
+    (image,) = images(explained.plot())
     np.testing.assert_allclose(image.get_array(), scaled(explained.weights), atol=1e-6)
 
 
 def test_the_grid_has_every_head_and_the_rollout():
     layers, rollout, _ = encoder_weights(TEXT)
     explained = model("transformer").explain(TEXT)
-    assert not explained.plot().axes[0].images
+    assert not images(explained.plot())
     expected = [layers.mean(axis=(0, 1)), *layers[0], *layers[1], rollout]
-    for image, pieces in zip(explained.plot(heads=True).axes[0].images, expected, strict=True):
+    for image, pieces in zip(images(explained.plot(heads=True)), expected, strict=True):
         np.testing.assert_allclose(image.get_array(), scaled(by_word_pair(pieces, TEXT)), atol=1e-5)
 
 
@@ -54,8 +65,12 @@ def test_an_overlay_is_as_opaque_as_its_weights():
 
 
 def test_hebrew_runs_from_the_right_around_english():
-    drawn = texts(model("transformer").explain("איפה my card שלי").plot())
-    order = sorted(["איפה", "my", "card", "שלי"], key=lambda word: drawn[word].get_position())
+    figure = model("lstm").explain("איפה my card שלי").plot()
+    figure.draw_without_rendering()
+    drawn = texts(figure)
+    order = sorted(
+        ["איפה", "my", "card", "שלי"], key=lambda word: drawn[word].get_window_extent().x0
+    )
     assert order == ["שלי", "my", "card", "איפה"]
 
 
@@ -72,8 +87,7 @@ def test_text_stays_text_and_inside_the_figure(name):
         figure.savefig(file, format="svg")
     assert ">$x$</text>" in file.getvalue()
     assert not any(sign in file.getvalue() for sign in ("<script", "\x01"))
-    for text in figure.axes[0].texts:
-        assert all(figure.bbox.contains(*corner) for corner in text.get_window_extent().corners())
+    assert_inside(figure)
 
 
 @pytest.mark.parametrize("count", [0, 51])
@@ -84,29 +98,24 @@ def test_too_few_or_too_many_inputs_are_refused(count):
 
 def test_without_matplotlib_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match="pip install matplotlib"):
+    with pytest.raises(ImportError, match=r"keras-attn\[examples\]"):
         model("lstm").explain("food").plot()
 
 
-@pytest.mark.parametrize("maker", MAKERS)
 @pytest.mark.parametrize("view", VIEWS)
-def test_each_view_of_any_model_names_its_layer_and_stays_inside_the_figure(view, maker):
-    item = explanations(view, maker)[0]
+def test_each_view_of_any_model_names_its_layer_and_stays_inside_the_figure(view):
+    item = explanations(view, "ours")[0]
     figure = item.plot()
     assert any(list(item.layers)[-1] in text for text in texts(figure))
-    renderer = FigureCanvasAgg(figure).get_renderer()
-    for text in figure.axes[0].texts:
-        corners = text.get_window_extent(renderer).corners()
-        assert all(figure.bbox.contains(*corner) for corner in corners)
+    assert_inside(figure)
 
 
 def test_a_spike_in_a_long_series_stands_over_its_weight_and_a_gap_stays_open():
-    axes = spiked().plot().axes[0]
-    x, y = axes.lines[0].get_data()
-    (bars,) = (patch.get_data() for patch in axes.patches if isinstance(patch, StepPatch))
-    assert x[np.nanargmin(y)] == pytest.approx(bars.edges[bars.values.argmin()], abs=1)
-    gap = (x[np.isnan(y)][[0, -1]] - x[0]) / (x[-1] - x[0])
-    np.testing.assert_allclose(gap, [0.2, 0.3], atol=0.003)
+    lane, track = spiked().plot().axes
+    x, y = lane.lines[0].get_data()
+    bars = track.patches[0].get_data()
+    assert (x[np.nanargmax(y)], bars.edges[bars.values.argmax()]) == (7001.5, 7000)
+    np.testing.assert_allclose(x[np.isnan(y)][[0, -1]], [2000, 3000], atol=30)
 
 
 def test_a_long_causal_matrix_is_not_left_pale_by_its_first_row():

@@ -34,7 +34,7 @@ def test_no_piece_and_no_character_is_lost(text):
     pieces = ids(text)[0]
     words = join_pieces(tokenizer(), pieces, text)
     assert "".join(word.text for word in words) == "".join(text.split())
-    assert sum(word.pieces for word in words) == (len(pieces) if text.strip() else 0)
+    assert sum(word.pieces for word in words) == len(pieces)
 
 
 def test_keys_are_summed_and_queries_averaged():

@@ -82,14 +82,12 @@ def _shade(value: float) -> str:
     return f"--shade:{value:.3f}"
 
 
-def _line(
-    words: list[Word], depths: np.ndarray, tips: Iterable[str], marked: Iterable[bool]
-) -> Markup:
+def _line(words: list[Word], depths: np.ndarray, tips: Iterable[str]) -> Markup:
     """Plain inline elements, so that the browser orders and breaks them as it would the text."""
     parts = []
-    for word, depth, tip, mark in zip(words, depths, tips, marked, strict=True):
-        kind = "word aspect" if mark else "word"
-        span = tag("span", word.text, class_=kind, style=_shade(depth), data_tip=tip)
+    for word, depth, tip in zip(words, depths, tips, strict=True):
+        kind = "word aspect" if word.marked else "word"
+        span = tag("span", word.label, class_=kind, style=_shade(depth), data_tip=tip)
         parts += [" " * word.spaced, span]
     return tag("p", *parts, class_="line", dir="auto")
 
@@ -97,7 +95,7 @@ def _line(
 def _shaded_text(view: ShadedText) -> Markup:
     rows = []
     for (name, weights), depths in zip(view.rows.items(), view.shades(), strict=True):
-        line = _line(view.words, depths, (f"{x:.3f}" for x in weights), view.marked)
+        line = _line(view.words, depths, (f"{x:.3f}" for x in weights))
         label = [tag("span", name, class_="name")] if len(view.rows) > 1 else []
         rows.append(tag("div", *label, line, class_="row"))
     return _section(view.title, *rows)
@@ -109,7 +107,7 @@ def _document(view: Document) -> Markup:
         tips = (f"{x:.3f} of the sentence, {x * weight:.4f} of the document" for x in inside)
         tip = f"of the document is in this sentence ({weight:.4f})"
         bar = tag("span", f"{weight:.1%}", class_="bar", style=_shade(depth), data_tip=tip)
-        rows.append(tag("div", bar, _line(words, depths, tips, [False] * len(words)), class_="row"))
+        rows.append(tag("div", bar, _line(words, depths, tips), class_="row"))
     return _section(view.title, *rows, class_="document")
 
 

@@ -1,32 +1,65 @@
-"""The views as a matplotlib figure. Only `plot` imports this module."""
+"""The views as a matplotlib figure: a column of panels. Only `plot` imports this module."""
 
+import io
 import itertools
+import textwrap
+import unicodedata
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+import matplotlib
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.figure import Figure
+from matplotlib.offsetbox import AnchoredOffsetbox, HPacker, TextArea, VPacker
+from matplotlib.textpath import text_to_path
 
-from keras_attn.explain.render.canvas import (
-    GREY,
-    INK,
-    LARGE,
-    NORMAL,
-    ORANGE,
-    SKY,
-    SMALL,
-    WIDTH,
-    Canvas,
-    runs_leftward,
-    stands_upright,
+from keras_attn.explain.render import fitting
+from keras_attn.explain.views import (
+    Card,
+    Document,
+    Matrices,
+    Overlay,
+    Series,
+    ShadedText,
+    View,
+    shades,
+    visible,
 )
-from keras_attn.explain.render.fitting import Axis, Fitted, fitted, shortened
-from keras_attn.explain.render.plot_series import series
-from keras_attn.explain.views import Card, Document, Matrices, Overlay, Series, ShadedText, shades
 from keras_attn.explain.words import Word, as_text
 
-_MOST_INPUTS = 50
-_LINE, _GUTTER, _CELL, _THUMBNAIL, _PICTURE = 19, 60, 16, 52, 145  # In points.
-_POINTS_PER_PIXEL = 2 / 3
+_INK, _GREY, _RULE = "#1c2430", "#586272", "#d9dee5"  # As in page.css.
+_ORANGE, _SKY = (230 / 255, 159 / 255, 0.0), (86 / 255, 180 / 255, 233 / 255)
 _LUMINOSITY = (0.3, 0.59, 0.11)  # Of red, green and blue, as in CSS.
+_WIDTH, _LINE, _WORDS, _GUTTER, _THUMBNAIL = 640, 19, 11, 64, 56  # In points.
+_MOST_INPUTS = 50
+# Matplotlib's own font has Arabic and Hebrew, but no Chinese, Japanese or Korean.
+_FALLBACK_FONTS = (
+    *("Noto Sans CJK SC", "Noto Sans CJK JP", "Noto Sans SC", "Source Han Sans SC", "PingFang SC"),
+    *("Hiragino Sans GB", "Microsoft YaHei", "WenQuanYi Micro Hei", "WenQuanYi Zen Hei"),
+    *("Droid Sans Fallback", "Arial Unicode MS"),
+)
+_STYLE: dict[Any, Any] = {
+    **{"text.parse_math": False, "text.usetex": False, "text.color": _INK, "font.size": 9},
+    **{"axes.edgecolor": _RULE, "axes.titlesize": 9, "axes.titlepad": 3, "axes.grid": False},
+    **{"xtick.color": _GREY, "ytick.color": _GREY, "figure.facecolor": "white"},
+}
+
+
+class _Panel(NamedTuple):
+    """`draw` fills a subfigure of this height in points."""
+
+    height: float
+    draw: Callable[[Any], Any]
+
+
+class _Figure(Figure):
+    """Pyplot does not hold this figure, so a notebook needs telling how to show it."""
+
+    def _repr_png_(self) -> bytes:
+        file = io.BytesIO()
+        self.savefig(file, format="png")
+        return file.getvalue()
 
 
 def draw(cards: list[Card], heads: bool) -> Figure:
@@ -36,169 +69,201 @@ def draw(cards: list[Card], heads: bool) -> Figure:
             f"A plot holds 1 to {_MOST_INPUTS} inputs, but there are {len(cards):,}. Plot a "
             "slice, such as `explanations[:5].plot()`, or use `save_html`."
         )
-    canvas = Canvas()
-    for card in cards:
-        canvas.y += 14 if canvas.y else 0
-        _header(canvas, card)
-        for view in card.views:
-            match view:
-                case ShadedText():
-                    _shaded_text(canvas, view)
-                case Document():
-                    _document(canvas, view)
-                case Matrices() if heads or not view.folded:
-                    _matrices(canvas, view, heads)
-                case Overlay():
-                    _overlay(canvas, view)
-                case Series():
-                    series(canvas, view)
-    return canvas.finish()
+    installed = set(font_manager.get_font_names())
+    fonts = [*matplotlib.rcParams["font.family"], *(x for x in _FALLBACK_FONTS if x in installed)]
+    with matplotlib.rc_context(_STYLE | {"font.family": fonts}):
+        panels = [x for card in cards for x in _card(card, heads) if x.height]
+        heights = [panel.height for panel in panels]
+        figure = _Figure((_WIDTH / 72, sum(heights) / 72))
+        figure.set_layout_engine("constrained", hspace=0, wspace=0, h_pad=2 / 72)
+        places = figure.subfigures(len(panels), squeeze=False, height_ratios=heights)
+        for panel, place in zip(panels, places.flat, strict=True):
+            place.patch.set_visible(False)
+            panel.draw(place)
+    return figure
 
 
-def _header(canvas: Canvas, card: Card) -> None:
-    canvas.paragraph(card.title, LARGE, INK)
-    canvas.paragraph(card.note, SMALL, GREY)
-    canvas.y += 3
+def _card(card: Card, heads: bool) -> Iterator[_Panel]:
+    yield _paragraph(card.title, 13, _INK, weight="bold")
+    yield _paragraph(card.note)
+    for view in card.views:
+        yield from _view(view, heads)
+    yield _Panel(10, lambda place: None)
 
 
-def _title(canvas: Canvas, title: str) -> None:
-    if title:
-        canvas.y += 6
-        canvas.paragraph(title, SMALL, GREY)
-        canvas.y += 3
+def _view(view: View, heads: bool) -> Iterator[_Panel]:
+    if isinstance(view, Series):
+        yield from _series(view)
+    elif heads or not getattr(view, "folded", False):
+        yield _paragraph(view.title)
+    match view:
+        case ShadedText():
+            for name, depths in zip(view.rows, view.shades(), strict=True):
+                yield _words(view.words, depths, name * (len(view.rows) > 1))
+        case Document():
+            for line, (depth, depths) in zip(view.sentences, view.shades(), strict=True):
+                yield _words(line.words, depths, f"{line.weight:.1%}", depth)
+        case Matrices() if heads or not view.folded:
+            yield from _matrices(view, heads)
+        case Overlay():
+            yield _overlay(view)
 
 
-def _shaded_text(canvas: Canvas, view: ShadedText) -> None:
-    _title(canvas, view.title)
-    named = len(view.rows) > 1
-    for name, depths in zip(view.rows, view.shades(), strict=True):
-        if named:
-            canvas.write(0, canvas.y + _LINE / 2, name, SMALL, color=GREY)
-        _words(canvas, _GUTTER * named, view.words, depths, view.marked)
+def _width(text: str, size: float, **style: Any) -> float:
+    font = font_manager.FontProperties(size=size, **style)
+    return text_to_path.get_text_width_height_descent(visible(text), font, ismath=False)[0]
 
 
-def _document(canvas: Canvas, view: Document) -> None:
-    _title(canvas, view.title)
-    for (words, weight, _), (depth, depths) in zip(view.sentences, view.shades(), strict=True):
-        top = canvas.y
-        _words(canvas, _GUTTER, words, depths, np.zeros(len(words), bool))
-        canvas.box(0, top + 1, _GUTTER - 14, canvas.y - top - 2, facecolor=(*SKY, float(depth)))
-        canvas.write(_GUTTER - 18, top + _LINE / 2, f"{weight:.1%}", SMALL, ha="right")
+def _text(text: str, size: float, fill: Any = "none", **style: Any) -> TextArea:
+    box = {"facecolor": fill, "edgecolor": "none", "pad": 1.5} | style.pop("box", {})
+    return TextArea(visible(text), textprops={"size": size, "bbox": box, **style})
 
 
-def _words(
-    canvas: Canvas, left: float, words: list[Word], depths: np.ndarray, marked: np.ndarray
-) -> None:
+def _pin(place: Any, lines: list[Any], left: float = 0, leftward: bool = False) -> None:
+    """Lines of text from the top of a subfigure, against its left or its right edge."""
+    side = "right" if leftward else "left"
+    column = VPacker(children=lines, align=side, sep=_LINE - _WORDS - 1)  # type: ignore[arg-type]
+    at = {"bbox_to_anchor": (1 if leftward else left / _WIDTH, 1), "loc": f"upper {side}"}
+    frame = {"bbox_transform": place.transSubfigure, "frameon": False, "pad": 0.1}
+    place.add_artist(AnchoredOffsetbox(child=column, **at, **frame))  # type: ignore[arg-type]
+
+
+def _paragraph(text: str, size: float = 9, colour: str = _GREY, **style: Any) -> _Panel:
+    letters = len(text) * 0.92 * _WIDTH / max(_width(text, size, **style), 1) if text else 1
+    lines = [_text(x, size, color=colour, **style) for x in textwrap.wrap(text, int(letters) or 1)]
+    return _Panel((size + 9) * len(lines), lambda place: _pin(place, lines))
+
+
+def _words(words: list[Word], depths: np.ndarray, name: str = "", tint: float = 0) -> _Panel:
     """Shaded words in lines, which start at the right if their script does."""
-    leftward = bool(runs_leftward(as_text(words)))
-    widths = [canvas.measure(word.text, NORMAL) + 2 for word in words]
-    for line in _wrapped(words, widths, WIDTH - left):
-        along, before = 0.0, None
-        for index in _in_drawing_order(words, line, leftward):
-            along += 0 if before is None else 3 * words[max(before, index)].spaced
-            width, before = widths[index], index
-            x = WIDTH - along - width if leftward else left + along
-            canvas.box(x, canvas.y + 2, width, _LINE - 3, facecolor=(*ORANGE, float(depths[index])))
-            canvas.write(x + 1, canvas.y + _LINE / 2, words[index].text, NORMAL)
-            if marked[index]:
-                canvas.box(x, canvas.y + _LINE - 2.5, width, 1.5, facecolor=INK)
-            along += width
-        canvas.y += _LINE
+    leftward, left = bool(_runs_leftward(as_text(words))), _GUTTER * bool(name)
 
+    def word(index: int) -> TextArea:
+        outline = {"edgecolor": _INK} if words[index].marked else {}
+        return _text(words[index].label, _WORDS, (*_ORANGE, float(depths[index])), box=outline)
 
-def _wrapped(words: list[Word], widths: list[float], room: float) -> list[list[int]]:
+    def line(indices: list[int]) -> HPacker:
+        # Reverse each run of words that goes against the line, such as English inside Arabic.
+        runs = itertools.groupby(indices, lambda index: _runs_leftward(words[index].text))
+        order = [x for way, run in runs for x in list(run)[:: -1 if way == (not leftward) else 1]]
+        return HPacker(children=list(map(word, order))[:: -1 if leftward else 1], sep=5)
+
     lines: list[list[int]] = []
     used = float("inf")
-    for index, (word, width) in enumerate(zip(words, widths, strict=True)):
-        used += width + 3 * word.spaced
-        if used > room:
+    for index, width in enumerate(1.03 * _width(x.label, _WORDS) + 5 for x in words):
+        used += width
+        if used > _WIDTH - left - 20:
             lines.append([])
             used = width
         lines[-1].append(index)
-    return lines
+
+    def draw(place: Any) -> None:
+        _pin(place, [_text(name, 9, (*_SKY, float(tint)))])
+        _pin(place, list(map(line, lines)), left, leftward)
+
+    return _Panel(_LINE * len(lines) + 3, draw)
 
 
-def _in_drawing_order(words: list[Word], line: list[int], leftward: bool) -> list[int]:
-    """Reverse each run of words that goes against the line, such as English inside Arabic."""
-    order = []
-    for way, run in itertools.groupby(line, lambda index: runs_leftward(words[index].text)):
-        order += list(run)[:: -1 if way == (not leftward) else 1]
-    return order
+def _runs_leftward(text: str) -> bool | None:
+    """Whether the first letter is of a right-to-left script. None if there is no letter."""
+    kinds = (unicodedata.bidirectional(sign) for sign in text)
+    return next((kind != "L" for kind in kinds if kind in ("L", "R", "AL")), None)
 
 
-def _matrices(canvas: Canvas, view: Matrices, heads: bool) -> None:
-    fit = fitted(view)
-    _title(canvas, view.title if heads or view.layers else "")
-    canvas.paragraph(fit.note, SMALL, GREY)
-    right, top = _labelled_matrix(canvas, fit)
-    if heads and (view.weights.shape[:2] != (1, 1) or fit.rollout is not None):
-        canvas.y = max(canvas.y, _head_grid(canvas, right + 20, top, fit, view.head_name))
+def _label(axis: Any, marks: Any, offset: float = 0, **style: Any) -> None:
+    """`marks` are pairs of a place and a text."""
+    places, texts = zip(*marks, strict=True)
+    axis.set_ticks(np.add(places, offset), [visible(fitting.shortened(x)) for x in texts], **style)
 
 
-def _labelled_matrix(canvas: Canvas, fit: Fitted) -> tuple[float, float]:
-    """Draw the mean of all layers and heads. Returns its top right corner."""
-    (rows, height), (columns, width) = map(_labels, (fit.rows, fit.columns))
-    left, above = (max(canvas.measure(x, SMALL) for _, x in side) + 6 for side in (rows, columns))
-    top = canvas.y + (16 if fit.columns.ticks else max(above, 16))
-    if fit.columns.ticks:
-        left = max(left, above / 2)
-    for along, text in rows:
-        canvas.write(left - 4, top + along, text, SMALL, ha="right")
-    for along, text in columns:
-        if fit.columns.ticks:
-            canvas.write(left + along, top - 8, text, SMALL, ha="center")
-        else:
-            _column_label(canvas, left + along, top - 4, text)
-    canvas.heat(left, top, width, height, fit.clipped(fit.weights.mean(axis=(0, 1))))
-    canvas.y = top + height
-    return left + width, top
+def _heat(axes: Any, weights: np.ndarray, **style: Any) -> None:
+    """Weights as a picture, in which the largest is the deepest blue."""
+    axes.imshow(shades(weights), cmap="Blues", vmin=0, vmax=1, **style)
+    axes.set(xticks=[], yticks=[])
 
 
-def _labels(axis: Axis) -> tuple[list[tuple[float, str]], float]:
-    """Where each label stands along the axis, and the axis's length."""
-    cell = axis.cell * _POINTS_PER_PIXEL if axis.ticks else _CELL
-    marks = axis.ticks or enumerate(axis.labels)
-    return [((index + 0.5) * cell, shortened(x)) for index, x in marks], cell * len(axis.labels)
+def _matrices(view: Matrices, heads: bool) -> Iterator[_Panel]:
+    fit = fitting.fitted(view)
+    yield _paragraph(fit.note)
+    rows, columns = (list(x.ticks or enumerate(x.labels)) for x in (fit.rows, fit.columns))
+    cell = min(fit.rows.cell * 0.7, (_WIDTH - 100) / len(fit.columns.labels))
+    above = 10 if fit.columns.ticks else max(_width(fitting.shortened(x), 9) for _, x in columns)
+
+    def mean(place: Any) -> None:
+        axes = place.subplots(subplot_kw={"anchor": "NW"})
+        _heat(axes, fit.clipped(fit.weights.mean(axis=(0, 1))))
+        axes.tick_params(labeltop=True, labelbottom=False, length=0, labelcolor=_INK)
+        _label(axes.yaxis, rows, size=min(9, cell) if not fit.rows.ticks else 9)
+        turned = {} if fit.columns.ticks else {"rotation": 90, "size": min(9, cell)}
+        _label(axes.xaxis, columns, **turned)
+
+    yield _Panel(cell * len(fit.rows.labels) + above + 14, mean)
+    layers = {f"layer {number}": layer for number, layer in enumerate(fit.weights, 1)}
+    layers |= {} if fit.rollout is None else {"rollout": fit.rollout[None]}
+
+    def grid(place: Any) -> None:
+        cells = place.add_gridspec(len(layers), max(fit.weights.shape[1], 9))
+        for row, (name, layer) in enumerate(layers.items()):
+            for column, weights in enumerate(layer):
+                axes = place.add_subplot(cells[row, column])
+                _heat(axes, fit.clipped(weights), aspect="auto")
+                axes.set_title(f"{view.head_name} {column + 1}" * (row == 0), size=8)
+                axes.set_ylabel(name * (column == 0))
+
+    if heads and (len(layers), fit.weights.shape[1]) != (1, 1):
+        yield _Panel(_THUMBNAIL * len(layers) + 16, grid)
 
 
-def _column_label(canvas: Canvas, x: float, bottom: float, text: str) -> None:
-    if not stands_upright(text):
-        canvas.write(x, bottom, text, SMALL, rotation=90, rotation_mode="anchor")
-        return
-    for place, sign in enumerate(reversed(text)):
-        canvas.write(x, bottom - (place + 0.5) * SMALL, sign, SMALL, ha="center")
-
-
-def _head_grid(canvas: Canvas, x: float, y: float, view: Fitted, head_name: str) -> float:
-    """A row of small pictures for each layer, and one for the rollout. Returns the bottom."""
-    rows = {f"layer {number}": layer for number, layer in enumerate(view.weights, 1)}
-    if view.rollout is not None:
-        rows["rollout"] = view.rollout[None]
-    lefts = x + 40 + (_THUMBNAIL + 5) * np.arange(view.weights.shape[1])
-    for number, left in enumerate(lefts, 1):
-        canvas.write(
-            left + _THUMBNAIL / 2, y - 8, f"{head_name} {number}", SMALL, color=GREY, ha="center"
-        )
-    for name, layer in rows.items():
-        canvas.write(x, y + _THUMBNAIL / 2, name, SMALL, color=GREY)
-        for left, weights in zip(lefts, layer, strict=False):
-            canvas.heat(left, y, _THUMBNAIL, _THUMBNAIL, view.clipped(weights))
-        y += _THUMBNAIL + 5
-    return y
-
-
-def _overlay(canvas: Canvas, view: Overlay) -> None:
-    _title(canvas, view.title)
-    height = _PICTURE * view.image.shape[0] / view.image.shape[1]
-    across = WIDTH // _PICTURE
+def _overlay(view: Overlay) -> _Panel:
     grey = np.repeat((view.image @ _LUMINOSITY).round().astype("uint8")[..., None], 3, axis=2)
     tiles = [("", [view.image])] * view.has_colour
     for caption, weights in zip(view.captions, view.weights, strict=True):
-        veil = np.dstack([np.broadcast_to(ORANGE, (*weights.shape, 3)), 0.7 * shades(weights)])
+        veil = np.dstack([np.broadcast_to(_ORANGE, (*weights.shape, 3)), 0.7 * shades(weights)])
         tiles.append((caption, [grey, veil]))
-    for place, (caption, layers) in enumerate(tiles):
-        x, y = (place % across) * (_PICTURE + 10), canvas.y + (place // across) * (height + _LINE)
-        for pixels in layers:
-            canvas.picture(x, y, _PICTURE, height, pixels)
-        canvas.write(x + _PICTURE / 2, y + height + 9, shortened(caption), SMALL, ha="center")
-    canvas.y += -(-len(tiles) // across) * (height + _LINE)
+    (height, width), across = grey.shape[:2], 4
+    rows = -(-len(tiles) // across)
+
+    def draw(place: Any) -> None:
+        cells = place.add_gridspec(rows, across)
+        for number, (caption, layers) in enumerate(tiles):
+            axes = place.add_subplot(cells[number], xticks=[], yticks=[], anchor="NW")
+            axes.set_xlabel(visible(fitting.shortened(caption)))
+            for pixels in layers:
+                axes.imshow(pixels, extent=(0, width, height, 0))
+
+    return _Panel(rows * ((_WIDTH / across - 8) * min(height / width, 2) + 22), draw)
+
+
+def _series(view: Series) -> Iterator[_Panel]:
+    """A lane for each channel and each track, all on one axis of steps."""
+    view, note = fitting.fitted_series(view)
+    heights = [84 if len(view.channels) < 3 else 36] * len(view.channels)
+    for track in view.tracks:
+        strip = 0.7 * fitting.strip_labels(track.rows)[0] * len(track.rows)
+        heights += [40, strip] if strip else [40]
+
+    def draw(place: Any) -> None:
+        grid = place.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)
+        lanes = iter(grid.flat)
+        for name, values in zip(view.channels, view.values.T, strict=True):
+            axes, (steps, y) = next(lanes), fitting.line(values)
+            gaps = np.pad(np.isnan(y), 1, constant_values=True)
+            alone = {"markersize": 2, "markevery": list(gaps[:-2] & gaps[2:])}  # Between two gaps.
+            axes.plot(steps + 0.5, y, ".-", color=_INK, linewidth=0.9, **alone)
+            axes.set_title(visible(fitting.shortened(name, 100)), loc="left")
+            _label(axes.yaxis, zip((1, 0), fitting.range_labels(values), strict=True))
+        for track in view.tracks:
+            axes, tops = next(lanes), fitting.peaks(track.weights)
+            edges = np.linspace(*track.extent, len(tops) + 1)
+            axes.stairs(tops, edges, fill=True, color=_ORANGE, linewidth=0.6)
+            axes.set_title(visible(fitting.shortened(track.title, 100)), loc="left", color=_GREY)
+            _label(axes.yaxis, [(0, "0"), (tops.max(), f"{tops.max():.2g}")])
+            if track.rows:
+                axes, extent = next(lanes), (*track.extent, len(track.rows), 0)
+                _heat(axes, fitting.peaks(track.row_weights), extent=extent, aspect="auto")
+                _label(axes.yaxis, fitting.strip_labels(track.rows)[1], 0.5)
+        axes.set_xlim(0, len(view.steps))
+        _label(axes.xaxis, fitting.ticks(view.steps, 800 / len(view.steps)), 0.5)
+
+    yield _Panel(sum(heights) + 19 * len(heights) + 16, draw)
+    yield _paragraph(note)

@@ -1,45 +1,42 @@
 """Explaining a translator."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from keras_attn.explain.explanation import Explanation
-from keras_attn.explain.rollout import self_attention_view, unpadded
-from keras_attn.explain.views import EMPTY, Card, Matrices
-from keras_attn.explain.weights import outputs_and_weights
-from keras_attn.explain.words import Word, join_pieces, word_matrix
+from keras_attn.explain.model import Given, explain_pass
+from keras_attn.explain.naming import by_step
+from keras_attn.explain.views import EMPTY, Card
+from keras_attn.explain.weights import read
+from keras_attn.explain.words import join_pieces
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.explain.protocol import Translates, TranslatorMaps
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.tokenizer import PAD, START
 
 
-def explain_batch(
-    model: Translates, options: tuple, texts: list[str], batch: Any
-) -> list[Explanation]:
+def explain_batch(model: Any, options: tuple, texts: list[str], batch: Any) -> list[Explanation]:
     """An explanation of the search's winner, for each row of one encoded batch."""
-    chosen, so_far = map(np.asarray, for_replay(model.search(batch, *options).ids))
-    source = np.asarray(batch)
-    maps = model.attention_maps(outputs_and_weights(model, (source, so_far))[1])
+    found = batch, *for_replay(model.search(batch, *options).ids)
+    # One more step of padding, since a layer with a single query is drawn as a pooling.
+    source, chosen, so_far = ids = [np.pad(x, [(0, 0), (0, 1)], constant_values=PAD) for x in found]
+    names = [[by_step(join_pieces(model.tokenizer, row[row != PAD])) for row in x] for x in ids]
+    given = Given(tokens=names[0], query_tokens=names[1], decoder_tokens=names[2])
+    explained = explain_pass(read(model, (source, so_far)), given)
+    return list(map(_translated, explained, texts, as_strings(model.tokenizer.detokenize(chosen))))
 
-    explained = []
-    for row, translation in enumerate(as_strings(model.tokenizer.detokenize(chosen))):
-        words = [
-            join_pieces(model.tokenizer, x[row][x[row] != PAD]) for x in (source, chosen, so_far)
-        ]
-        views = _views(maps, row, *words)
-        alignment = views[0]
-        explained.append(
-            Explanation(
-                translation,
-                alignment.columns,
-                alignment.weights.mean(axis=(0, 1)),
-                Card(translation, texts[row], views) if texts[row] else Card("", EMPTY, []),
-                target_tokens=alignment.rows,
-            )
-        )
-    return explained
+
+def _translated(item: Explanation, text: str, translation: str) -> Explanation:
+    alignment: Any = item._card.views[0]
+    return dataclasses.replace(
+        item,
+        prediction=translation,
+        tokens=alignment.columns,
+        target_tokens=alignment.rows,
+        weights=alignment.weights.mean(axis=(0, 1)),
+        _card=Card(translation, text, item._card.views) if text else Card("", EMPTY, []),
+    )
 
 
 def for_replay(ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,20 +49,3 @@ def for_replay(ids: Tensor) -> tuple[Tensor, Tensor]:
     chosen = ids[:, : tf.reduce_max(tf.math.count_nonzero(ids, axis=1, dtype=tf.int32))]
     shifted = tf.pad(chosen[:, :-1], [[0, 0], [1, 0]], constant_values=START)
     return chosen, tf.where(chosen == PAD, PAD, shifted)
-
-
-def _views(
-    maps: TranslatorMaps, row: int, source: list[Word], target: list[Word], so_far: list[Word]
-) -> list[Matrices]:
-    keys, queries = (sum(word.pieces for word in words) for words in (source, target))
-    weights = word_matrix(unpadded(maps.alignment, row, queries, keys), target, source)
-    rows, columns = ([word.text for word in words] for words in (target, source))
-    views = [Matrices("Alignment", rows, columns, weights)]
-    for title, layers, size, words in (
-        ("Encoder self-attention", maps.encoder, keys, source),
-        ("Decoder self-attention", maps.decoder, queries, so_far),
-    ):
-        if layers:
-            stack = unpadded(layers, row, size, size)
-            views.append(self_attention_view(title, stack, words))
-    return views

@@ -13,7 +13,7 @@ from keras_attn.data.vectors.vocabulary import VectorSource, pretrained_vocabula
 from keras_attn.layers.core import checks
 from keras_attn.ops.tensors import Tensor, wide_dtype
 from keras_attn.text.batches import length_batches
-from keras_attn.text.explain import classification, text_models
+from keras_attn.text.explain import classification, deletion, text_models
 from keras_attn.text.explain.protocol import ClassifierMaps
 from keras_attn.text.inputs import as_answers, as_labels, as_pairs, as_strings, as_texts
 from keras_attn.text.models.adversarial import adversarial_step, tapped
@@ -209,6 +209,10 @@ class Classifier(TextModel):
         texts = self._rows(texts)
         whole = [row if isinstance(row, str) else " ".join(row) for row in texts]
         return self._explain(whole, *self.encode(texts))
+
+    def faithfulness(self, texts: Any, aspects: Any, *, share: float, seed: int) -> Any:
+        """What `keras_attn.faithfulness` gives for strings."""
+        return deletion.faithfulness(self, texts, aspects, share=share, seed=seed)
 
     def encode(self, texts: Any) -> tuple[Any, np.ndarray]:
         """Ragged ids for `call`, and what each row costs in tokens."""
