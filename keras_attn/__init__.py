@@ -4,6 +4,7 @@ from keras_attn import patterns
 from keras_attn.data.corpora.loaders import load_corpus
 from keras_attn.data.readers import read_labelled, read_pairs
 from keras_attn.data.series import read_series
+from keras_attn.explain.attribution import attribute
 from keras_attn.explain.faithfulness import faithfulness
 from keras_attn.explain.heads import explain_heads
 from keras_attn.explain.images import explain_images
@@ -79,6 +80,7 @@ __all__ = [
     "assign_weights",
     "attention_rollout",
     "attention_weights",
+    "attribute",
     "beam_search",
     "explain_heads",
     "explain_images",

@@ -14,7 +14,7 @@ RELEASED = {
         TransformerBlock TransformerTranslator WarmupDecay assign_weights attention_weights
         explain_heads explain_images export faithfulness load_corpus named_weights read_labelled
         read_pairs read_series __version__
-        attention_rollout explain_model
+        attention_rollout attribute explain_model
         BidirectionalEncoder PositionBias RelativePositionBias TransformerStack
         load_pretrained beam_search patterns
     """,

@@ -52,10 +52,10 @@ class _Shown:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Explanation(_Shown):
-    """What a model made of one input, and where it looked.
+    """What a model made of one input, what decided that, and where it looked.
 
     Attributes:
-        prediction: The label, the list of labels, or the translation.
+        prediction: The label, the list of labels, the number, or the translation.
         tokens: The input's words. Punctuation at either end of a word is a token of its own, and so
             is each piece of a script without spaces. A translator's tokens end with `<end>`.
         weights: `(tokens,)`; `(rows, tokens)` with hops, groups or episodes; or
@@ -63,6 +63,8 @@ class Explanation(_Shown):
             image, `(tokens, rows, columns)`. From `explain_heads`,
             `(layers, heads, tokens, tokens)`.
         probability: The probability of a classifier's likeliest label.
+        scores: What decided, from `attribute`, as drawn: for each word, or for each step and
+            channel of a series, or for each cell of an image. Of several inputs, the first.
         target_tokens: The words of a translation.
         sentences, sentence_weights: A document's sentences, and their weights.
         layers: From `explain_model`, the weights of each layer by name, without padding.
@@ -74,6 +76,7 @@ class Explanation(_Shown):
     weights: np.ndarray
     _card: Card = dataclasses.field(repr=False)
     probability: float | None = None
+    scores: np.ndarray | None = None
     target_tokens: list[str] | None = None
     sentences: list[str] | None = None
     sentence_weights: np.ndarray | None = None

@@ -50,6 +50,18 @@ def record_call(layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -
     return result
 
 
+def record_once(layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Any:
+    """For a layer known to give weights: one call, so that the output has a gradient to them."""
+    if (record := current_record()) is None:
+        return _run(layer, call, *args, **kwargs)
+    with recording(None):
+        result = _run(layer, call, *args, **kwargs | {ASK: True})
+    weights, arguments = _weights(layer, result), dict(zip(_names(call), args, strict=False))
+    record.append(Use(layer, weights, arguments | kwargs, keras.tree.flatten(result)[0]))
+    rest = [x for x in result if kwargs.get(ASK) or x is not weights]
+    return tuple(rest) if rest[1:] else rest[0]
+
+
 def _weights(layer: keras.Layer, result: Any) -> Any:
     """keras-hub's subclasses return a cache last. Other layers return their states first."""
     if not isinstance(result, tuple | list) or len(result) < 2:

@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_attn.explain.explanation import Explanation, Explanations
 from keras_attn.explain.naming import as_names
+from keras_attn.explain.overlays import mosaic
 from keras_attn.explain.views import Card, Overlay, checked_weights
 from keras_attn.layers.core import checks
 
@@ -29,7 +30,7 @@ def explain_images(
         >>> keras_attn.explain_images(images, weights, grid=(4, 6), tokens=[["a", "dog"]])[0].tokens
         ['a', 'dog']
     """
-    pictures = as_pictures(images)
+    pictures = [mosaic(x) if x.ndim == 4 else x for x in as_pictures(images)]
     maps = _maps(ops.convert_to_numpy(weights), len(pictures), grid)
     named = _tokens(tokens, *maps.shape[:2])
     explained = []
@@ -41,18 +42,23 @@ def explain_images(
     return Explanations(explained)
 
 
+def is_pictures(row: Any) -> bool:
+    """Whether one row of an input is an image with its channels, or a bag of them."""
+    return len(row.shape) in (3, 4) and row.shape[-1] in (1, 3)
+
+
 def as_pictures(images: Any) -> list[np.ndarray]:
-    """Each image as `(height, width, 3)` bytes."""
+    """Each image as `(height, width, 3)` bytes, or each bag of them."""
     images = ops.convert_to_numpy(images)
     shaped = images[..., None] if images.ndim == 3 else images
-    if shaped.ndim != 4 or shaped.shape[-1] not in (1, 3) or 0 in shaped.shape[1:]:
+    if shaped.ndim not in (4, 5) or shaped.shape[-1] not in (1, 3) or 0 in shaped.shape[1:]:
         raise ValueError(
             "`images` must be (batch, height, width) or (batch, height, width, 1 or 3 channels). "
             f"For one image, pass `image[None]`. Received: shape {images.shape}"
         )
     if not np.isfinite(shaped).all():
         raise ValueError("`images` holds NaN or infinity. Replace them, as `np.nan_to_num` does.")
-    return [np.broadcast_to(_as_bytes(image), (*image.shape[:2], 3)) for image in shaped]
+    return [np.broadcast_to(_as_bytes(image), (*image.shape[:-1], 3)) for image in shaped]
 
 
 def _as_bytes(image: np.ndarray) -> np.ndarray:

@@ -2,30 +2,28 @@
 
 import itertools
 import posixpath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from keras_attn.explain.maps import DocumentMap
-from keras_attn.explain.naming import Cut, Names, Steps
+from keras_attn.explain.naming import Cut, Names, Steps, Subject
 from keras_attn.explain.overlays import grid_of, overlay_view, stack_overlay
 from keras_attn.explain.series import series_view
 from keras_attn.explain.structure import chain
-from keras_attn.explain.views import Document, Matrices, Overlay, Sentence, ShadedText, View
+from keras_attn.explain.views import (
+    Document,
+    Matrices,
+    Overlay,
+    Sentence,
+    Series,
+    ShadedText,
+    Track,
+    View,
+)
 from keras_attn.explain.words import first_pieces, sum_by_word
 
 _MOST_NUMBERS = 100  # Beyond this many numbered steps, bars read better than shaded text.
-
-
-class Subject(NamedTuple):
-    """What the caller says of one input. `series` is `(steps, channels)`, `steps` its labels."""
-
-    series: np.ndarray | None = None
-    channels: tuple[str, ...] = ()
-    steps: list[str] | None = None
-    patch: tuple[int, int] | None = None
-    image: np.ndarray | None = None
-    grid: tuple[int, int] | None = None
 
 
 def views_of(cuts: list[Cut], subject: Subject) -> list[View]:
@@ -35,7 +33,11 @@ def views_of(cuts: list[Cut], subject: Subject) -> list[View]:
     matrices = []
     for stack in _stacks(cuts):
         last = stack[-1]
-        grid = grid_of(last.source, None if last.keys.named else subject.image, subject.grid)
+        if last.source.kind == "channels":
+            views.append(_channels(last))
+            continue
+        image = None if last.keys.named or subject.image is None else subject.image.shape
+        grid = grid_of(last.source, image, subject.grid)
         pictured = _is_on_series(last, subject)
         if grid and not pictured:
             views += _overlays(stack, grid, subject.image)
@@ -56,7 +58,14 @@ def _overlays(stack: list[Cut], grid: tuple[int, ...], image: np.ndarray | None)
 
 def _is_on_series(cut: Cut, subject: Subject) -> bool:
     """Its keys are the steps, or patches of them. Keys that `tokens` name are something else."""
-    if subject.series is None or cut.source.on_queries or cut.source.grid:
+    one = cut.source
+    if (
+        subject.series is None
+        or one.on_queries
+        or one.grid
+        or one.on_channels
+        or one.kind == "channels"
+    ):
         return False
     keys, steps = cut.source.keys.shape[1], len(subject.series)
     return keys == steps or (keys < steps and not cut.keys.named)
@@ -68,6 +77,12 @@ def _series(cuts: list[Cut], subject: Subject) -> View:
         values = np.zeros((cuts[0].source.keys.shape[1], 0))
     steps = subject.steps or [str(step) for step in range(len(values))]
     return series_view(values, list(subject.channels), steps, cuts, subject.patch)
+
+
+def _channels(cut: Cut) -> Series:
+    weights, title = cut.weights[0, 0], f"{cut.source.name} · a bar for each channel"
+    track = Track(title, weights, [], weights[None][:0])
+    return Series(np.zeros((len(weights), 0)), [], cut.keys.captions("channel"), [track])
 
 
 def _pooling(cut: Cut) -> View:
@@ -82,7 +97,9 @@ def _stacks(cuts: list[Cut]) -> list[list[Cut]]:
     stacks: dict[Any, list[Cut]] = {}
     for cut in cuts:
         key = chain(cut.source), cut.keys.places.tobytes(), cut.queries.places.tobytes()
-        stacks.setdefault(cut.source if cut.source.kind == "pooling" else key, []).append(cut)
+        stacks.setdefault(key if cut.source.kind in ("self", "cross") else cut.source, []).append(
+            cut
+        )
     return list(stacks.values())
 
 

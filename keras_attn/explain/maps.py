@@ -19,7 +19,9 @@ class Map:
     """One array of one use of a layer, for a batch.
 
     Attributes:
-        kind: "pooling" has a single query; "self" and "cross" have a sequence of them.
+        kind: "pooling" has a single query; "self" and "cross" have a sequence of them. The keys
+            of "channels" are features, and not steps.
+        use: The key of the layer's use in `attention_weights`.
         weights: `(batch, heads, queries, keys)`.
         keys, queries: `(batch, keys)` and `(batch, queries)`, and False at padding.
         head_name: What a head is, such as "hop". Empty if the layer has no such axis.
@@ -28,9 +30,14 @@ class Map:
         on_queries: Whether this is self-attention among another layer's queries: a decoder's.
         channels: `(batch, channels, keys)`, if the model ran each channel as a row of its batch.
         rollout: `(batch, queries, keys)` through the layers before it, if there are any.
+        stack: Equal for layers that run one after another.
+        is_last: Whether no later attention reads its steps.
+        reach: `(batch, queries)`, and False where the model's output does not depend on the result.
+        on_channels: Whether the keys are the channels of a series, as in iTransformer.
     """
 
     name: str
+    use: str
     layer: keras.Layer
     kind: str
     weights: np.ndarray
@@ -42,6 +49,10 @@ class Map:
     on_queries: bool = False
     channels: np.ndarray | None = None
     rollout: np.ndarray | None = None
+    stack: str = ""
+    is_last: bool = True
+    reach: np.ndarray | None = None
+    on_channels: bool = False
 
 
 class DocumentMap(NamedTuple):
@@ -76,7 +87,7 @@ def maps_of(name: str, use: Use) -> list[Map | DocumentMap] | None:
     kinds = [axes.kind for axes, *_ in found]
     ends = [f"({x})" if kinds.count(x) == 1 else n for n, x in enumerate(kinds, 1)]
     names = [f"{name} {end}" for end in ends] if parts[1:] else [name]
-    maps: list[Any] = [_map(use, *x, *y) for *x, y in zip(names, parts, found, strict=True)]
+    maps: list[Any] = [_map(name, use, *x, *y) for *x, y in zip(names, parts, found, strict=True)]
     return None if None in maps else maps
 
 
@@ -150,8 +161,10 @@ def same_values(one: Any, other: Any) -> bool:
 
 
 def _map(
-    use: Use, name: str, weights: np.ndarray, axes: Axes, queries: _Side, values: _Side
+    key: str, use: Use, name: str, weights: np.ndarray, axes: Axes, queries: _Side, values: _Side
 ) -> Map | None:
+    if axes.kind in ("channels", "places"):
+        return _gate(Map(name, key, use.layer, axes.kind, weights, weights, weights), values)
     if weights.ndim > 4 and weights.shape[2:] == (*queries.steps, *values.steps):
         weights = weights.reshape(*weights.shape[:2], math.prod(queries.steps), -1)
     if weights.ndim > 4 or not weights.size:
@@ -179,7 +192,24 @@ def _map(
         kind, asking = "cross", _real(queries.mask, (batch, query_count))
     is_grid = len(values.steps) == 2 and math.prod(values.steps) == key_count
     grid = values.steps if is_grid else None
-    return Map(name, use.layer, kind, weights, keys, asking, head_name, grid, values.tensor)
+    return Map(name, key, use.layer, kind, weights, keys, asking, head_name, grid, values.tensor)
+
+
+def _gate(one: Map, values: _Side) -> Map:
+    """A gate's places are drawn as a pooling's keys, and a volume a slice at a time."""
+    batch, steps = len(one.weights), values.steps if one.kind == "places" else ()
+    real = _real(values.mask if steps else None, one.weights.shape)
+    shape = (batch, steps[0] if steps[2:] else 1, 1, -1)
+    return dataclasses.replace(
+        one,
+        kind="pooling" if steps else "channels",
+        weights=(one.weights * real).reshape(shape),
+        keys=real.reshape(shape).any(axis=(1, 2)),
+        queries=np.ones((batch, 1), bool),
+        head_name="slice" * (len(steps) > 2),
+        grid=steps[-2:] if steps[1:] else None,
+        values=values.tensor,
+    )
 
 
 def _real(mask: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_attn.explain.maps import Map
-from keras_attn.explain.words import Word, as_words, word_matrix
+from keras_attn.explain.words import Word, as_words, first_pieces, word_matrix
 
 _NEGLIGIBLE = 1e-6
 
@@ -16,6 +16,17 @@ PADDING = Word("<pad>", 1, True)
 
 Names: TypeAlias = list[Word]
 """One for each step. A word of several pieces is followed by words of none."""
+
+
+class Subject(NamedTuple):
+    """What the caller says of one input. `series` is `(steps, channels)`, `steps` its labels."""
+
+    series: np.ndarray | None = None
+    channels: tuple[str, ...] = ()
+    steps: list[str] | None = None
+    patch: tuple[int, int] | None = None
+    image: np.ndarray | None = None
+    grid: tuple[int, int] | None = None
 
 
 class Steps(NamedTuple):
@@ -62,6 +73,13 @@ class Cut(NamedTuple):
         """Without the axes that the layer's own weights lack."""
         weights = self.weights[:, 0] if self.source.kind == "pooling" else self.weights
         return weights if self.source.head_name else weights[0]
+
+    @property
+    def reach(self) -> np.ndarray:
+        """True at the queries whose results reach the model's output; or at all, if none does."""
+        reach, places = self.source.reach, self.queries.places[first_pieces(self.queries.words)]
+        own = np.ones(len(places), bool) if reach is None else reach[self.row, places]
+        return own | ~own.any()
 
     def in_place(self, weights: np.ndarray) -> np.ndarray:
         """`(..., shown keys)` with zeros for the masked keys, so that each keeps its place."""

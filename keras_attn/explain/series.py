@@ -59,12 +59,10 @@ def series_view(
     kept = slice(first, last + 1)
 
     tracks = []
-    # The last rollout stands for the whole stack, and for the pooling after it.
-    top = next((cut for cut in reversed(cuts) if cut.rollout is not None), None)
     for cut in cuts:
         found = [_track(cut, channels)]
-        if cut is top and cut.rollout is not None:
-            reached = cut.in_place(cut.rollout.mean(axis=0))
+        if cut.source.is_last and cut.rollout is not None:
+            reached = cut.in_place(cut.rollout[cut.reach].mean(axis=0))
             found.append(Track(f"{cut.source.name} · rollout", reached, [], reached[None][:0]))
         tracks += [_placed(track, count, kept, patch) for track in found]
     return Series(np.where(real[:, None], values, np.nan)[kept], channels, steps[kept], tracks)
@@ -72,7 +70,8 @@ def series_view(
 
 def _track(cut: Cut, channels: list[str]) -> Track:
     source, rows, by_row = cut.source, [], cut.weights[:0, 0]
-    means = ["queries"] * (source.kind != "pooling") + [f"{source.head_name}s"] * (
+    queries = "queries" if cut.reach.all() else "the queries that reach the output"
+    means = [queries] * (source.kind != "pooling") + [f"{source.head_name}s"] * (
         len(cut.weights) > 1
     )
     if source.channels is not None:
@@ -83,7 +82,8 @@ def _track(cut: Cut, channels: list[str]) -> Track:
     elif source.kind == "pooling" and len(cut.weights) > 1:
         rows, by_row = list(cut.rows()), cut.weights[:, 0]
     title = f"{source.name} · mean over {' and '.join(means)}" if means else source.name
-    return Track(title, cut.in_place(cut.weights.mean(axis=(0, 1))), rows, cut.in_place(by_row))
+    received = cut.weights[:, cut.reach].mean(axis=(0, 1))
+    return Track(title, cut.in_place(received), rows, cut.in_place(by_row))
 
 
 def _placed(track: Track, steps: int, kept: slice, patch: tuple[int, int] | None) -> Track:

@@ -2,17 +2,18 @@
 
 import dataclasses
 import itertools
+import math
 from typing import Any
 
 import numpy as np
 
 from keras_attn.explain.maps import DocumentMap, Map, maps_of, same_values
-from keras_attn.explain.rollout import rollout
+from keras_attn.explain.overlays import coarser
 from keras_attn.layers.core.recording import Use
 
 
 def arranged(
-    uses: dict[str, Use], rows: int, channels: int
+    uses: dict[str, Use], rows: int, channels: int, grid: tuple[int, int] | None = None
 ) -> tuple[list[Map | DocumentMap], list[str]]:
     """The maps of a batch of `rows`, and the names of the layers that give none.
 
@@ -20,18 +21,19 @@ def arranged(
     """
     found = {key: maps_of(key, use) for key, use in uses.items()}
     maps = _with_loops_joined([one for key in found for one in found[key] or ()])
-    maps = [_unfolded(one, rows, channels) for one in _with_documents(maps, rows)]
+    maps = [_from_windows(one, rows, grid) for one in _with_documents(maps, rows)]
+    maps = [_unfolded(one, rows, channels) for one in maps]
     fitting = [one for one in maps if _batch(one) == rows]
     left_out = [key for key in found if found[key] is None]
     left_out += [one.name for one in maps if _batch(one) != rows]
-    return _with_rollouts(_with_sides(fitting)), left_out
+    return _with_sides(fitting), left_out
 
 
 def chain(one: Map) -> tuple:
-    """Equal for the layers of one stack. A layer's second use starts another."""
+    """Equal for the layers of one stack. A cross-attention's second use starts another."""
     use = one.name.partition(":")[2].partition(" ")[0]
     steps = ((mask.shape, mask.tobytes()) for mask in (one.keys, one.queries))
-    return (one.kind, one.on_queries, use, *steps)
+    return (one.kind, one.on_queries, one.stack or use, *steps)
 
 
 def _batch(one: Map | DocumentMap) -> int:
@@ -106,18 +108,23 @@ def _unfolded(one: Any, rows: int, channels: int) -> Any:
     )
 
 
-def _with_rollouts(maps: list[Any]) -> list[Any]:
-    found, tops, last = [], {}, None
-    for one in maps:
-        if isinstance(one, Map) and one.kind == "self":
-            below, own = tops.get(chain(one)), rollout([one.weights])
-            tops[chain(one)] = last = own if below is None else own @ below
-            one = dataclasses.replace(one, rollout=None if below is None else last)
-            last = one.rollout
-        elif _pools(one) and last is not None and last.shape[-1] == one.keys.shape[1]:
-            one = dataclasses.replace(one, rollout=one.weights.mean(axis=1) @ last)
-        found.append(one)
-    return found
+def _from_windows(one: Any, rows: int, grid: tuple[int, int] | None) -> Any:
+    """What each patch of a grid receives, where square windows of it ran as rows of the batch."""
+    if not (grid and isinstance(one, Map) and one.kind == "self" and _batch(one) > rows):
+        return one
+    batch, heads, _, keys = one.weights.shape
+    side, own = math.isqrt(keys), coarser(grid, batch // rows * keys)
+    if not own or side**2 != keys or batch % rows or own[0] % side or own[1] % side:
+        return one
+    shape = (rows, own[0] // side, own[1] // side, heads, side, side)
+    received = one.weights.mean(axis=2).reshape(shape).transpose(0, 3, 1, 4, 2, 5)
+    # In Swin's last window, the patches that a shift wrapped round are hidden from the first one.
+    seen = (one.weights[batch // rows - 1 :: batch // rows, :, 0] > 1e-30).any(axis=(0, 1))
+    shift = [side - x.sum() for x in (seen.reshape(side, side).any(axis=axis) for axis in (1, 0))]
+    weights = np.roll(received.reshape(rows, heads, *own), shift, (2, 3)) * rows / batch
+    real = np.ones((rows, math.prod(own)), bool)
+    weights = weights.reshape(rows, heads, 1, -1)
+    return Map(one.name, one.use, one.layer, "pooling", weights, real, real[:, :1], "head", own)
 
 
 def _with_sides(maps: list[Any]) -> list[Any]:

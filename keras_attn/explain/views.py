@@ -8,21 +8,30 @@ import numpy as np
 
 from keras_attn.explain.words import Word
 
+DECIDED, LOOKED = "What decided", "Where the model looked"
 EMPTY = "The text is empty."
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class ShadedText(NamedTuple):
-    """A line of words for each named row of weights."""
+    """A line of words for each named row. With a `scale`, the rows are signed scores."""
 
     words: list[Word]
     rows: dict[str, np.ndarray]
     title: str = ""
+    scale: float | None = None
+
+    @property
+    def largest(self) -> float:
+        """Of the words' weights. A marker often has most of it, and would leave the words pale."""
+        weights = abs(np.nan_to_num(list(self.rows.values())))
+        return weights[:, [not word.is_special for word in self.words]].max(initial=0)
 
     def shades(self) -> np.ndarray:
-        """From 0 to 1, on one scale, so that a row that looks everywhere stays pale."""
-        return shades(np.array(list(self.rows.values())))
+        """From -1 to 1, on one scale, so that a row that looks everywhere stays pale."""
+        weights = np.nan_to_num(list(self.rows.values()))
+        return np.clip(weights / (self.scale or self.largest or 1), -1, 1)
 
 
 class Sentence(NamedTuple):
@@ -77,11 +86,20 @@ class Overlay(NamedTuple):
     captions: list[str]
     weights: np.ndarray
     title: str = ""
+    signed: bool = False
+    wide: bool = False
+
+    def shades(self) -> np.ndarray:
+        """From -1 to 1. Of signed scores, the strongest hundredth all have the deepest colour."""
+        sizes = abs(np.nan_to_num(self.weights)).reshape(len(self.weights), -1)
+        tops = np.quantile(sizes, 0.99 if self.signed else 1, axis=1, method="higher")
+        tops = np.where(tops > 0, tops, sizes.max(axis=1) + 1e-30)
+        return np.clip(np.nan_to_num(self.weights) / tops[:, None, None], -1, 1)
 
     @property
-    def has_colour(self) -> bool:
-        """The weights lie over the image in grey, so one that has colour is also shown bare."""
-        return bool((self.image != self.image[..., :1]).any())
+    def is_shown_bare(self) -> bool:
+        """The weights lie over the image in grey, and scores hide it, so it is shown bare too."""
+        return self.signed or bool((self.image != self.image[..., :1]).any())
 
 
 class Track(NamedTuple):
@@ -108,23 +126,38 @@ class Track(NamedTuple):
 
 
 class Series(NamedTuple):
-    """`(steps, channels)` values, with NaN for a gap, and the weights that lie under them."""
+    """`(steps, channels)` values, with NaN for a gap, and the weights that lie under them.
+
+    Signed `scores`, in the shape of the values, colour the ground behind the lines.
+    """
 
     values: np.ndarray
     channels: list[str]
     steps: list[str]
     tracks: list[Track]
+    scores: np.ndarray | None = None
+
+    def without_lines(self) -> "Series":
+        return self._replace(values=self.values[:, :0], channels=[])
 
 
 View: TypeAlias = ShadedText | Document | Matrices | Overlay | Series
 
 
 class Card(NamedTuple):
-    """All that is shown of one input."""
+    """All that is shown of one input.
+
+    Attributes:
+        views: Where the model looked.
+        reasons: What decided.
+        key: What a positive score there means, and a negative one.
+    """
 
     title: str
     note: str
     views: Sequence[View]
+    reasons: Sequence[View] = ()
+    key: tuple[str, str] = ("", "")
 
 
 def checked_weights(weights: np.ndarray) -> np.ndarray:
@@ -136,9 +169,9 @@ def checked_weights(weights: np.ndarray) -> np.ndarray:
 
 
 def shades(weights: np.ndarray) -> np.ndarray:
-    """Weights over the largest of them. NaN is 0."""
+    """Weights or scores over the largest in size. NaN is 0."""
     weights = np.nan_to_num(weights)
-    return weights / (weights.max(initial=0) or 1)
+    return weights / (abs(weights).max(initial=0) or 1)
 
 
 def visible(text: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import keras
 from keras import ops
 
-from keras_attn.explain.batches import batches, joined, row_count
+from keras_attn.explain.batches import batches, joined, row_count, with_strings
 from keras_attn.explain.foreign import KERAS_ATTENTION, can_be_asked, record_call
 from keras_attn.explain.taps import tapped
 from keras_attn.layers.core.base import MaskedLayer
@@ -26,6 +26,7 @@ _Lineages: TypeAlias = dict[keras.Layer, tuple[keras.Layer, ...]]
 class Pass(NamedTuple):
     """One batch through a model. `uses` has the keys of `attention_weights`, and NumPy weights."""
 
+    model: keras.Layer
     inputs: Any
     outputs: Any
     uses: dict[str, Use]
@@ -69,26 +70,33 @@ def attention_weights(
         (1, 3)
     """
     parts, counts = [], []
-    for one in passes(model, inputs, batch_size):
+    for one in passes(model, with_strings(model, inputs), batch_size):
         parts.append(one.weights)
         counts.append(row_count(one.inputs))
     return joined(parts, counts)
 
 
-def passes(model: keras.Layer, inputs: Any, batch_size: int | None) -> Iterator[Pass]:
+def passes(
+    model: keras.Layer, inputs: Any, batch_size: int | None, required: bool = True
+) -> Iterator[Pass]:
     """A pass for each batch, and after the last a warning of the layers that none could read."""
+    check_model(model)
+    heard: set[keras.Layer] = set()
+    for batch in batches(inputs, batch_size):
+        one = read(model, batch, required)
+        heard |= {use.layer for use in one.uses.values()}
+        yield one
+    if unread := _described(_lineages(model), heard):
+        warnings.warn(f"These attention layers could not be read: {unread}", stacklevel=3)
+
+
+def check_model(model: Any) -> None:
+    """Refuse what is no Keras layer."""
     if not isinstance(model, keras.Layer):
         raise ValueError(
             "`model` must be a Keras model or layer. For a file, call `keras.saving.load_model` "
             f"first. Received: a {type(model).__name__}"
         )
-    heard: set[keras.Layer] = set()
-    for batch in batches(inputs, batch_size):
-        one = read(model, batch)
-        heard |= {use.layer for use in one.uses.values()}
-        yield one
-    if unread := _described(_lineages(model), heard):
-        warnings.warn(f"These attention layers could not be read: {unread}", stacklevel=3)
 
 
 def traced_weights(model: keras.Layer, *inputs: Any) -> tuple[Any, dict[str, Any]]:
@@ -99,19 +107,19 @@ def traced_weights(model: keras.Layer, *inputs: Any) -> tuple[Any, dict[str, Any
     return outputs, {key: use.weights for key, use in _by_key(record, _lineages(model)).items()}
 
 
-def read(model: keras.Layer, inputs: Any) -> Pass:
-    """Run one batch."""
+def read(model: keras.Layer, inputs: Any, required: bool = True) -> Pass:
+    """Run one batch. If attention is `required`, a model without any is an error."""
     if not all(layer.built for layer in _lineages(model)):
-        _listen(model, inputs)  # New variables get their values only after such a pass.
+        listen(model, inputs)  # New variables get their values only after such a pass.
     lineages = _lineages(model)
     foreign = _foreign(lineages)
     with tapped(foreign, record_call):
-        outputs, record = _listen(model, inputs)
+        outputs, record = listen(model, inputs)
         silent = _unheard(lineages, {use.layer for use in record})
-        if any(_is_ours(layer) or layer in foreign for layer in silent):
+        if any(is_ours(layer) or layer in foreign for layer in silent):
             with backend.functions_run_eagerly():  # A `tf.function` may have hidden them.
-                outputs, record = _listen(model, inputs)
-    if not record:
+                outputs, record = listen(model, inputs)
+    if required and not record:
         unread = _described(lineages, set())
         raise ValueError(
             f"No attention layer in '{model.name}' could be read: {unread}"
@@ -123,10 +131,11 @@ def read(model: keras.Layer, inputs: Any) -> Pass:
         use._replace(weights=keras.tree.map_structure(ops.convert_to_numpy, use.weights))
         for use in record
     ]
-    return Pass(inputs, outputs, _by_key(record, lineages))
+    return Pass(model, inputs, outputs, _by_key(record, lineages))
 
 
-def _listen(model: keras.Layer, inputs: Any) -> tuple[Any, Record]:
+def listen(model: keras.Layer, inputs: Any) -> tuple[Any, Record]:
+    """The outputs in inference, and the uses of our layers and of those that are tapped."""
     record: Record = []
     # The scope discards what a call would change, such as a stateful RNN's state.
     with keras.StatelessScope(), recording(record):
@@ -148,14 +157,15 @@ def _lineages(model: keras.Layer) -> _Lineages:
     waiting = collections.deque([model])
     while waiting:
         parent = waiting.popleft()
-        for child in [] if _is_ours(parent) else sublayers(parent):
+        for child in [] if is_ours(parent) else sublayers(parent):
             if child not in lineages:
                 lineages[child] = (*lineages[parent], child)
                 waiting.append(child)
     return lineages
 
 
-def _is_ours(layer: keras.Layer) -> bool:
+def is_ours(layer: keras.Layer) -> bool:
+    """Whether the layer records its own weights."""
     ours = isinstance(layer, MaskedLayer) and not layer.lists_sublayers
     return ours and gives_weights(layer.call)
 

@@ -15,6 +15,9 @@ UNSPACED = re.compile(
 )
 """A character of a script that is written without spaces."""
 
+_SPECIAL = re.compile(
+    r"\[(CLS|SEP|PAD|BOS|EOS|START|END)]|<(/?s|pad|bos|eos|start|end)>|<\|\w+\|>", re.I
+)
 _JOINER = "\u200d"
 
 
@@ -28,6 +31,11 @@ class Word(NamedTuple):
     pieces: int
     spaced: bool
     marked: bool = False
+
+    @property
+    def is_special(self) -> bool:
+        """Whether it is spelt as a marker is, such as `[CLS]` or `</s>`."""
+        return bool(_SPECIAL.fullmatch(self.text))
 
     @property
     def label(self) -> str:

@@ -187,7 +187,7 @@ def case(view, maker):
 @functools.cache
 def explanations(view, maker):
     model, inputs, arguments = case(view, maker)
-    return ka.explain_model(model, inputs, **arguments)
+    return ka.explain_model(model, inputs, method=None, **arguments)
 
 
 @functools.cache
@@ -197,4 +197,4 @@ def spiked():
     series[0, 7001] = 10
     model = Script(lambda x, attend: attend([keras.ops.ones((1, 1, 1)), x]), layers.Attention())
     shown = np.where((np.arange(10_000) // 1000 == 2)[:, None], np.nan, series)
-    return ka.explain_model(model, series, series=shown)
+    return ka.explain_model(model, series, series=shown, method=None)

@@ -13,7 +13,7 @@ TEXT = "the Menu was good"  # Its second word is in several pieces.
 )
 def test_a_text_in_a_padded_batch_gets_its_own_words_and_weights(name, shape):
     classifier = model(name)
-    longer, explained, empty = classifier.explain([f"{TEXT} but slow", TEXT, " "])
+    longer, explained, empty = classifier.explain([f"{TEXT} but slow", TEXT, " "], method=None)
     probabilities = np.asarray(classifier(ids(TEXT)))[0]
     pieces = attention_weights(classifier, ids(TEXT))["pooling"][0]
 
@@ -41,7 +41,7 @@ def test_a_document_weighs_each_word_by_its_sentence():
 
 
 def test_a_word_stays_whole_where_a_long_sentence_is_wrapped():
-    (explained,) = model("document", sentence_length=2).explain("the 😀😀 food")
+    (explained,) = model("document", sentence_length=2).explain("the 😀😀 food", method=None)
     assert explained.tokens == ["the", "😀😀", "food"]
     assert explained.sentence_weights.sum() == pytest.approx(1, abs=1e-5)
 
@@ -58,12 +58,14 @@ def test_an_aspect_gets_a_row_for_each_episode():
 
 def test_only_what_the_model_reads_of_a_long_text_is_shown():
     with pytest.warns(UserWarning, match="cut to 2 tokens"):
-        assert model("lstm", max_length=2).explain("the food was good").tokens == [["the", "food"]]
+        assert model("lstm", max_length=2).explain("the food was good", method=None).tokens == [
+            ["the", "food"]
+        ]
 
 
 def test_explanations_are_a_sequence_in_input_order():
     texts = ["the food was good", "card", "slow service"]
-    explained = model("lstm").explain(np.array(texts))
+    explained = model("lstm").explain(np.array(texts), method=None)
     assert explained.predictions == model("lstm").classify(texts)
     assert explained[1:].tokens == [["card"], ["slow", "service"]]
     assert len(model("lstm").explain([])) == 0

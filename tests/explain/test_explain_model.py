@@ -26,9 +26,10 @@ from small_models import (
 )
 
 import keras_attn as ka
-from keras_attn import attention_weights, explain_model
+from keras_attn import attention_weights
 
 assert_close = functools.partial(np.testing.assert_allclose, atol=1e-5)
+explain_model = functools.partial(ka.explain_model, method=None)
 both = pytest.mark.parametrize("maker", MAKERS)
 
 
@@ -145,6 +146,61 @@ def test_a_stack_whose_heads_differ_has_one_rollout():
     assert_close(second.rollout, other @ one / 4)
 
 
+def test_parallel_branches_are_not_chained_and_their_rollouts_join():
+    def run(x, left, right, last):
+        return last(left(x) + right(2 * x))
+
+    model = Script(run, *(ka.TransformerBlock(2, 4, name=name) for name in "abc"))
+    left, right, last = explain_model(model, SERIES)[0]._card.views
+    a, b, c = ((x[0].mean(0) + np.eye(24)) / 2 for x in attention_weights(model, SERIES).values())
+    assert (left.rollout, right.rollout) == (None, None)
+    assert_close(last.rollout, c @ (a + b) / 2)
+
+
+def test_steps_that_cannot_reach_the_output_get_no_credit():
+    model = Script(lambda x, it: it(x)[:, 5], ka.TransformerStack(2, 2, 4, causal=True))
+    tracks = explain_model(model, SERIES, series=SERIES)[0]._card.views[0].tracks
+    assert [np.flatnonzero(track.weights).tolist() for track in tracks] == [[0, 1, 2, 3, 4, 5]] * 3
+
+
+@pytest.mark.parametrize("over_variables", [True, False])
+def test_attention_over_variables_is_told_from_that_over_as_many_patches(over_variables):
+    def run(x, it):
+        return it(
+            keras.ops.swapaxes(x, 1, 2) if over_variables else keras.ops.reshape(x, (2, 2, 24))
+        )
+
+    model = Script(run, ka.MultiHeadSelfAttention(2))
+    item = explain_model(model, SERIES, series=SERIES, channels=["load", "price"])[0]
+    assert item.tokens == (["load", "price"] if over_variables else ["0", "1"])
+    assert views(item)[0][0] == ("Matrices" if over_variables else "Series")
+
+
+@pytest.mark.parametrize("leading", [4, 9])
+def test_a_grid_may_follow_any_number_of_tokens(leading):
+    x = np.random.default_rng(0).normal(size=(2, leading + 24, 4)).astype("float32")
+    item = explain_model(chained(ka.MultiHeadSelfAttention(2)), x, images=IMAGES, grid=(4, 6))[0]
+    assert_close(item._card.views[0].weights, item.weights[:, 0, leading:].reshape(2, 4, 6))
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_windows_that_ran_as_rows_are_put_back_in_their_places(shift):
+    def windows(x):
+        x = np.roll(x, (-shift, -shift), (0, 1)).reshape(2, 2, 3, 2)
+        return x.swapaxes(1, 2).reshape(6, 4, 1).astype("float32")
+
+    def run(x, it):  # Swin hides from each other the patches that the shift brought together.
+        part = windows(np.add.outer(2 * (np.arange(4) < shift), np.arange(6) < shift))
+        x = keras.ops.array(windows(x[0, ..., 0]))
+        return it(x, attention_mask=part == part.swapaxes(1, 2))
+
+    image = np.full((1, 4, 6, 1), 1, "float32")
+    image[0, 1, 4] = 3  # All in its window attend to it.
+    model = Script(run, ka.LuongAttention("dot"))
+    (overlay,) = explain_model(model, image, grid=(4, 6))[0]._card.views
+    assert np.unravel_index(overlay.weights[0].argmax(), (4, 6)) == (1, 4)
+
+
 @pytest.mark.parametrize(
     ("layer", "name"),
     [
@@ -225,8 +281,6 @@ def test_weights_that_have_no_view_are_named():
     by_row = layers.MultiHeadAttention(1, 2, attention_axes=2, name="by_row")
     with pytest.warns(UserWarning, match=r"no view for \['by_row'\]"):
         explain_model(Script(run, by_row, ka.AttentionPooling()), IMAGES)
-    with pytest.raises(ValueError, match=r"no view for \['by_row'\]"):
-        explain_model(Script(run, by_row), IMAGES)
 
 
 def test_nan_in_the_weights_is_pointed_out(tmp_path):
@@ -234,7 +288,7 @@ def test_nan_in_the_weights_is_pointed_out(tmp_path):
     explained = explain_model(case("patches", "keras")[0], x, series=x)
     explained.save_html(tmp_path / "page.html")
     assert "Some weights are NaN" in (tmp_path / "page.html").read_text("utf-8")
-    assert explained.plot(heads=True)._repr_png_()
+    assert explained[0].plot()._repr_png_()
 
 
 @pytest.mark.parametrize(
@@ -254,7 +308,7 @@ def test_nan_in_the_weights_is_pointed_out(tmp_path):
         ("series", {"channels": ["a"]}, "each of the 2"),
         ("series", {"patch": 4}, "length, stride"),
         ("patches", {"patch": (4, 8)}, "6 keys"),
-        ("vit", {"grid": (3, 3)}, "Pass `grid"),
+        ("vit", {"grid": (3, 3)}, "has more cells"),
     ],
 )
 def test_wrong_arguments_are_refused(view, change, message):

@@ -21,7 +21,7 @@ def fall(classifier, words, deleted):
 @pytest.mark.parametrize("name", ["lstm", "structured", "transformer"])
 def test_the_fall_is_that_of_the_text_without_its_most_attended_words(name):
     falls = []
-    for explained, count in zip(model(name).explain(TEXTS), (3, 2, 1), strict=True):
+    for explained, count in zip(model(name).explain(TEXTS, method=None), (3, 2, 1), strict=True):
         top = np.argsort(-np.atleast_2d(explained.weights).mean(axis=0))[:count]
         falls.append(fall(model(name), explained.tokens, top))
     found = faithfulness(model(name), ["", *TEXTS], share=0.5)
@@ -60,7 +60,7 @@ def test_random_deletion_tends_to_the_mean_over_words_and_follows_its_seed():
 
 
 def test_a_document_loses_whole_sentences_if_need_be():
-    (explained,) = model("document").explain("food\nslow\ncard")
+    (explained,) = model("document").explain("food\nslow\ncard", method=None)
     kept = [x for i, x in enumerate(explained.tokens) if i != explained.weights.argmax()]
     before, after = (
         np.asarray(model("document")(np.stack([ids(word) for word in words], axis=1)))[0]
@@ -80,13 +80,12 @@ def test_an_aspect_is_never_deleted():
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
-        ("recurrent", {"texts": TEXTS}, "must be a `TextClassifier`"),
-        ("aspect", {"texts": TEXTS}, "texts, aspects"),
-        ("lstm", {"texts": TEXTS, "aspects": TEXTS}, "texts, aspects"),
-        ("lstm", {"texts": TEXTS, "share": 20}, "`share`"),
-        ("lstm", {"texts": TEXTS, "share": 0}, "`share`"),
-        ("lstm", {"texts": []}, "no word to delete"),
-        ("lstm", {"texts": ["", " "]}, "no word to delete"),
+        ("aspect", {"inputs": TEXTS}, "texts, aspects"),
+        ("lstm", {"inputs": TEXTS, "aspects": TEXTS}, "texts, aspects"),
+        ("lstm", {"inputs": TEXTS, "share": 20}, "`share`"),
+        ("lstm", {"inputs": TEXTS, "share": 0}, "`share`"),
+        ("lstm", {"inputs": []}, "no word to delete"),
+        ("lstm", {"inputs": ["", " "]}, "no word to delete"),
     ],
 )
 def test_wrong_arguments_are_refused(name, arguments, message):

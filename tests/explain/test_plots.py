@@ -1,14 +1,15 @@
 import io
 import sys
 
+import keras
 import matplotlib
 import numpy as np
 import pytest
 from matplotlib.text import Text
-from small_models import VIEWS, explanations, spiked
+from small_models import VIEWS, Script, explanations, spiked
 from tiny_models import by_word_pair, encoder_weights, model
 
-from keras_attn import explain_heads, explain_images
+from keras_attn import explain_heads, explain_images, explain_model
 
 TEXT = "the menu was good"
 
@@ -33,13 +34,20 @@ def scaled(weights):
 
 
 def test_each_hop_is_a_row_shaded_by_its_weights():
-    (explained,) = model("structured").explain(TEXT)
+    (explained,) = model("structured").explain(TEXT, method=None)
     figure = explained.plot()
     words = [x for x in figure.findobj(Text) if x.get_text() in TEXT.split()][-8:]
     shades = [word.get_bbox_patch().get_facecolor()[3] for word in words]
     np.testing.assert_allclose(shades, scaled(explained.weights).ravel(), atol=1e-6)
     assert {"hop 1", "hop 2", explained.prediction, *TEXT.split()} <= texts(figure).keys()
     assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_series_is_green_where_it_raised_the_output_and_purple_where_it_lowered_it():
+    x = np.array([[[2], [-1], [0]]], "float32")
+    (ground,) = images(explain_model(Script(lambda x: keras.ops.sum(x, 1)), x, baseline=0).plot())
+    _, green, blue, opacity = ground.get_array()[0].T
+    np.testing.assert_allclose(np.sign(green - blue) * opacity, [0.9, -0.45, 0], atol=1e-5)
 
 
 def test_a_translation_is_a_matrix_with_the_source_across():
@@ -50,7 +58,7 @@ def test_a_translation_is_a_matrix_with_the_source_across():
 
 def test_the_grid_has_every_head_and_the_rollout():
     layers, rollout, _ = encoder_weights(TEXT)
-    explained = model("transformer").explain(TEXT)
+    explained = model("transformer").explain(TEXT, method=None)
     assert not images(explained.plot())
     expected = [layers.mean(axis=(0, 1)), *layers[0], *layers[1], rollout]
     for image, pieces in zip(images(explained.plot(heads=True)), expected, strict=True):
@@ -65,7 +73,7 @@ def test_an_overlay_is_as_opaque_as_its_weights():
 
 
 def test_hebrew_runs_from_the_right_around_english():
-    figure = model("lstm").explain("איפה my card שלי").plot()
+    figure = model("lstm").explain("איפה my card שלי", method=None).plot()
     figure.draw_without_rendering()
     drawn = texts(figure)
     order = sorted(
@@ -93,13 +101,13 @@ def test_text_stays_text_and_inside_the_figure(name):
 @pytest.mark.parametrize("count", [0, 51])
 def test_too_few_or_too_many_inputs_are_refused(count):
     with pytest.raises(ValueError, match="1 to 50 inputs"):
-        model("lstm").explain(["food"] * count).plot()
+        model("lstm").explain(["food"] * count, method=None).plot()
 
 
 def test_without_matplotlib_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"keras-attn\[examples\]"):
-        model("lstm").explain("food").plot()
+        model("lstm").explain("food", method=None).plot()
 
 
 @pytest.mark.parametrize("view", VIEWS)

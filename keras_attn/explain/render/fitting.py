@@ -117,9 +117,13 @@ def shortened(text: str, letters: int = 24) -> str:
 def fitted_series(view: Series) -> tuple[Series, str]:
     """The view with no more channels and rows than can be drawn, and a note if any are lost."""
     count = len(view.channels)
-    note = f"The first {_MOST_CHANNELS} of {count} channels are drawn." * (count > _MOST_CHANNELS)
-    values, channels = view.values[:, :_MOST_CHANNELS], view.channels[:_MOST_CHANNELS]
-    return Series(values, channels, view.steps, list(map(_fitted_track, view.tracks))), note
+    sizes = np.zeros(count) if view.scores is None else abs(view.scores).sum(axis=0)
+    kept = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_CHANNELS])
+    which = f"first {len(kept)}" if view.scores is None else f"{len(kept)} that counted most"
+    note = f"Of {count} channels, the {which} are drawn." * (count > _MOST_CHANNELS)
+    scores = None if view.scores is None else view.scores[:, kept]
+    channels, tracks = [view.channels[n] for n in kept], list(map(_fitted_track, view.tracks))
+    return Series(view.values[:, kept], channels, view.steps, tracks, scores), note
 
 
 def _fitted_track(track: Track) -> Track:
@@ -140,11 +144,13 @@ def strip_labels(rows: list[str]) -> tuple[int, list[tuple[int, str]]]:
 
 
 def peaks(weights: np.ndarray, columns: int = COLUMNS) -> np.ndarray:
-    """The largest weight in each column, so that a single step still shows."""
+    """The weight or score of largest size in each column, so that a single step still shows."""
     count = weights.shape[-1]
     if count <= columns:
         return weights
-    return np.maximum.reduceat(weights, np.arange(columns) * count // columns, axis=-1)
+    starts = np.arange(columns) * count // columns
+    high, low = (x.reduceat(weights, starts, axis=-1) for x in (np.maximum, np.minimum))
+    return np.where(high >= -low, high, low)
 
 
 def bar_gap(bars: int) -> float:

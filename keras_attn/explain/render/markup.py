@@ -24,6 +24,11 @@ def _escape(text: str) -> str:
     return text if isinstance(text, Markup) else html.escape(visible(text))
 
 
+def signed(score: float) -> str:
+    """With its sign, and two digits however small it is."""
+    return f"{score:+.3f}" if abs(score) >= 0.01 or not score else f"{score:+.2g}"
+
+
 def note(text: str) -> str:
     """A remark in small type, or nothing."""
     return text and tag("p", text, class_="note")
@@ -45,8 +50,8 @@ def as_json(data: Any) -> str:
 def packed(weights: np.ndarray) -> dict[str, Any]:
     """Two bytes for each weight, as a share of the largest, which is finer than what is shown."""
     weights = np.nan_to_num(weights)
-    top = float(weights.max(initial=0)) or 1.0
-    return {"top": top, "shares": encoded(np.round(weights / top * 65535).astype("<u2").tobytes())}
+    top = float(abs(weights).max(initial=0)) or 1.0
+    return {"top": top, "shares": encoded(np.round(weights / top * 32767).astype("<i2").tobytes())}
 
 
 def encoded(data: bytes) -> str:

@@ -32,11 +32,12 @@ function decode(base64) {
 
 function unpack({ top, shares }) {
   const bytes = decode(shares);
-  return new Float32Array(bytes.byteLength / 2).map((_, i) => (top * bytes.getUint16(2 * i, true)) / 65535);
+  return new Float32Array(bytes.byteLength / 2).map((_, i) => (top * bytes.getInt16(2 * i, true)) / 32767);
 }
 
 // Three decimals would show every weight of a long input as 0.
 const format = (weight) => (weight > 0 && weight < 0.01 ? weight.toPrecision(2) : weight.toFixed(3));
+const formatSigned = (score) => (score < 0 ? "-" : "+") + format(Math.abs(score));
 const clamp = (index, count) => Math.max(0, Math.min(Math.floor(index), count - 1));
 
 // The row and the column under the pointer, of an element that is cut into so many.
@@ -65,13 +66,17 @@ function blue(shade) {
 }
 
 const BLUES = range(256).map((step) => blue(step / 255));
-const VEIL = range(256).map((step) => [230, 159, 0, 0.7 * step]);
+const veil = (colour, opacity) => range(256).map((step) => [...colour, opacity * step]);
+const VEIL = veil([230, 159, 0], 0.7);
+const [FOR, AGAINST] = [[77, 184, 94], [176, 116, 230]].map((colour) => veil(colour, 0.9));
+
+const largest = (weights) => weights.reduce((a, b) => Math.max(a, Math.abs(b)), 0) || 1;
 
 // One pixel for each weight, which the style sheet enlarges.
-function paint(canvas, columns, weights, colours = BLUES) {
+function paint(canvas, columns, weights, colours = BLUES, top = largest(weights)) {
   const image = new ImageData(columns, weights.length / columns);
-  const top = weights.reduce((a, b) => Math.max(a, b), 0) || 1;
-  weights.forEach((weight, i) => image.data.set(colours[Math.round((255 * weight) / top)], 4 * i));
+  weights.forEach((weight, i) =>
+    image.data.set((weight < 0 ? AGAINST : colours)[Math.round((255 * Math.abs(weight)) / top)], 4 * i));
   Object.assign(canvas, { width: image.width, height: image.height });
   canvas.getContext("2d").putImageData(image, 0, 0);
   return canvas;
@@ -80,8 +85,8 @@ function paint(canvas, columns, weights, colours = BLUES) {
 // A long matrix is coloured up to the median of its rows' largest weights, as in `Fitted.clipped`.
 function paintMatrix(canvas, data, weights) {
   const [rows, columns] = [data.rows.labels.length, data.columns.labels.length];
-  const largest = new Float32Array(rows).map((_, i) => Math.max(...weights.subarray(i * columns, (i + 1) * columns)));
-  const top = (data.long && largest.sort()[Math.floor(rows / 2)]) || Infinity;
+  const peaks = new Float32Array(rows).map((_, i) => Math.max(...weights.subarray(i * columns, (i + 1) * columns)));
+  const top = (data.long && peaks.sort()[Math.floor(rows / 2)]) || Infinity;
   return paint(canvas, columns, weights.map((weight) => Math.min(weight, top)));
 }
 
@@ -184,13 +189,13 @@ for (const details of document.querySelectorAll("details")) {
 }
 
 for (const overlay of document.querySelectorAll(".overlay")) {
-  const { grid: [rows, columns], weights } = JSON.parse(overlay.dataset.overlay);
-  const all = unpack(weights);
+  const { grid: [rows, columns], signed, weights, shades } = JSON.parse(overlay.dataset.overlay);
+  const both = [weights, shades].map(unpack);
   overlay.querySelectorAll("canvas").forEach((canvas, number) => {
-    const own = all.subarray(number * rows * columns, (number + 1) * rows * columns);
-    paint(canvas, columns, own, VEIL).addEventListener("pointermove", (event) => {
+    const [own, depths] = both.map((all) => all.subarray(number * rows * columns, (number + 1) * rows * columns));
+    paint(canvas, columns, depths, signed ? FOR : VEIL).addEventListener("pointermove", (event) => {
       const [row, column] = cellAt(event, canvas, rows, columns);
-      showTip(event, format(own[row * columns + column]));
+      showTip(event, (signed ? formatSigned : format)(own[row * columns + column]));
       event.stopPropagation();
     });
   });

@@ -5,14 +5,16 @@ import html
 import importlib.resources
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from keras_attn.explain.render import fitting
-from keras_attn.explain.render.markup import Markup, as_json, encoded, note, packed, tag
+from keras_attn.explain.render.markup import Markup, as_json, encoded, note, packed, signed, tag
 from keras_attn.explain.render.page_series import series
 from keras_attn.explain.views import (
+    DECIDED,
+    LOOKED,
     Card,
     Document,
     Matrices,
@@ -23,7 +25,7 @@ from keras_attn.explain.views import (
 )
 from keras_attn.explain.words import Word
 
-_LEGEND = "A deeper colour or a taller bar is more attention. Point at anything to see its weight."
+_LEGEND = "The deeper the colour, the more it counted. Point at anything to see its number."
 _OVERLAY_WIDTH = 220
 _MOST_PIXELS = 4 * _OVERLAY_WIDTH
 
@@ -42,7 +44,7 @@ def whole(cards: list[Card]) -> str:
         '<!DOCTYPE html>\n<html><head><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>Attention</title>\n<style>\n{style}</style></head>\n"
+        f"<title>Explanations</title>\n<style>\n{style}</style></head>\n"
         f"<body>{tag('main', legend, *map(_card, cards))}\n"
         f'<div id="tip" role="tooltip" hidden></div>\n<script>{script}</script></body></html>\n'
     )
@@ -52,12 +54,19 @@ def framed(cards: list[Card]) -> str:
     """The page in a frame, which keeps its styles and the notebook's apart."""
     source = html.escape(whole(cards))
     style = "width: 100%; height: 480px; border: 0"
-    return f'<iframe title="Attention" style="{style}" srcdoc="{source}"></iframe>'
+    return f'<iframe title="Explanations" style="{style}" srcdoc="{source}"></iframe>'
 
 
 def _card(card: Card) -> Markup:
     header = tag("header", tag("h2", card.title, dir="auto"), tag("p", card.note, dir="auto"))
-    return tag("article", header, *map(_view, card.views))
+    decided = _part("decided", DECIDED, card.key, card.reasons)
+    return tag("article", header, decided, _part("looked", LOOKED, ["attention"], card.views))
+
+
+def _part(kind: str, title: str, key: Iterable[str], views: Sequence[View]) -> str:
+    swatches = (tag("bdi", text, class_="swatch") for text in key)
+    heading = tag("div", tag("h3", title), *swatches, class_="key")
+    return tag("div", heading, *map(_view, views), class_=kind) if views else ""
 
 
 def _view(view: View) -> Markup:
@@ -75,11 +84,11 @@ def _view(view: View) -> Markup:
 
 
 def _section(title: str, *children: str, **attributes: str) -> Markup:
-    return tag("section", title and tag("h3", title), *children, **attributes)
+    return tag("section", title and tag("h4", title), *children, **attributes)
 
 
 def _shade(value: float) -> str:
-    return f"--shade:{value:.3f}"
+    return f"--shade:{abs(value):.3f}" + ";--tint:var(--against)" * int(value < 0)
 
 
 def _line(words: list[Word], depths: np.ndarray, tips: Iterable[str]) -> Markup:
@@ -95,7 +104,7 @@ def _line(words: list[Word], depths: np.ndarray, tips: Iterable[str]) -> Markup:
 def _shaded_text(view: ShadedText) -> Markup:
     rows = []
     for (name, weights), depths in zip(view.rows.items(), view.shades(), strict=True):
-        line = _line(view.words, depths, (f"{x:.3f}" for x in weights))
+        line = _line(view.words, depths, (signed(x) if view.scale else f"{x:.3f}" for x in weights))
         label = [tag("span", name, class_="name")] if len(view.rows) > 1 else []
         rows.append(tag("div", *label, line, class_="row"))
     return _section(view.title, *rows)
@@ -132,18 +141,19 @@ def _matrices(view: Matrices) -> Markup:
 
 def _overlay(view: Overlay) -> Markup:
     picture = tag("div", tag("canvas"), class_="picture")
-    bare = [tag("figure", tag("div", class_="bare"))] * view.has_colour
+    bare = [tag("figure", tag("div", class_="bare"))] * view.is_shown_bare
     figures = (
         tag("figure", picture, tag("figcaption", caption, dir="auto")) for caption in view.captions
     )
     height, width, _ = view.image.shape
-    every = -(-width // _MOST_PIXELS)
+    every, shown = -(-width // _MOST_PIXELS), _OVERLAY_WIDTH * (1 + view.wide)
     style = (
         f"--image:url(data:image/png;base64,{encoded(_png(view.image[::every, ::every]))});"
-        f"--ratio:{width}/{height};--width:{_OVERLAY_WIDTH}px;"
-        f"--scaling:{'pixelated' if width < _OVERLAY_WIDTH else 'auto'}"
+        f"--ratio:{width}/{height};--width:{shown}px;"
+        f"--scaling:{'pixelated' if width < shown else 'auto'}"
     )
-    data = as_json({"grid": view.weights.shape[1:], "weights": packed(view.weights)})
+    maps = {"weights": packed(view.weights), "shades": packed(view.shades())}
+    data = as_json({"grid": view.weights.shape[1:], "signed": view.signed, **maps})
     return _section(
         view.title, tag("div", *bare, *figures, class_="overlay", style=style, data_overlay=data)
     )

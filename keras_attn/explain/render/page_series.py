@@ -16,7 +16,9 @@ def series(view: Series) -> Markup:
     view, remark = fitting.fitted_series(view)
     count = len(view.steps)
     height = 120 if len(view.channels) < 3 else 48
-    lanes = [_channel(*pair, height) for pair in zip(view.channels, view.values.T, strict=True)]
+    ground = Markup("") if view.scores is None else tag("canvas", class_="ground")
+    pairs = zip(view.channels, view.values.T, strict=True)
+    lanes = [_channel(*pair, height, ground) for pair in pairs]
     lanes += [_track(track, number, count) for number, track in enumerate(view.tracks)]
     marks = (
         tag("bdi", text, style=f"left:{(step + 0.5) / count:.3%}")
@@ -26,6 +28,7 @@ def series(view: Series) -> Markup:
         "steps": view.steps,
         "channels": view.channels,
         "values": encoded(view.values.astype("<f8").tobytes()),
+        "scores": None if view.scores is None else packed(view.scores.T),
         "tracks": [
             track._asdict()
             | {"weights": packed(track.weights), "row_weights": packed(track.row_weights)}
@@ -48,15 +51,17 @@ def _svg(path: str, steps: int, kind: str) -> Markup:
     return tag("svg", tag("path", d=path), class_=kind, **box)
 
 
-def _channel(name: str, values: np.ndarray, height: int) -> Markup:
+def _channel(name: str, values: np.ndarray, height: int, ground: Markup) -> Markup:
     points = zip(*fitting.line(values), strict=True)
     runs = (run for gap, run in itertools.groupby(points, lambda x: np.isnan(x[1])) if not gap)
     # "h0" makes a dot of a value between two gaps.
     path = "".join(
         "M" + " ".join(f"{step + 0.5},{96 - 92 * y:.1f}" for step, y in run) + "h0" for run in runs
     )
-    lane = _lane(_svg(path, len(values), "values"), fitting.range_labels(values), height)
-    return Markup(tag("h3", name, dir="auto") + lane)
+    lane = _lane(
+        Markup(ground + _svg(path, len(values), "values")), fitting.range_labels(values), height
+    )
+    return Markup(tag("h4", name, dir="auto") + lane)
 
 
 def _track(track: Track, number: int, steps: int) -> Markup:
@@ -80,4 +85,4 @@ def _track(track: Track, number: int, steps: int) -> Markup:
         strip = tag("div", tag("canvas", style=place), class_="strip")
         names = [name for _, name in labelled]
         parts.append(_lane(strip, names, height * len(track.rows), data_track=str(number)))
-    return Markup(tag("h3", track.title, class_="weights") + "".join(parts))
+    return Markup(tag("h4", track.title, class_="weights") + "".join(parts))

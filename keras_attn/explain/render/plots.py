@@ -1,5 +1,6 @@
 """The views as a matplotlib figure: a column of panels. Only `plot` imports this module."""
 
+import functools
 import io
 import itertools
 import textwrap
@@ -16,6 +17,8 @@ from matplotlib.textpath import text_to_path
 
 from keras_attn.explain.render import fitting
 from keras_attn.explain.views import (
+    DECIDED,
+    LOOKED,
     Card,
     Document,
     Matrices,
@@ -30,6 +33,7 @@ from keras_attn.explain.words import Word, as_text
 
 _INK, _GREY, _RULE = "#1c2430", "#586272", "#d9dee5"  # As in page.css.
 _ORANGE, _SKY = (230 / 255, 159 / 255, 0.0), (86 / 255, 180 / 255, 233 / 255)
+_FOR, _AGAINST = (77 / 255, 184 / 255, 94 / 255), (176 / 255, 116 / 255, 230 / 255)
 _LUMINOSITY = (0.3, 0.59, 0.11)  # Of red, green and blue, as in CSS.
 _WIDTH, _LINE, _WORDS, _GUTTER, _THUMBNAIL = 640, 19, 11, 64, 56  # In points.
 _MOST_INPUTS = 50
@@ -86,8 +90,15 @@ def draw(cards: list[Card], heads: bool) -> Figure:
 def _card(card: Card, heads: bool) -> Iterator[_Panel]:
     yield _paragraph(card.title, 13, _INK, weight="bold")
     yield _paragraph(card.note)
-    for view in card.views:
-        yield from _view(view, heads)
+    key = zip(card.key, (_FOR, _AGAINST), strict=True)
+    parts = (DECIDED, key, card.reasons), (LOOKED, [("attention", _ORANGE)], card.views)
+    for title, swatches, views in (part for part in parts if part[2]):
+        texts = [_text(fitting.shortened(x, 48), 9, (*colour, 0.7)) for x, colour in swatches]
+        line = HPacker(children=[_text(title, 10, weight="bold"), *texts], sep=14)
+        yield _Panel(4, lambda place: None)
+        yield _Panel(_LINE + 2, functools.partial(_pin, lines=[line]))
+        for view in views:
+            yield from _view(view, heads)
     yield _Panel(10, lambda place: None)
 
 
@@ -99,7 +110,9 @@ def _view(view: View, heads: bool) -> Iterator[_Panel]:
     match view:
         case ShadedText():
             for name, depths in zip(view.rows, view.shades(), strict=True):
-                yield _words(view.words, depths, name * (len(view.rows) > 1))
+                yield _words(
+                    view.words, depths, name * (len(view.rows) > 1), signed=bool(view.scale)
+                )
         case Document():
             for line, (depth, depths) in zip(view.sentences, view.shades(), strict=True):
                 yield _words(line.words, depths, f"{line.weight:.1%}", depth)
@@ -107,6 +120,13 @@ def _view(view: View, heads: bool) -> Iterator[_Panel]:
             yield from _matrices(view, heads)
         case Overlay():
             yield _overlay(view)
+
+
+def _colours(depths: np.ndarray, signed: bool, opacity: float = 1) -> np.ndarray:
+    """With a last axis of red, green, blue and opacity."""
+    depths = np.asarray(depths, "float64")[..., None]
+    hues = np.where(depths < 0, _AGAINST, _FOR if signed else _ORANGE)
+    return np.concatenate([hues, opacity * abs(depths)], axis=-1)
 
 
 def _width(text: str, size: float, **style: Any) -> float:
@@ -134,13 +154,17 @@ def _paragraph(text: str, size: float = 9, colour: str = _GREY, **style: Any) ->
     return _Panel((size + 9) * len(lines), lambda place: _pin(place, lines))
 
 
-def _words(words: list[Word], depths: np.ndarray, name: str = "", tint: float = 0) -> _Panel:
+def _words(
+    words: list[Word], depths: np.ndarray, name: str = "", tint: float = 0, signed: bool = False
+) -> _Panel:
     """Shaded words in lines, which start at the right if their script does."""
     leftward, left = bool(_runs_leftward(as_text(words))), _GUTTER * bool(name)
 
     def word(index: int) -> TextArea:
         outline = {"edgecolor": _INK} if words[index].marked else {}
-        return _text(words[index].label, _WORDS, (*_ORANGE, float(depths[index])), box=outline)
+        return _text(
+            words[index].label, _WORDS, tuple(_colours(depths[index], signed)), box=outline
+        )
 
     def line(indices: list[int]) -> HPacker:
         # Reverse each run of words that goes against the line, such as English inside Arabic.
@@ -216,11 +240,11 @@ def _matrices(view: Matrices, heads: bool) -> Iterator[_Panel]:
 
 def _overlay(view: Overlay) -> _Panel:
     grey = np.repeat((view.image @ _LUMINOSITY).round().astype("uint8")[..., None], 3, axis=2)
-    tiles = [("", [view.image])] * view.has_colour
-    for caption, weights in zip(view.captions, view.weights, strict=True):
-        veil = np.dstack([np.broadcast_to(_ORANGE, (*weights.shape, 3)), 0.7 * shades(weights)])
-        tiles.append((caption, [grey, veil]))
-    (height, width), across = grey.shape[:2], 4
+    grey = 140 + grey // 9 * 4 if view.signed else grey  # Paler, so that both colours show.
+    tiles = [("", [view.image])] * view.is_shown_bare
+    for caption, depths in zip(view.captions, view.shades(), strict=True):
+        tiles.append((caption, [grey, _colours(depths, view.signed, 0.9 if view.signed else 0.7)]))
+    (height, width), across = grey.shape[:2], 2 if view.wide else 4
     rows = -(-len(tiles) // across)
 
     def draw(place: Any) -> None:
@@ -245,8 +269,12 @@ def _series(view: Series) -> Iterator[_Panel]:
     def draw(place: Any) -> None:
         grid = place.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)
         lanes = iter(grid.flat)
-        for name, values in zip(view.channels, view.values.T, strict=True):
-            axes, (steps, y) = next(lanes), fitting.line(values)
+        for number, name in enumerate(view.channels):
+            axes, values = next(lanes), view.values[:, number]
+            if view.scores is not None:
+                ground = _colours(fitting.peaks(shades(view.scores).T[[number]]), True, 0.9)
+                axes.imshow(ground, extent=(0, len(values), -0.05, 1.05), aspect="auto")
+            steps, y = fitting.line(values)
             gaps = np.pad(np.isnan(y), 1, constant_values=True)
             alone = {"markersize": 2, "markevery": list(gaps[:-2] & gaps[2:])}  # Between two gaps.
             axes.plot(steps + 0.5, y, ".-", color=_INK, linewidth=0.9, **alone)

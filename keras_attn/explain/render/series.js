@@ -11,26 +11,31 @@ function keyAt(track, weights, step, stepsPerPixel) {
 }
 
 // Each column of a strip has its largest weight, so that a single step still shows.
-function paintStrip(canvas, track) {
-  const keys = track.weights.length;
+function paintStrip(canvas, weights, keys, ...colouring) {
   const columns = Math.min(keys, Math.max(canvas.offsetWidth, 200));
-  const peaks = new Float32Array(track.rows.length * columns);
-  track.row_weights.forEach((weight, i) => {
+  const peaks = new Float32Array((weights.length / keys) * columns);
+  weights.forEach((weight, i) => {
     const place = Math.floor(i / keys) * columns + Math.floor(((i % keys) * columns) / keys);
-    peaks[place] = Math.max(peaks[place], weight);
+    if (Math.abs(weight) > Math.abs(peaks[place])) peaks[place] = weight;
   });
-  paint(canvas, columns, peaks);
+  paint(canvas, columns, peaks, ...colouring);
 }
 
 function addSeries(chart) {
-  const { steps, channels, tracks, values: base64 } = JSON.parse(chart.dataset.series);
-  const values = decode(base64);
+  const { steps, channels, tracks, values: base64, scores: signed } = JSON.parse(chart.dataset.series);
+  const [values, scores] = [decode(base64), signed && unpack(signed)];
   for (const track of tracks) {
     for (const name of ["weights", "row_weights"]) track[name] = unpack(track[name]);
   }
-  for (const canvas of chart.querySelectorAll("canvas")) {
-    paintStrip(canvas, tracks[canvas.closest(".lane").dataset.track]);
+  for (const canvas of chart.querySelectorAll(".strip canvas")) {
+    const track = tracks[canvas.closest(".lane").dataset.track];
+    paintStrip(canvas, track.row_weights, track.weights.length);
   }
+  const scoresOf = (channel) => scores.subarray(channel * steps.length, (channel + 1) * steps.length);
+  chart.querySelectorAll(".ground").forEach((canvas, channel) =>
+    paintStrip(canvas, scoresOf(channel), steps.length, FOR, largest(scores)));
+  // With no track, the pointer finds the step that counted most.
+  const bySteps = scores && { extent: [0], stride: 1, weights: steps.map((_, step) => largest(channels.map((_, n) => scoresOf(n)[step] || 1e-30))) };
   const cursor = chart.querySelector(".cursor");
   const line = (name, text, className = "") => make("p", { className }, isolated(name), ` ${text}`);
 
@@ -39,7 +44,7 @@ function addSeries(chart) {
     const box = chart.querySelector("svg").getBoundingClientRect();
     const stepsPerPixel = steps.length / box.width;
     const lane = event.target.closest("[data-track]");
-    const pointed = tracks[lane?.dataset.track ?? tracks.length - 1];
+    const pointed = tracks[lane?.dataset.track ?? tracks.length - 1] ?? bySteps;
     const keys = pointed.weights.length;
     const strip = lane?.querySelector(".strip");
     const [row] = strip ? cellAt(event, strip, pointed.rows.length, 1) : [];
@@ -52,7 +57,8 @@ function addSeries(chart) {
 
     const lines = channels.map((name, channel) => {
       const value = values.getFloat64(8 * (step * channels.length + channel), true);
-      return line(name, Number.isNaN(value) ? "missing" : Math.abs(value) < 1e6 ? Number(value.toPrecision(6)) : Math.round(value));
+      const text = Number.isNaN(value) ? "missing" : Math.abs(value) < 1e6 ? Number(value.toPrecision(6)) : Math.round(value);
+      return line(name, scores ? `${text} (score ${formatSigned(scoresOf(channel)[step])})` : text);
     });
     for (const track of tracks) {
       if (place < track.start || place > track.extent[1] + (track.length - track.stride) / 2) continue;

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_attn.explain.attribution import METHODS
+from keras_attn.explain.cards import Given, explain_pass
 from keras_attn.explain.explanation import Explanation
-from keras_attn.explain.model import Given, explain_pass
 from keras_attn.explain.naming import by_step
-from keras_attn.explain.views import EMPTY, Card
+from keras_attn.explain.views import EMPTY, Card, Matrices
 from keras_attn.explain.weights import Pass, read
 from keras_attn.explain.words import Word, as_text, join_pieces, sum_by_word
+from keras_attn.layers.core import checks
 from keras_attn.text.tokenizer import PAD
 
 
@@ -42,11 +44,13 @@ def texts_of(model: Any, one: Pass, originals: list[str]) -> list[Text]:
     return texts
 
 
-def explain_batch(model: Any, originals: list[str], batch: Any) -> list[Explanation]:
+def explain_batch(model: Any, method: Any, originals: list[str], batch: Any) -> list[Explanation]:
     """An explanation for each row of one encoded batch."""
+    checks.option("method", method, (*METHODS, None))
     one = read(model, batch)
     texts = texts_of(model, one, originals)
-    explained = explain_pass(one, Given(tokens=[by_step(text.words) for text in texts]))
+    tokens = [by_step(text.words) for text in texts]
+    explained = explain_pass(one, Given(tokens=tokens, labels=model.labels, method=method))
     rows = zip(explained, texts, np.asarray(one.outputs), strict=True)
     return [_answered(model, *row) for row in rows]
 
@@ -58,13 +62,17 @@ def _answered(model: Any, item: Explanation, text: Text, chances: np.ndarray) ->
         note += f" · aspect: {aspect}"
     places = np.flatnonzero(text.in_text)  # A marker is left only inside a pair.
     shown = slice(places[0], places[-1] + 1) if len(places) else slice(0)
-    card = item._card._replace(title=title, note=note)
+    key = f"for {model.labels[chances.argmax()]}", "against it"
+    # The name of the one pooling layer would tell a reader nothing.
+    views = [x if isinstance(x, Matrices) else x._replace(title="") for x in item._card.views]
+    card = Card(title, note, views, item._card.reasons, key)
     return dataclasses.replace(
         item,
         prediction=answer,
         probability=float(chances.max()),
         tokens=[word.text for word in text.words[shown]],
         weights=text.weights[..., shown],
+        scores=None if item.scores is None else item.scores[: shown.stop - (shown.start or 0)],
         _card=card if len(places) else Card(title, f"{note} · {EMPTY}", []),
     )
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from keras_attn.explain.attribution import attribute
 from keras_attn.explain.weights import read
 from keras_attn.explain.words import sum_by_word
 from keras_attn.text.explain.classification import Text, texts_of
@@ -52,7 +53,8 @@ def _falls(model: Any, batch: Any, share: float, random: np.random.Generator) ->
     ids, one = model.ids_and_aspect(batch)[0], read(model, batch)
     before = np.asarray(one.outputs)
     predicted = before.argmax(axis=1)
-    saliency = _gradient_times_input(model, batch, predicted)
+    saliency = attribute(model, batch, target=predicted, method="gradient_input")
+    saliency = keras.tree.flatten(saliency)[0]
 
     deleted = np.zeros((2 + _RANDOM_DRAWS, *ids.shape), bool)
     for row, text in enumerate(texts_of(model, one, [""] * len(ids))):
@@ -77,15 +79,3 @@ def _top_pieces(text: Text, scores: np.ndarray, share: float) -> np.ndarray:
         owners = np.repeat(np.arange(len(text.words)), [word.pieces for word in text.words])
         pieces[text.real] = np.isin(owners, top)
     return pieces
-
-
-def _gradient_times_input(model: Any, batch: Any, classes: np.ndarray) -> np.ndarray:
-    """For each id, its embedding dotted with the gradient there of its row's class probability."""
-    import tensorflow as tf
-
-    embedded = model.embed(model.ids_and_aspect(batch)[0], False)
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(embedded)
-        chosen = tf.gather(model.from_embedded(batch, embedded, False), classes, batch_dims=1)
-    gradient = tf.convert_to_tensor(tape.gradient(chosen, embedded))
-    return np.sum(np.asarray(gradient, "float32") * np.asarray(embedded, "float32"), axis=-1)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from keras_attn.explain.cards import Given, explain_pass
 from keras_attn.explain.explanation import Explanation
-from keras_attn.explain.model import Given, explain_pass
 from keras_attn.explain.naming import by_step
 from keras_attn.explain.views import EMPTY, Card
 from keras_attn.explain.weights import read

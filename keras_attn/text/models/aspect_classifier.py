@@ -175,11 +175,13 @@ class AspectClassifier(Classifier):
         """The likeliest label of each text, as it speaks of its aspect."""
         return self.answers(self.probabilities(texts, aspects))
 
-    def explain(self, texts: Any, aspects: Any) -> Any:
-        """Each text's label, words and weights in each episode, to show, save or plot."""
+    def explain(
+        self, texts: Any, aspects: Any, *, method: str | None = "integrated_gradients"
+    ) -> Any:
+        """As `TextClassifier.explain`, with the attention of each episode."""
         texts, aspects = as_strings(texts), as_strings(aspects, "aspects")
         whole = ["".join(parts) for parts in _split(texts, aspects)]
-        return self._explain(whole, *self.encode(texts, aspects))
+        return self._explain(method, whole, *self.encode(texts, aspects))
 
     def tokenize(self, parts: Tensor) -> tuple[Any, Tensor]:
         """From three strings for each row: before the aspect, the aspect, and after it."""

@@ -204,11 +204,15 @@ class Classifier(TextModel):
         """The likeliest label of each text, or with `multi_label` the list of its labels."""
         return self.answers(self.probabilities(texts))
 
-    def explain(self, texts: Any) -> Any:
-        """Each text's label, words and attention weights, to show, save as a page, or plot."""
+    def explain(self, texts: Any, *, method: str | None = "integrated_gradients") -> Any:
+        """Each text's label, the words that decided it, and the attention: to show, save or plot.
+
+        Args:
+            method: One of `attribute`'s, or None for the attention alone, which is quicker.
+        """
         texts = self._rows(texts)
         whole = [row if isinstance(row, str) else " ".join(row) for row in texts]
-        return self._explain(whole, *self.encode(texts))
+        return self._explain(method, whole, *self.encode(texts))
 
     def faithfulness(self, texts: Any, aspects: Any, *, share: float, seed: int) -> Any:
         """What `keras_attn.faithfulness` gives for strings."""
@@ -373,7 +377,7 @@ class Classifier(TextModel):
         )
         return np.array(rows, self.head.compute_dtype).reshape(len(rows), len(self.labels))
 
-    def _explain(self, texts: list[str], inputs: Any, lengths: np.ndarray) -> Any:
+    def _explain(self, method: Any, texts: list[str], inputs: Any, lengths: np.ndarray) -> Any:
         check_backend()
-        explain_batch = functools.partial(classification.explain_batch, self)
+        explain_batch = functools.partial(classification.explain_batch, self, method)
         return text_models.explain(explain_batch, texts, inputs, lengths)

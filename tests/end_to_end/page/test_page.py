@@ -1,17 +1,19 @@
 """The page, in headless Chromium."""
 
+import keras
 import numpy as np
 import pytest
+from explain.small_models import IMAGES, SERIES, Script
 from explain.tiny_models import HOSTILE, by_word, by_word_pair, encoder_weights, model
 from pointing import cell_tip, number, opacities, pixels, tip
 
-from keras_attn import explain_images
+from keras_attn import explain_images, explain_model
 
 TEXT = "the menu was good"
 
 
 def test_words_are_shaded_by_weight_and_hover_shows_it(show):
-    (explained,) = model("aspect").explain(TEXT, "menu")
+    (explained,) = model("aspect").explain(TEXT, "menu", method=None)
     page = show(explained)
     words = page.locator(".word")
     assert page.locator(".name").all_inner_texts() == ["episode 1", "episode 2", "episode 3"]
@@ -24,10 +26,37 @@ def test_words_are_shaded_by_weight_and_hover_shows_it(show):
     assert page.locator("#tip").is_hidden()
 
 
+def test_the_answer_leads_and_then_its_words_are_green_for_it_and_purple_against(show):
+    (explained,) = model("lstm").explain(TEXT)
+    page, scores = show(explained), explained.scores
+    assert page.locator("h2, h3").all_inner_texts() == [
+        explained.prediction,
+        "What decided",
+        "Where the model looked",
+    ]
+    words = page.locator(".decided .word")
+    np.testing.assert_allclose(opacities(words), abs(scores) / abs(scores).max(), atol=0.01)
+    colours = words.evaluate_all("all => all.map(x => getComputedStyle(x).backgroundColor)")
+    assert ["77, 184, 94" in colour for colour in colours] == list(scores > 0)
+    assert set(np.sign(scores)) == {-1, 1}
+    assert scores[1] == number(tip(page, words.nth(1)))
+
+
+@pytest.mark.parametrize("x", [SERIES[:1], IMAGES[:1, ..., :1] - 0.5], ids=["series", "image"])
+def test_signed_scores_lie_under_a_series_and_over_an_image(show, x):
+    summed = Script(lambda x: keras.ops.sum(keras.ops.reshape(x, (len(x), -1)), axis=1))
+    page = show(explain_model(summed, x, baseline=0))
+    canvas, scores = page.locator(".decided canvas").last, np.atleast_2d(x[0, ..., -1])
+    drawn = pixels(canvas)
+    signs = np.where(drawn[..., 1] > drawn[..., 2], 1, -1)
+    np.testing.assert_allclose(signs * drawn[..., 3] / 255, 0.9 * scores / abs(x).max(), atol=0.02)
+    assert f"{scores[0, 0]:+.3f}" in tip(page, canvas, position={"x": 5, "y": 5}, force=True)
+
+
 def test_controls_choose_layer_head_and_rollout(show):
     pieces, rollout, pooling = encoder_weights(TEXT)
     layers = by_word_pair(pieces, TEXT)
-    page = show(model("transformer").explain(TEXT))
+    page = show(model("transformer").explain(TEXT, method=None))
     assert by_word(pooling @ rollout, TEXT)[1] == number(tip(page, page.locator(".word").nth(5)))
     page.locator("summary").click()
     assert cell_tip(page, 1, 3).startswith("menu → good ")
@@ -38,7 +67,7 @@ def test_controls_choose_layer_head_and_rollout(show):
         assert np.corrcoef(lightness, expected.ravel())[0, 1] < -0.99
 
     assert_shown(layers.mean(axis=(0, 1)))
-    page.get_by_label("Layer").select_option(label="2")
+    page.get_by_label("Layer").select_option(label="2: encoder/block_1")
     assert_shown(layers[1].mean(axis=0))
     page.locator("select[name=head]").select_option(label="1")
     assert_shown(layers[1, 0])
@@ -74,8 +103,8 @@ def test_no_script_from_the_text_runs_even_without_the_pages_policy(show, name):
     if name == "image":
         explained = explain_images(np.ones((1, 2, 2)), [[1]], grid=(1, 1), tokens=[[HOSTILE]])
     else:
-        extra = {"aspect": {"aspects": HOSTILE}, "translator": {"max_length": 1}}
-        explained = model(name).explain(HOSTILE, **extra.get(name, {}))
+        extra = {"aspect": {"aspects": HOSTILE, "method": None}, "translator": {"max_length": 1}}
+        explained = model(name).explain(HOSTILE, **extra.get(name, {"method": "gradient_input"}))
     page = show(explained, bypass_csp=True)
     for summary in page.locator("details:not([open]) summary").element_handles():
         summary.click()
@@ -87,15 +116,17 @@ def test_no_script_from_the_text_runs_even_without_the_pages_policy(show, name):
 
 def test_right_to_left_and_chinese_text_keep_their_order_and_spacing(show):
     texts = ["איפה my card שלי", "今天卡丢了，好吃。"]
-    page = show(model("transformer").explain(texts))
-    assert page.locator(".row:first-child .line").all_inner_texts() == texts
+    page = show(model("transformer").explain(texts, method=None))
+    assert page.locator(".row:first-of-type .line").all_inner_texts() == texts
     words = page.locator(".line").first.locator(".word").all()
     across = [word.inner_text() for word in sorted(words, key=lambda x: x.bounding_box()["x"])]
     assert across == ["שלי", "my", "card", "איפה"]
 
 
 def test_a_document_of_2000_words_is_small(show, tmp_path):
-    (explained,) = model("document").explain("the food was good but the service was slow.\n" * 200)
+    (explained,) = model("document").explain(
+        "the food was good but the service was slow.\n" * 200, method=None
+    )
     page = show(explained)
     last = tip(page, page.locator(".word").last)
     assert last.endswith(f"{explained.weights[-1]:.4f} of the document")
@@ -106,7 +137,7 @@ def test_a_document_of_2000_words_is_small(show, tmp_path):
 
 
 def test_a_long_text_keeps_its_shading_and_has_its_square_of_weights_reduced(show):
-    page = show(model("transformer").explain("food " * 301))
+    page = show(model("transformer").explain("food " * 301, method=None))
     assert page.locator(".word").count() == 2 * 301
     page.locator("summary").click()
     assert pixels(page.locator(".matrix canvas")).shape[:2] == (151, 151)
@@ -115,7 +146,7 @@ def test_a_long_text_keeps_its_shading_and_has_its_square_of_weights_reduced(sho
 
 def test_in_a_notebook_it_is_a_working_frame_that_fits(show):
     text = '<b>"$x$" &amp; food'
-    cell = model("transformer").explain(text)._repr_html_()
+    cell = model("transformer").explain(text, method=None)._repr_html_()
     page = show(f"<!DOCTYPE html><meta charset=utf-8><p id=other>Another cell</p>{cell}{cell}")
     frame = page.frames[2]
     assert frame.locator(".line").first.inner_text() == text

@@ -128,7 +128,7 @@ def test_overlapping_patches_and_a_strip_of_queries_keep_their_places_and_their_
     model = Script(lambda x, it: it(x[:, :3], x[:, 4::4]), ka.LuongAttention("dot", name="<b>"))
     names = {"tokens": [[HOSTILE] * 24], "query_tokens": [[HOSTILE] * 3], "channels": [HOSTILE] * 2}
     (item,) = ka.explain_model(
-        model, SERIES[:1], series=SERIES[:1], patch=(8, 4), titles=[HOSTILE], **names
+        model, SERIES[:1], series=SERIES[:1], patch=(8, 4), titles=[HOSTILE], method=None, **names
     )
     page = show(item, bypass_csp=True)
     strip, canvas = (page.locator(x).bounding_box() for x in (".strip", ".strip canvas"))
@@ -158,7 +158,9 @@ def test_a_spike_in_10000_steps_is_drawn_and_found_in_a_small_page(show, tmp_pat
 def test_a_matrix_of_2000_a_side_is_reduced_to_fit(show, tmp_path):
     x = np.zeros((1, 2000, 1), "float32")
     x[0, 1500] = 30  # Its own query sees only itself. The others see all alike.
-    explained = ka.explain_model(Script(lambda x, it: it([x, x]), keras.layers.Attention()), x)
+    explained = ka.explain_model(
+        Script(lambda x, it: it([x, x]), keras.layers.Attention()), x, method=None
+    )
     page = show(explained)
     canvas = page.locator(".matrix canvas")
     side, place = canvas.bounding_box()["width"], (1500 // 7 + 0.5) / 286
