@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_attn.layers.core.sublayers import forget_variable
 from keras_attn.ops import target
-from keras_attn.ops.tensors import Shape, Tensor, linear
+from keras_attn.ops.tensors import Shape, Tensor, linear, widen
 
 DEFAULT_INITIALIZER = "glorot_uniform"
 
@@ -96,15 +95,15 @@ class Projection:
         whole, scale = _as_int8(self.stored)
         forget_variable(owner, self.stored)
         for variable, value in zip(self._make_int8(owner), (whole, scale), strict=True):
-            variable.assign(value.astype(variable.dtype))
+            variable.assign(value)
 
     def merged(self) -> dict[int, Any]:
         """What to save in place of each variable, by its `id`, so that a file needs no LoRA."""
         if not self._lora:
             return {}
-        if self._scale is None:
-            return {id(self.stored): ops.convert_to_numpy(self.kernel)}
-        return dict(zip(map(id, (self.stored, self._scale)), _as_int8(self.kernel), strict=True))
+        values = (self.kernel,) if self._scale is None else _as_int8(self.kernel)
+        pairs = zip((self.stored, self._scale), values, strict=False)
+        return {id(variable): ops.convert_to_numpy(value) for variable, value in pairs}
 
     def clear_lora(self) -> None:
         """Set the update to zero. Its first factor stays, or it could never learn again."""
@@ -155,9 +154,8 @@ def _unfolded(weight: Tensor) -> Tensor:
     return ops.take(ops.expand_dims(weight, 0), zero, axis=0)
 
 
-def _as_int8(kernel: Tensor) -> tuple[np.ndarray, np.ndarray]:
+def _as_int8(kernel: Tensor) -> tuple[Tensor, Tensor]:
     """Whole numbers, and for each output what to divide them by."""
-    kernel = np.asarray(ops.convert_to_numpy(kernel), "float64")
-    largest = abs(kernel).reshape(-1, kernel.shape[-1]).max(axis=0)
-    scale = 127 / np.maximum(largest, 1e-12)
-    return np.round(kernel * scale).astype("int8"), scale
+    inputs = tuple(range(len(kernel.shape) - 1))
+    whole, scale = keras.quantizers.abs_max_quantize(widen(kernel), inputs)
+    return whole, ops.reshape(scale, (-1,))

@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_attn.ops import target
 from keras_attn.ops.masks import zero_masked
-from keras_attn.ops.normalization import normalize, rms_normalize
+from keras_attn.ops.normalization import normalize
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of
 
 
@@ -24,7 +24,7 @@ class QuickNormalization(keras.layers.LayerNormalization):
 
 
 class RMSNormalization(keras.Layer):
-    """`gamma x / √(mean(x²) + epsilon)`, computed in float32 under mixed precision too."""
+    """Keras's layer of this name would drop the mask, and call the weight `scale`."""
 
     def __init__(self, epsilon: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -35,7 +35,7 @@ class RMSNormalization(keras.Layer):
         self.gamma = self.add_weight(inputs_shape[-1:], "ones", autocast=False, name="gamma")
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        return rms_normalize(inputs, self.gamma, self.epsilon)
+        return ops.rms_normalization(inputs, self.gamma, epsilon=self.epsilon)
 
 
 def ready_for_norms(x: Tensor, mask: Tensor | None) -> Tensor:
