@@ -1,4 +1,4 @@
-"""A small model of every layer, for the tests of other runtimes."""
+"""Small models of every layer, for the tests of other runtimes."""
 
 from functools import partial as bind
 
@@ -7,6 +7,7 @@ import numpy as np
 from exporting import with_random_weights
 
 import keras_attn as ka
+from keras_attn.layers.core.recording import ASK, gives_weights
 
 WIDTH = 4
 # The arguments of a call, as tensors with their axes and the names of their masks.
@@ -34,13 +35,11 @@ ANY_SIZE = {
     "positions": (ka.PositionalEncoding, ALONE),
     "learned_positions": (bind(ka.PositionalEncoding, learned=True, max_length=40), ALONE),
     "sparse_pooling": (bind(ka.AttentionPooling, alignment="entmax15"), ALONE),
-    "pooling": (ka.AttentionPooling, ALONE),
     "structured": (bind(ka.StructuredSelfAttention, 3, 2), ALONE),
     "memory": (bind(ka.RecurrentMemoryAttention, 3, episodes=2), (("", None), PAIR[1])),
 }
 FIXED_SIZE = {
     "decoder": (decoder(keras.layers.GRUCell, bind(ka.BahdanauAttention, 3), "bahdanau"), MEMORY),
-    "encoder": (bind(ka.BidirectionalEncoder, 2), ALONE),
     "hierarchical": (bind(ka.HierarchicalAttention, 2), (("qk", "mask"),)),
 }
 SIZES = [{"b": 3, "q": 5, "k": 7}, {"b": 2, "q": 1, "k": 40}]
@@ -59,16 +58,25 @@ def batch(arguments, sizes):
     return inputs
 
 
-def model_of(make, arguments, *, fixed=False):
-    """A model that gives the layer's output and weights by name, and its input signature."""
-    inputs, specs, layer = {}, {}, make()
+def by_arguments(table):
+    """Layers that take the same arguments share a model, since each conversion is slow to start."""
+    groups = {}
+    for name, (make, arguments) in table.items():
+        groups.setdefault(arguments, {})[name] = make
+    return {"-".join(makers): (makers, arguments) for arguments, makers in groups.items()}
+
+
+def model_of(makers, arguments, *, fixed=False):
+    """A model that gives each layer's output and weights by name, and its input signature."""
+    inputs, specs, outputs = {}, {}, {}
     for name, x in batch(arguments, SIZES[0]).items():
         shape = x.shape if fixed else [size if size == WIDTH else None for size in x.shape]
         inputs[name] = keras.Input(batch_shape=shape, dtype=x.dtype.name, name=name)
         specs[name] = keras.InputSpec(x.dtype.name, shape, name=name)
-    options = {name: x for name, x in inputs.items() if name.endswith("mask")}
-    if not isinstance(layer, ka.PositionalEncoding | ka.BidirectionalEncoder):
-        options["return_attention_scores"] = True
-    outputs = layer(*(x for name, x in inputs.items() if name not in options), **options)
-    model = keras.Model(inputs, {f"y{i}": y for i, y in enumerate(keras.tree.flatten(outputs))})
-    return with_random_weights(model), [specs]
+    masks = {name: x for name, x in inputs.items() if name.endswith("mask")}
+    tensors = [x for name, x in inputs.items() if name not in masks]
+    for name, make in makers.items():
+        layer = make()
+        results = layer(*tensors, **masks, **({ASK: True} if gives_weights(layer.call) else {}))
+        outputs |= {f"{name}_{i}": y for i, y in enumerate(keras.tree.flatten(results))}
+    return with_random_weights(keras.Model(inputs, outputs)), [specs]

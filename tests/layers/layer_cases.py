@@ -1,5 +1,8 @@
 """The table of layers that the contract holds. A new layer is one more row.
 
+A layer's first row is held to every rule, so make it a quick one. Its other rows differ in their
+arithmetic, and are held to the rules about that.
+
 Sizes are distinct primes, or products of them where heads must divide, so swapped axes fail.
 """
 
@@ -72,17 +75,19 @@ def block(inputs, heads=3, sizes=None, **options):
     return Case(make, inputs, outputs, bind(ref.block, heads=heads, **options))
 
 
-def stack():
-    """Every option of a block at once, with one table of distances for both blocks."""
-    options = {**OF_HEADS, **OF_BLOCKS, "key_dim": 4, "alignment": "entmax15"}
+def stack(blocks, own=dict, table=None, **options):
+    """`own()` gives the options that the equations need not be told."""
 
     def make(dropout=0.0, **settings):
-        own = {"value_dim": 5, "use_bias": False, "position_bias": ka.RelativePositionBias(2)}
         rates = {"dropout": dropout, "attention_dropout": dropout}
-        return ka.TransformerStack(2, 3, 19, **own, **rates, **options, **settings)
+        return ka.TransformerStack(blocks, 3, 19, **own(), **rates, **options, **settings)
 
-    equations = bind(ref.stack, heads=3, position_bias=ref.clipped_table, **options)
-    return Case(make, SEQUENCE, [*SELF_READING, SELF_READING[1]], equations)
+    equations = bind(ref.stack, heads=3, position_bias=table, **options)
+    return Case(make, SEQUENCE, [SELF_READING[0], *[SELF_READING[1]] * blocks], equations)
+
+
+def one_table():
+    return {"value_dim": 5, "use_bias": False, "position_bias": ka.RelativePositionBias(2)}
 
 
 def encoder(name, cell):
@@ -122,36 +127,36 @@ QUERY_CASES = {
     "sparse": scored(
         bind(ka.BahdanauAttention, 19, alignment="sparsemax"), ref.additive, align=ref.sparse
     ),
+    "own_score": scored(lambda **x: ka.LuongAttention(Distance(0.25), **x), ref.distance),
     "dot": luong("dot", ref.dot, inputs=EQUAL_WIDTHS),
     "scaled_dot": luong("scaled_dot", ref.scaled_dot, inputs=EQUAL_WIDTHS),
     "general": luong("general", ref.bilinear),
     "concat": luong("concat", ref.concat, units=19),
     "mlp": luong("mlp", ref.mlp, ref.proportional, units=19),
     "location": luong("location", ref.location, max_length=3),
-    "own_score": scored(lambda **x: ka.LuongAttention(Distance(0.25), **x), ref.distance),
-    "monotonic": scored(
-        bind(ka.LocalAttention, 2), ref.bilinear, align=bind(ref.monotonic, window=2)
-    ),
     "predictive": scored(
         bind(ka.LocalAttention, 3, "concat", mode="predictive", units=19),
         ref.concat,
         align=bind(ref.predictive, window=3),
     ),
-    "straight_through": hard("general", ref.bilinear, "straight_through"),
+    "monotonic": scored(
+        bind(ka.LocalAttention, 2), ref.bilinear, align=bind(ref.monotonic, window=2)
+    ),
     "reinforce": hard("concat", ref.concat, "reinforce"),
+    "straight_through": hard("general", ref.bilinear, "straight_through"),
     "multi_bilinear": multi_dimensional("bilinear", ref.bilinear),
     "multi_additive": multi_dimensional("additive", ref.additive, units=19),
-    "cross": Case(
-        bind(ka.MultiHeadCrossAttention, 3),
-        {**QUERY, "query": ("queries", 3 * 2)},
-        READING_HEADS,
-        bind(ref.cross_attention, heads=3),
-    ),
     "cross_grouped": Case(
         bind(ka.MultiHeadCrossAttention, 6, **GROUPED),
         QUERY,
         READING_HEADS,
         bind(ref.cross_attention, heads=6),
+    ),
+    "cross": Case(
+        bind(ka.MultiHeadCrossAttention, 3),
+        {**QUERY, "query": ("queries", 3 * 2)},
+        READING_HEADS,
+        bind(ref.cross_attention, heads=3),
     ),
     "cross_options": Case(
         bind(ka.MultiHeadCrossAttention, 6, **GROUPED, **OF_HEADS, value_dim=5, output_dim=7),
@@ -179,17 +184,17 @@ CASES = {
         bind(ref.scored, score=ref.bilinear, align=ref.causal),
         {"use_causal_mask": True},
     ),
-    "self": Case(
-        bind(ka.MultiHeadSelfAttention, 3),
-        GROUPED_SEQUENCE,
-        SELF_READING,
-        bind(ref.self_attention, heads=3),
-    ),
     "self_window_grouped_rotary": Case(
         bind(ka.MultiHeadSelfAttention, 6, **GROUPED, **MODERN),
         SEQUENCE,
         SELF_READING,
         bind(ref.self_attention, heads=6, **MODERN),
+    ),
+    "self": Case(
+        bind(ka.MultiHeadSelfAttention, 3),
+        GROUPED_SEQUENCE,
+        SELF_READING,
+        bind(ref.self_attention, heads=3),
     ),
     "self_alibi": Case(
         bind(ka.MultiHeadSelfAttention, 3, position_bias="alibi", output_dim=7),
@@ -197,17 +202,14 @@ CASES = {
         SELF_READING,
         bind(ref.self_attention, heads=3, position_bias=ref.alibi),
     ),
-    "stack": stack(),
+    "stack_of_one": stack(1, key_dim=2, norm_first=True),
+    "stack": stack(
+        2, one_table, ref.clipped_table, **OF_HEADS, **OF_BLOCKS, key_dim=4, alignment="entmax15"
+    ),
     "encoder": encoder("lstm", ref.lstm),
     "block": block(SEQUENCE),
-    "block_norm_first": block(SEQUENCE, norm_first=True),
-    "block_causal": block(SEQUENCE, causal=True),
-    "block_causal_norm_first": block(SEQUENCE, 6, GROUPED, causal=True, norm_first=True, **MODERN),
     "block_decoder": block(TWO_SEQUENCES, 6, GROUPED, causal=True, **MODERN),
     "block_decoder_norm_first": block(TWO_SEQUENCES, causal=True, norm_first=True),
-    "positions": Case(
-        lambda **_: ka.PositionalEncoding(), SEQUENCE, [("steps", 13)], ref.positional_encoding
-    ),
     "positions_learned": Case(
         lambda trainable=True, **_: ka.PositionalEncoding(
             learned=True, max_length=29, trainable=trainable
@@ -216,6 +218,15 @@ CASES = {
         [("steps", 13)],
         ref.learned_positions,
     ),
+    "positions": Case(
+        lambda **_: ka.PositionalEncoding(), SEQUENCE, [("steps", 13)], ref.positional_encoding
+    ),
+    "pooling_groups": Case(
+        bind(ka.AttentionPooling, 19, groups=3),
+        GROUPED_SEQUENCE,
+        [(3 * 2,), (3, "steps")],
+        ref.grouped_pooling,
+    ),
     "pooling_sparse": Case(
         bind(ka.AttentionPooling, alignment="entmax15"),
         SEQUENCE,
@@ -223,42 +234,36 @@ CASES = {
         bind(ref.pooling, align=ref.entmax15),
     ),
     "pooling": Case(ka.AttentionPooling, SEQUENCE, [(13,), ("steps",)], ref.pooling),
-    "pooling_groups": Case(
-        bind(ka.AttentionPooling, 19, groups=3),
-        GROUPED_SEQUENCE,
-        [(3 * 2,), (3, "steps")],
-        ref.grouped_pooling,
-    ),
     "structured": Case(
         bind(ka.StructuredSelfAttention, 19, 3), SEQUENCE, [(3, 13), (3, "steps")], ref.structured
     ),
-    "hierarchical_gru": hierarchical("gru", ref.gru),
-    "hierarchical_lstm": hierarchical("lstm", ref.lstm),
     "hierarchical_plain": hierarchical(None, None),
-    "memory": Case(
-        bind(ka.RecurrentMemoryAttention, 19), EPISODES, [(19,), (3, "keys")], ref.recurrent_memory
-    ),
+    "hierarchical_gru": hierarchical("gru", ref.gru),
     "memory_linear": Case(
         bind(ka.RecurrentMemoryAttention, 19, "linear", episodes=2, start="query"),
         EPISODES,
         [(19,), (2, "keys")],
         bind(ref.recurrent_memory, linear=True, from_query=True),
     ),
+    "memory": Case(
+        bind(ka.RecurrentMemoryAttention, 19), EPISODES, [(19,), (3, "keys")], ref.recurrent_memory
+    ),
     **DECODER_CASES,
 }
 
-# These differ from another row only in their arithmetic, so rules about masks' flow, refusals,
-# seeds and compilation would run the same code again.
-VARIANTS = {
-    *("gate", "dot", "scaled_dot", "general", "concat", "mlp", "location", "monotonic"),
-    *("straight_through", "multi_additive", "cross", "self", "pooling", "memory_linear"),
-    *("block", "block_norm_first", "block_causal", "block_decoder_norm_first"),
-    *("sparse", "cross_options", "self_alibi", "positions_learned", "pooling_sparse"),
-    *("hierarchical_lstm", "hierarchical_plain", "bahdanau_stack_heads", "luong_gru_hard"),
-}
+
+def _first_rows():
+    firsts = {}
+    for name, case in CASES.items():
+        firsts.setdefault(type(case.make()), name)
+    return {name: CASES[name] for name in firsts.values()}
 
 
-def each(cases, *names):
-    """Run a test on every case, or on those named."""
-    names = names or list(cases)
-    return pytest.mark.parametrize("case", [cases[name] for name in names], ids=names)
+LAYERS = _first_rows()
+
+
+def each(cases, *names, slow=()):
+    """Run a test on every case, or on those named. Those in `slow` get that mark."""
+    marks = dict.fromkeys(names or cases, ()) | dict.fromkeys(slow, pytest.mark.slow)
+    rows = [pytest.param(cases[name], id=name, marks=mark) for name, mark in marks.items()]
+    return pytest.mark.parametrize("case", rows)

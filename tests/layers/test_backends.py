@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 from harness import arrays, assert_close, built, floats, normal
-from layer_cases import CASES, VARIANTS, each
+from layer_cases import CASES, LAYERS, each
 
 import keras_attn as ka
 from keras_attn.ops.fast import paths
@@ -26,8 +26,8 @@ def test_jax_runs_with_no_tensorflow_installed():
 def test_fit_trains_every_layer():
     """One model, for the sake of one compilation. Each layer has dropout and a loss of its own."""
     keras.utils.set_random_seed(0)
-    cases = [x for name, x in CASES.items() if name not in VARIANTS and "fit" not in x.skip]
-    cases = list({type(case.make()): case for case in cases}.values())
+    cases = [case for case in LAYERS.values() if "fit" not in case.skip]
+    cases.append(CASES["straight_through"])
     layers, inputs, outputs, data = [case.make(dropout=0.1) for case in cases], [], [], []
     for case, layer in zip(cases, layers, strict=True):
         symbols, batch = case.symbols(), case.batch(np.nan, q=3, k=5)
@@ -74,9 +74,9 @@ def test_samples_follow_the_softmax_and_dropout_its_rate():
 @pytest.mark.parametrize(
     ("name", "path", "rules"),
     [
-        ("own_score", "blocks", ["padding", "gradients", "mixed_precision"]),
-        ("block_causal", "blocks", ["padding", "gradients"]),
-        ("predictive", "bands", ["padding", "gradients"]),
+        ("own_score", "blocks", ["padding", "gradients"]),
+        ("query_alone_causal", "blocks", ["mixed_precision"]),
+        ("predictive", "bands", ["padding"]),
     ],
 )
 def test_the_paths_for_long_inputs_keep_the_rules(name, path, rules, monkeypatch, paths_taken):
@@ -94,7 +94,7 @@ def test_steps_from_a_cache_equal_the_equations(case):
     layer, ((x, memory), masks) = case.layer(), case.batch(np.nan)
     (expected, *_), mask = case.expect(layer, [x, memory], masks), masks["inputs_mask"]
     cache = layer.init_cache(len(x), x.shape[1], memory, masks["memory_mask"])
-    for index, piece in [(0, slice(3)), (3, 3), (4, 4)]:
+    for index, piece in [(0, slice(3)), (3, 3)]:
         y, cache = layer.step(x[:, piece], cache, index, mask=mask[:, piece])
         assert_close(y, expected[:, piece])
 

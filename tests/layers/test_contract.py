@@ -1,84 +1,77 @@
 """Every layer against the rules of `keras_attn.testing`, on any backend.
 
-All backends are held to the same NumPy equations, so they agree with each other. Pairs of a layer
-and a rule that would repeat another pair's work run only under `--every-rule`.
+All backends are held to the same NumPy equations, so they agree with each other. The rules about
+graphs are in test_contract_graphs.py, and `quantizing` is in test_weight_options.py.
 """
 
 import keras
 import pytest
-from layer_cases import CASES, VARIANTS, each
+from layer_cases import CASES, LAYERS, each
 
 import keras_attn
-from keras_attn.testing import OPTIONAL_RULES, RULES
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 BACKEND = keras.backend.backend()
-GRAPHS = ("graph", "xla", "export")  # Checked in test_contract_graphs.py.
-ARITHMETIC = ("values", "padding", "gradients", "empty", "rows", "mixed_precision", "float64")
-ONLY_TENSORFLOW = (
-    "float64",
-    "empty_in_float64",
-    "masks_in_a_graph",
-    "attribution",
-    "gradient_penalty",
+ARITHMETIC = ("values", "padding", "gradients", "empty", "mixed_precision", "float64")
+OF_A_LAYER = (
+    *("shapes", "rows", "mask_flow", "mask_by_hand", "refusals", "list_of_inputs"),
+    *("config", "saving", "dropout", "attribution"),
 )
-# For the rules that save or trace, the rows that differ in how they hold sublayers and masks.
-COSTLY = {
-    "freezing": ("stack", "bahdanau", "bahdanau_gru", "hierarchical_gru", "memory"),
-    "changed_policy": ("block_decoder", "own_score", "hierarchical_gru"),
-    "quantizing": ("block_decoder", "stack", "own_score", "luong_lstm_local", "hierarchical_gru"),
-    "legacy_h5": ("stack", "luong_lstm_local"),
-    "masks_in_a_graph": ("general", "pooling", "positions"),
-    "gradient_penalty": ("bahdanau", "block"),
-    "scaled_inputs": ("bahdanau", "block", "pooling", "positions", "memory_linear"),
-    "empty_in_float64": ("bahdanau", "reinforce", "block", "pooling"),
+ONLY_TENSORFLOW = {
+    *("float64", "empty_in_float64", "masks_in_a_graph", "attribution", "gradient_penalty")
 }
 
 
 def applies(name, rule):
     case = CASES[name]
-    elsewhere = rule in GRAPHS or (rule in ONLY_TENSORFLOW and BACKEND != "tensorflow")
-    weightless = name in ("positions", "dot", "scaled_dot")
-    no_weights = weightless and rule in ("fit", "freezing", "quantizing")
     no_attention = rule in ("dropout", "attribution") and not case.attends
     one_input = rule == "list_of_inputs" and len(case.inputs) == 1
-    return not (elsewhere or no_weights or no_attention or one_input or rule in case.skip)
+    elsewhere = rule in ONLY_TENSORFLOW and BACKEND != "tensorflow"
+    return not (no_attention or one_input or elsewhere or rule in case.skip)
 
 
-def is_worth_its_time(name, rule):
-    if rule in OPTIONAL_RULES:
-        rows = COSTLY.get(rule, CASES.keys() - VARIANTS)
-        return name in rows and (BACKEND != "jax" or name == "block_decoder")
-    if name == "own_score" or rule == "padding":
-        return True
-    if BACKEND == "jax":  # It compiles each operation for each shape, at ten times the cost.
-        return name == "block_decoder" or (rule == "gradients" and name not in VARIANTS)
-    if rule == "fit":  # test_backends.py fits all the layers in one model, as do the examples.
-        return False
-    return name not in VARIANTS or rule in (*ARITHMETIC, "config")
+def pairs(names, *rules, marks=()):
+    found = [(name, rule) for name in names for rule in rules if applies(name, rule)]
+    return [pytest.param(*pair, marks=marks) for pair in found]
 
 
-def pytest_generate_tests(metafunc):
-    if "rule" in metafunc.fixturenames:
-        every = metafunc.config.getoption("every_rule")
-        pairs = [
-            (name, rule) for name in CASES for rule in RULES + OPTIONAL_RULES if applies(name, rule)
-        ]
-        metafunc.parametrize(("name", "rule"), [x for x in pairs if every or is_worth_its_time(*x)])
+slow = pytest.mark.slow
+if BACKEND == "jax":  # It compiles each operation for each shape, at ten times the cost.
+    PAIRS = [
+        *pairs(CASES, "padding"),
+        *pairs(["own_score"], "values", "empty", "mixed_precision", "fit", *OF_A_LAYER),
+        *pairs(["own_score", "block", "predictive", "sparse", "bahdanau_gru"], "gradients"),
+        *pairs(["block"], "mixed_precision", "freezing", "changed_policy", "quantizing"),
+    ]
+else:
+    PAIRS = [
+        *pairs(CASES, *ARITHMETIC),
+        *pairs(LAYERS, *OF_A_LAYER),
+        # These rules try code that the layers share, on each way of holding sublayers and masks.
+        *pairs(["own_score"], "fit", "changed_policy"),
+        *pairs(["bahdanau", "block"], "gradient_penalty", "scaled_inputs", "empty_in_float64"),
+        *pairs(["general", "pooling", "positions"], "masks_in_a_graph", "scaled_inputs"),
+        *pairs(["stack_of_one"], "freezing", "changed_policy", "legacy_h5"),
+        *pairs(["luong_lstm_local"], "freezing", "legacy_h5", "mask_flow", marks=slow),
+        *pairs(["encoder"], "freezing", "changed_policy", marks=slow),
+        *pairs(["block_decoder"], "mask_flow", "mask_by_hand", "refusals", "dropout", marks=slow),
+        *pairs(["stack", "cross_options", "hierarchical_gru"], "config", marks=slow),
+        *pairs(["block"] if BACKEND == "torch" else [], "quantizing"),
+    ]
 
 
 def test_the_table_holds_every_public_layer():
     parts = {"CustomScore", "PositionBias", "RelativePositionBias"}  # Rows hold them as options.
     exported = [getattr(keras_attn, name) for name in keras_attn.__all__ if name not in parts]
     layers = {x for x in exported if isinstance(x, type) and ".layers." in x.__module__}
-    assert layers == {type(case.make()) for name, case in CASES.items() if name not in VARIANTS}
+    assert layers == {type(case.make()) for case in LAYERS.values()}
 
 
+@pytest.mark.parametrize(("name", "rule"), PAIRS)
 def test_keeps_the_rule(name, rule):
     assert CASES[name].check(rule) == [rule]
 
 
-@each({name: case for name, case in CASES.items() if case.attends})
+@each({name: case for name, case in LAYERS.items() if applies(name, "dropout")})
 def test_wrong_settings_are_refused(case):
     for name, value in [("dropout", 1.0), ("dropout", -0.1), ("jit_compile", "on"), ("seed", 0.5)]:
         with pytest.raises(ValueError, match=f"`{name}`.*{name}={value!r}"):

@@ -7,15 +7,13 @@ import keras
 import numpy as np
 import pytest
 from harness import arrays, assert_all_close, forces_xla, policy
-from layer_cases import CASES, VARIANTS, each
+from layer_cases import CASES, each
 from tensorflow.core.protobuf import saved_model_pb2
 
 from keras_attn.layers.hard import collect_samples
 from keras_attn.ops import backend, target
 from keras_attn.testing import backends
 from keras_attn.testing.backends import load_export, trace
-
-PRINCIPAL = [name for name in CASES if name not in VARIANTS]
 
 
 def exported_graph(folder):
@@ -42,8 +40,13 @@ def forced(monkeypatch):
     return found
 
 
-@each(CASES, *PRINCIPAL, "mlp", "straight_through")
-@pytest.mark.thorough("mlp", "block_causal_norm_first", "stack", "bahdanau_gru")
+# One case for each way of building what the core is given.
+@each(
+    CASES,
+    *("own_score", "predictive", "reinforce", "straight_through", "multi_bilinear", "structured"),
+    *("self_window_grouped_rotary", "positions_learned"),
+    slow=("block_decoder", "hierarchical_gru", "memory_linear", "luong_lstm_local"),
+)
 def test_a_graph_with_xla_gives_the_eager_outputs_and_gradients(case, forced):
     # The branch for long inputs is slow to trace and would not run, so one case stands for all.
     with contextlib.nullcontext() if case is CASES["own_score"] else target.resolved(longest=32):
@@ -51,30 +54,28 @@ def test_a_graph_with_xla_gives_the_eager_outputs_and_gradients(case, forced):
     assert forced == [case.attends]
 
 
-# One case for each path through the core. The export runs every layer as a graph with no XLA.
-@each(CASES, "mlp", "predictive", "straight_through", "self_window_grouped_rotary", "bahdanau_gru")
+@each(CASES, "mlp", "predictive", "self_window_grouped_rotary", slow=["bahdanau_gru"])
 def test_a_graph_on_a_cpu_gives_the_eager_outputs_and_gradients(case, forced):
     case.check("graph")
     # Additive scores have a branch for long inputs, which XLA compiles.
     assert forced == [case in (CASES["mlp"], CASES["predictive"])]
 
 
-@each(CASES, *PRINCIPAL, "gate", "location", "mlp", "multi_additive", "memory_linear")
-@pytest.mark.thorough(
-    "gate", "mlp", "multi_additive", "memory_linear", "block_causal_norm_first", "bahdanau_gru"
-)
+# The tests of TFLite export every layer too. These hold a user's code, loops, or other layers.
+@each(CASES, "own_score", "block_decoder", slow=("hierarchical_gru", "luong_lstm_local"))
 def test_an_export_takes_any_sizes_and_forces_no_xla_beside_a_gpu(case, forced, monkeypatch):
     monkeypatch.setattr(backend, "gpu_visible", lambda: True)
     case.check("export")
     assert forced == [False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit_compile", ["auto", True])
 def test_an_export_after_fit_and_predict_holds_xla_only_if_forced(
     jit_compile, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(backend, "gpu_visible", lambda: True)
-    case = CASES["bahdanau"]
+    case = CASES["general"]
     symbols, data = case.symbols(), keras.tree.flatten(case.batch())
     output = case.run(case.make(jit_compile=jit_compile), *symbols)[0]
     model = keras.Model(keras.tree.flatten(symbols), output)
@@ -84,7 +85,13 @@ def test_an_export_after_fit_and_predict_holds_xla_only_if_forced(
     assert forces_xla(exported_graph(tmp_path)) == (jit_compile is True)
 
 
-@each(CASES, "straight_through", "cross", "memory", "hierarchical_lstm", "luong_lstm_local")
+@each(
+    CASES,
+    "straight_through",
+    "cross",
+    "memory_linear",
+    slow=("hierarchical_gru", "luong_lstm_local"),
+)
 def test_a_graph_with_no_masks_takes_lengths_of_zero(case):
     layer = case.layer(jit_compile=False)
     graph = trace(lambda tensors, _: case.run(layer, tensors, {}), case.symbols())

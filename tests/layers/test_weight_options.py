@@ -105,7 +105,7 @@ def test_fit_obeys_a_regularizer_and_a_constraint():
     assert arrays(layer.kernel)[0].min() == 0
 
 
-@each(CASES, "bahdanau", "multi_bilinear", "cross_options", "stack", "luong_lstm_local")
+@each(CASES, "bahdanau", "multi_bilinear", "stack_of_one", slow=["luong_lstm_local"])
 def test_lora_starts_as_it_was_and_comes_back_from_a_file(case):
     (layer, model), batch = in_a_model(case), keras.tree.flatten(case.batch())
     before = arrays(model(batch))
@@ -163,6 +163,11 @@ def test_all_adapters_go_on_learning_after_loading(adapted):
     loaded.train_on_batch(np.array([[5, 6]]), np.array([1]))
     seconds = [weight for weight in loaded.weights if weight.name.endswith("_b")]
     assert [x.any() for x in arrays(seconds)] == [True] * 3
+
+
+@each(CASES, "own_score", "multi_bilinear", "stack_of_one", slow=["luong_lstm_local"])
+def test_int8_gives_nearly_the_same_and_comes_back_from_a_file(case):
+    assert case.check("quantizing") == ["quantizing"]
 
 
 def test_int8_makes_a_block_over_three_times_smaller_and_lora_still_trains(tmp_path):

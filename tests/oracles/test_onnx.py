@@ -3,15 +3,13 @@
 import keras
 import numpy as np
 import pytest
-from converting import ANY_SIZE, FIXED_SIZE, SIZES, batch, model_of
+from converting import ANY_SIZE, FIXED_SIZE, SIZES, batch, by_arguments, model_of
 from exporting import as_if_on_a_gpu
 
 import keras_attn as ka
 
 pytestmark = pytest.mark.filterwarnings("ignore:In the future `np.object`")  # From Keras's export.
-LAYERS = {**ANY_SIZE, **FIXED_SIZE}
-# Converting is slow, so these are left to the layers that hold them.
-INSIDE_OTHERS = {"encoder", "pooling", "block"}
+GROUPS = by_arguments({**ANY_SIZE, **FIXED_SIZE})
 
 
 @pytest.fixture
@@ -20,10 +18,9 @@ def session(need):
     return lambda path: need("onnxruntime").InferenceSession(path)
 
 
-@pytest.mark.parametrize("name", [name for name in LAYERS if name not in INSIDE_OTHERS])
-def test_a_layer_takes_any_batch_and_length(name, session, tmp_path):
-    make, arguments = LAYERS[name]
-    model, signature = model_of(make, arguments)
+@pytest.mark.parametrize(("makers", "arguments"), GROUPS.values(), ids=GROUPS)
+def test_a_layer_takes_any_batch_and_length(makers, arguments, session, tmp_path):
+    model, signature = model_of(makers, arguments)
     with as_if_on_a_gpu():
         model.export(tmp_path / "model.onnx", "onnx", False, signature)
     runtime = session(tmp_path / "model.onnx")
@@ -31,7 +28,9 @@ def test_a_layer_takes_any_batch_and_length(name, session, tmp_path):
         inputs = batch(arguments, sizes)
         expected = model(inputs)
         for key, found in zip(expected, runtime.run(list(expected), inputs), strict=True):
-            np.testing.assert_allclose(found, expected[key], atol=1e-5, equal_nan=False)
+            np.testing.assert_allclose(
+                found, expected[key], atol=1e-5, equal_nan=False, err_msg=key
+            )
 
 
 def test_a_model_of_token_ids_made_on_a_cpu(session, tmp_path):

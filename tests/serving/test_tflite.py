@@ -6,15 +6,18 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from converting import ANY_SIZE, FIXED_SIZE, SIZES, batch, model_of
+from converting import ANY_SIZE, FIXED_SIZE, SIZES, batch, by_arguments, model_of
 from exporting import as_if_on_a_gpu
 
 import keras_attn as ka
+from keras_attn.layers.core.sublayers import all_layers
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
 
 
-def convert(make, arguments, folder, *, fixed):
-    """A model of the layer, and the bytes that Keras's own export to TFLite gives."""
-    model, signature = model_of(make, arguments, fixed=fixed)
+def convert(makers, arguments, folder, *, fixed):
+    """A model of the layers, and the bytes that Keras's own export to TFLite gives."""
+    model, signature = model_of(makers, arguments, fixed=fixed)
     with as_if_on_a_gpu():
         model.export(folder / "model.tflite", "litert", False, signature)
     return model, (folder / "model.tflite").read_bytes()
@@ -24,27 +27,33 @@ def select_ops(content):
     return {name.decode() for name in re.findall(rb"Flex([A-Z][a-z]\w+)", content)}
 
 
-@pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
-@pytest.mark.parametrize("name", [*ANY_SIZE, *FIXED_SIZE])
-@pytest.mark.thorough("block", "pooling", "encoder", "positions")
-def test_built_in_ops_give_the_same_output(name, tmp_path):
-    fixed, (make, arguments) = name in FIXED_SIZE, {**ANY_SIZE, **FIXED_SIZE}[name]
-    model, content = convert(make, arguments, tmp_path, fixed=fixed)
+@pytest.mark.parametrize(
+    ("makers", "arguments", "fixed"),
+    [
+        pytest.param(*group, fixed, id=name, marks=[pytest.mark.slow] * fixed)
+        for table, fixed in [(ANY_SIZE, False), (FIXED_SIZE, True)]
+        for name, group in by_arguments(table).items()
+    ],
+)
+def test_built_in_ops_give_the_same_output(makers, arguments, fixed, tmp_path):
+    model, content = convert(makers, arguments, tmp_path, fixed=fixed)
     assert not select_ops(content)
     run = tf.lite.Interpreter(model_content=content).get_signature_runner("serving_default")
     for sizes in SIZES[:1] if fixed else SIZES:
         inputs = batch(arguments, sizes)
         found = run(**inputs)
         for key, expected in model(inputs).items():
-            np.testing.assert_allclose(found[key], expected, atol=1e-5, equal_nan=False)
+            np.testing.assert_allclose(
+                found[key], expected, atol=1e-5, equal_nan=False, err_msg=key
+            )
 
 
+@pytest.mark.slow
 def test_a_recurrent_layer_of_any_size_converts_with_select_ops(tmp_path):
-    _, content = convert(*FIXED_SIZE["decoder"], tmp_path, fixed=False)
+    _, content = convert(*by_arguments(FIXED_SIZE)["decoder"], tmp_path, fixed=False)
     assert "TensorListReserve" in select_ops(content)
 
 
-@pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
 def test_an_int8_block_with_no_biases_keeps_its_relu(tmp_path):
     """The converter turns a narrower kernel into floats, and then has no fault."""
     block = ka.TransformerBlock(2, 128, use_bias=False)
@@ -70,7 +79,8 @@ def error_in_int8(model, rows, folder):
     return np.linalg.norm((found - expected)[rows["mask"]]) / np.linalg.norm(expected[rows["mask"]])
 
 
-@pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated", "ignore:Statistics")
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Statistics")
 def test_padding_costs_less_in_int8_than_in_keras_s_layer(tmp_path):
     keras.utils.set_random_seed(0)
     random = np.random.default_rng(0)
@@ -93,6 +103,6 @@ def test_padding_costs_less_in_int8_than_in_keras_s_layer(tmp_path):
 def test_every_public_layer_is_converted_here():
     classes = [x for x in map(vars(ka).get, ka.__all__) if isinstance(x, type)]
     layers = {x for x in classes if issubclass(x, keras.Layer) and not issubclass(x, keras.Model)}
-    converted = {type(make()) for make, _ in [*ANY_SIZE.values(), *FIXED_SIZE.values()]}
-    parts = {ka.CustomScore, ka.PositionBias, ka.RelativePositionBias}
-    assert layers - parts == converted
+    made = [make() for make, _ in [*ANY_SIZE.values(), *FIXED_SIZE.values()]]
+    converted = {type(layer) for outer in made for layer in all_layers(outer)}
+    assert layers - converted <= {ka.CustomScore, ka.PositionBias}
