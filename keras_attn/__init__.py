@@ -11,13 +11,16 @@ from keras_attn.explain.images import explain_images
 from keras_attn.explain.model import explain_model
 from keras_attn.explain.rollout import attention_rollout
 from keras_attn.explain.weights import attention_weights
+from keras_attn.layers.attention_gate import AttentionGate
 from keras_attn.layers.bahdanau import BahdanauAttention
 from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
+from keras_attn.layers.cbam import CBAM
 from keras_attn.layers.core.score import CustomScore
 from keras_attn.layers.cross_attention import MultiHeadCrossAttention
 from keras_attn.layers.decoder import AttentionDecoder
 from keras_attn.layers.hard import HardAttention
 from keras_attn.layers.hierarchical import HierarchicalAttention
+from keras_attn.layers.learned_tokens import LearnedTokens
 from keras_attn.layers.local import LocalAttention
 from keras_attn.layers.luong import LuongAttention
 from keras_attn.layers.multi_dimensional import MultiDimensionalAttention
@@ -26,6 +29,7 @@ from keras_attn.layers.position_bias import PositionBias, RelativePositionBias
 from keras_attn.layers.positional_encoding import PositionalEncoding
 from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
 from keras_attn.layers.self_attention import MultiHeadSelfAttention
+from keras_attn.layers.squeeze_excitation import SqueezeExcitation
 from keras_attn.layers.structured import StructuredSelfAttention
 from keras_attn.layers.transformer_block import TransformerBlock
 from keras_attn.layers.transformer_stack import TransformerStack
@@ -47,8 +51,10 @@ from keras_attn.training.schedules import WarmupDecay
 __version__ = "0.1.0"
 
 __all__ = [
+    "CBAM",
     "AspectClassifier",
     "AttentionDecoder",
+    "AttentionGate",
     "AttentionPooling",
     "BahdanauAttention",
     "BidirectionalEncoder",
@@ -57,6 +63,7 @@ __all__ = [
     "HardAttention",
     "HierarchicalAttention",
     "KeepBest",
+    "LearnedTokens",
     "LocalAttention",
     "LuongAttention",
     "MultiDimensionalAttention",
@@ -68,6 +75,7 @@ __all__ = [
     "RecurrentTranslator",
     "Reinforce",
     "RelativePositionBias",
+    "SqueezeExcitation",
     "StructuredSelfAttention",
     "TextClassifier",
     "TokenAccuracy",

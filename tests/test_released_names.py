@@ -17,6 +17,7 @@ RELEASED = {
         attention_rollout attribute explain_model
         BidirectionalEncoder PositionBias RelativePositionBias TransformerStack
         load_pretrained beam_search patterns
+        AttentionGate CBAM LearnedTokens SqueezeExcitation
     """,
     "keras_attn.patterns": "Causal Global Pattern Prefix Tiles Window",
     "keras_attn.testing": "OPTIONAL_RULES RULES check_layer check_padding",

@@ -14,6 +14,8 @@ WIDTH = 4
 PAIR = (("q", "query_mask"), ("k", "value_mask"))
 MEMORY = (("q", "inputs_mask"), ("k", "memory_mask"))
 ALONE = (("k", "mask"),)
+IMAGE = (("qk", "mask"),)
+TWO_IMAGES = (("qk", "skip_mask"), ("kq", "signal_mask"))
 TODAY = {"normalization": "rms", "norm_first": True, "gated": True, "qk_norm": True, "softcap": 2}
 table = bind(ka.RelativePositionBias, 8, buckets=8)
 
@@ -36,6 +38,11 @@ ANY_SIZE = {
     "learned_positions": (bind(ka.PositionalEncoding, learned=True, max_length=40), ALONE),
     "sparse_pooling": (bind(ka.AttentionPooling, alignment="entmax15"), ALONE),
     "structured": (bind(ka.StructuredSelfAttention, 3, 2), ALONE),
+    "cbam": (bind(ka.CBAM, 2, 3), ALONE),
+    "image_squeeze": (bind(ka.SqueezeExcitation, 2), IMAGE),
+    "image_cbam": (bind(ka.CBAM, 2, 3), IMAGE),
+    "image_tokens": (bind(ka.LearnedTokens, 2), IMAGE),
+    "image_skip_gate": (bind(ka.AttentionGate, 3), TWO_IMAGES),
     "memory": (bind(ka.RecurrentMemoryAttention, 3, episodes=2), (("", None), PAIR[1])),
 }
 FIXED_SIZE = {

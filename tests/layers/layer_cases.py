@@ -10,6 +10,7 @@ import dataclasses
 from functools import partial as bind
 
 import keras
+import numpy as np
 import pytest
 import reference as ref
 from harness import Case
@@ -17,6 +18,8 @@ from keras.layers import GRUCell, LSTMCell
 from own_scores import Distance
 
 import keras_attn as ka
+from keras_attn.layers.core.masking import mask_of
+from keras_attn.ops.masks import zero_masked
 
 QUERY = {"query": ("queries", 13), "value": ("keys", 17)}
 EQUAL_WIDTHS = {**QUERY, "value": ("keys", 13)}
@@ -115,6 +118,29 @@ def decoder(style, make_cell, cells, attention):
     # Its weights are stacked after the loop that uses them, so they have no gradient.
     skip = (*attention.skip, "attribution")
     return Case(make, TWO_SEQUENCES, attention.outputs, equations, skip=skip)
+
+
+def gate(make, equations, outputs, inputs=SEQUENCE):
+    return Case(lambda **_: make(), inputs, outputs, equations, skip=("dropout",))
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class SummedTokens(keras.Layer):
+    """The contract takes no output that is longer than the input, so this sums the real steps."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.inner = ka.LearnedTokens(2, dtype=self.dtype_policy)
+
+    def build(self, inputs_shape):
+        self.inner.build(inputs_shape)
+
+    def call(self, inputs, mask=None, inputs_mask=None):
+        steps = self.inner(inputs, mask=inputs_mask if mask is None else mask)
+        return keras.ops.sum(zero_masked(keras.ops.cos(steps) / 16, mask_of(steps)), axis=1)
+
+    def compute_mask(self, inputs, previous_mask):
+        return None
 
 
 def stacked_cells():
@@ -248,14 +274,32 @@ CASES = {
     "memory": Case(
         bind(ka.RecurrentMemoryAttention, 19), EPISODES, [(19,), (3, "keys")], ref.recurrent_memory
     ),
+    "squeeze": gate(bind(ka.SqueezeExcitation, 4), ref.squeeze_excitation, [("steps", 13), (13,)]),
+    "cbam": gate(
+        bind(ka.CBAM, 4, 3), bind(ref.cbam, kernel_size=3), [("steps", 13), (13,), ("steps",)]
+    ),
+    "skip_gate": gate(
+        bind(ka.AttentionGate, 19),
+        ref.attention_gate,
+        [("queries", 13), ("queries",)],
+        {"skip": ("queries", 13), "signal": ("keys", 17)},
+    ),
+    "tokens": gate(
+        SummedTokens, lambda w, x: np.cos(ref.learned_tokens(w.inner, x)).sum(axis=0) / 16, [(13,)]
+    ),
     **DECODER_CASES,
 }
+
+
+def class_of(case):
+    layer = case.make()
+    return type(getattr(layer, "inner", layer))
 
 
 def _first_rows():
     firsts = {}
     for name, case in CASES.items():
-        firsts.setdefault(type(case.make()), name)
+        firsts.setdefault(class_of(case), name)
     return {name: CASES[name] for name in firsts.values()}
 
 

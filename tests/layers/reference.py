@@ -315,6 +315,53 @@ def structured(w, x):
     return weights @ x, weights
 
 
+# Gates and tokens. A row may have one to three axes of places.
+
+
+def _excite(w, pooled):
+    return dense(w, "output", relu(dense(w, "hidden", pooled)))
+
+
+def squeeze_excitation(w, x):
+    cells = x.reshape(-1, x.shape[-1])
+    gates = sigmoid(_excite(w, cells.mean(axis=0))) if x.size else np.zeros(x.shape[-1])
+    return x * gates, gates
+
+
+def cbam(w, x, kernel_size):
+    if not x.size:
+        return x, np.zeros(x.shape[-1]), np.zeros(0)
+    cells, axes = x.reshape(-1, x.shape[-1]), x.ndim - 1
+    by_channel = sigmoid(_excite(w, cells.mean(axis=0)) + _excite(w, cells.max(axis=0)))
+    x = x * by_channel
+    pooled = np.stack([x.mean(axis=-1), x.max(axis=-1)], axis=-1)
+    pooled = np.pad(pooled, [(kernel_size // 2,) * 2] * axes + [(0, 0)])
+    by_place = np.zeros(x.shape[:-1])
+    for place in np.ndindex(by_place.shape):
+        around = pooled[tuple(slice(i, i + kernel_size) for i in place)]
+        by_place[place] = sigmoid(around.ravel() @ w.place_kernel[:, 0] + w.place_bias[0])
+    return x * by_place[..., None], by_channel, by_place
+
+
+def _resize(x, sizes):
+    """Linear interpolation between the middles of the cells."""
+    for axis, (have, need) in enumerate(zip(x.shape, sizes, strict=False)):
+        old, new = ((np.arange(n) + 0.5) / max(n, 1) for n in (have, need))
+        shares = np.reshape([np.interp(new, old, row) for row in np.eye(have)], (have, need))
+        x = np.moveaxis(np.tensordot(x, shares, (axis, 0)), -1, axis)
+    return x
+
+
+def attention_gate(w, skip, signal):
+    hidden = skip @ w.skip_kernel + _resize(signal, skip.shape[:-1]) @ w.signal_kernel + w.bias
+    gates = sigmoid(dense(w, "output", relu(hidden)))
+    return skip * gates, gates[..., 0]
+
+
+def learned_tokens(w, x):
+    return np.concatenate([w.tokens, x.reshape(-1, x.shape[-1])])
+
+
 # Recurrent layers. A cell maps an input and a list of states to the new list, hidden vector first.
 
 

@@ -6,7 +6,7 @@ graphs are in test_contract_graphs.py, and `quantizing` is in test_weight_option
 
 import keras
 import pytest
-from layer_cases import CASES, LAYERS, each
+from layer_cases import CASES, LAYERS, class_of, each
 
 import keras_attn
 
@@ -63,7 +63,7 @@ def test_the_table_holds_every_public_layer():
     parts = {"CustomScore", "PositionBias", "RelativePositionBias"}  # Rows hold them as options.
     exported = [getattr(keras_attn, name) for name in keras_attn.__all__ if name not in parts]
     layers = {x for x in exported if isinstance(x, type) and ".layers." in x.__module__}
-    assert layers == {type(case.make()) for case in LAYERS.values()}
+    assert layers == set(map(class_of, LAYERS.values()))
 
 
 @pytest.mark.parametrize(("name", "rule"), PAIRS)

@@ -61,6 +61,11 @@ def test_a_graph_on_a_cpu_gives_the_eager_outputs_and_gradients(case, forced):
     assert forced == [case in (CASES["mlp"], CASES["predictive"])]
 
 
+@each(CASES, "cbam", "skip_gate", "tokens")
+def test_a_layer_without_the_core_runs_in_a_graph_with_or_without_xla(case):
+    assert case.check("graph", "xla") == ["graph", "xla"]
+
+
 # The tests of TFLite export every layer too. These hold a user's code, loops, or other layers.
 @each(CASES, "own_score", "block_decoder", slow=("hierarchical_gru", "luong_lstm_local"))
 def test_an_export_takes_any_sizes_and_forces_no_xla_beside_a_gpu(case, forced, monkeypatch):
@@ -87,9 +92,7 @@ def test_an_export_after_fit_and_predict_holds_xla_only_if_forced(
 
 @each(
     CASES,
-    "straight_through",
-    "cross",
-    "memory_linear",
+    *("straight_through", "cross", "memory_linear", "cbam", "skip_gate"),
     slow=("hierarchical_gru", "luong_lstm_local"),
 )
 def test_a_graph_with_no_masks_takes_lengths_of_zero(case):

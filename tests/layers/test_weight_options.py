@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from harness import arrays, assert_all_close, assert_close, built, normal
-from layer_cases import CASES, each
+from layer_cases import CASES, class_of, each
 
 import keras_attn as ka
 from keras_attn.testing.keras_rules import in_a_model, reloaded
@@ -30,6 +30,10 @@ LAYERS = {
     "memory": (lambda **x: ka.RecurrentMemoryAttention(4, **x), X[:, 0], MEMORY),
     "decoder": (lambda **x: ka.AttentionDecoder(GRUCell(4), ka.LuongAttention(), **x), X, MEMORY),
     "positions": (lambda **x: ka.PositionalEncoding(learned=True, max_length=3, **x), X),
+    "squeeze": (ka.SqueezeExcitation, X),
+    "cbam": (ka.CBAM, X),
+    "skip_gate": (lambda **x: ka.AttentionGate(4, **x), X, MEMORY),
+    "tokens": (ka.LearnedTokens, X),
 }
 every_layer = pytest.mark.parametrize("name", LAYERS)
 
@@ -53,7 +57,7 @@ def quantize(model):
 
 
 def test_the_table_holds_every_layer_of_the_contract():
-    assert {type(make(name)) for name in LAYERS} == {type(case.make()) for case in CASES.values()}
+    assert {type(make(name)) for name in LAYERS} == set(map(class_of, CASES.values()))
 
 
 @every_layer

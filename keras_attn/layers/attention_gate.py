@@ -1,0 +1,113 @@
+"""The gate on a skip connection of an Attention U-Net."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.gate import PLACES, place_gates
+from keras_attn.layers.core.masking import with_mask
+from keras_attn.layers.core.projection import Projection
+from keras_attn.layers.core.recording import Axes
+from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.ops.masks import clear_masked
+from keras_attn.ops.places import resize_like
+from keras_attn.ops.tensors import Shape, Tensor
+
+
+@register
+class AttentionGate(WeightedLayer):
+    """Multiplies each place x of a skip by `sigmoid(ψᵀ relu(W x + U g + b) + c)`.
+
+    From Oktay et al. 2018, equations 1 and 2. g is the signal, resized to the skip by linear
+    interpolation. Both are `(batch, *places, channels)`, with the same one to three axes of
+    places, of any sizes. The output has the skip's shape and mask, and the weights are
+    `(batch, *places)`.
+
+    Args:
+        units: The width of the hidden layer, often half of the skip's channels.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`.
+        find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
+
+    Call arguments:
+        skip: The encoder's features.
+        signal: The decoder's, which may be coarser.
+        skip_mask, signal_mask: Their `(batch, *places)` padding masks. Given both, the real part
+            of the signal is stretched over the real part of the skip.
+        return_attention_scores: Return `(output, weights)`.
+
+    Example:
+        >>> skip, signal = keras.Input((8, 12, 16)), keras.Input((4, 6, 32))
+        >>> gate = keras_attn.AttentionGate(8)
+        >>> output, weights = gate(skip, signal, return_attention_scores=True)
+        >>> output.shape, weights.shape
+        ((None, 8, 12, 16), (None, 8, 12))
+    """
+
+    weight_axes = (Axes("places", keys="skip"),)
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        find_mask: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            find_mask=find_mask,
+            **kwargs,
+        )
+        self.units = checks.size("units", units)
+
+    def build(self, skip_shape: Shape, signal_shape: Shape) -> None:
+        skip_width = checks.layout("skip", skip_shape, *PLACES)
+        signal_width = checks.layout("signal", signal_shape, *PLACES)
+        self._skip = Projection(self, "skip_kernel", (skip_width, self.units), bias="bias")
+        self._signal = Projection(self, "signal_kernel", (signal_width, self.units), bias=None)
+        self._output = Projection(self, "output_kernel", (self.units, 1), small=True)
+
+    def call(
+        self,
+        skip: Tensor,
+        signal: Tensor,
+        *,
+        skip_mask: Tensor | None = None,
+        signal_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+    ) -> Any:
+        skip = self._as_input("skip", skip, self._skip.shape[0], *PLACES)
+        signal = self._as_input(
+            "signal", signal, self._signal.shape[0], PLACES[len(skip.shape) - 3]
+        )
+        checks.same_axes("skip", skip.shape[:1], "signal", signal.shape[:1], "batch size")
+        skip_mask = checks.padding_mask("skip_mask", skip_mask, skip)
+        signal_mask = checks.padding_mask("signal_mask", signal_mask, signal)
+        skip, signal = clear_masked(skip, skip_mask), clear_masked(signal, signal_mask)
+        guide = resize_like(self._signal(signal), signal_mask, skip, skip_mask)
+        weights = place_gates(self._output(ops.relu(self._skip(skip) + guide)), skip_mask)
+        output = with_mask(skip * ops.expand_dims(weights, -1), skip_mask)
+        return (output, weights) if return_attention_scores else output
+
+    def compute_output_shape(self, skip_shape: Shape, signal_shape: Shape) -> Shape:
+        return tuple(skip_shape)

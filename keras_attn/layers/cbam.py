@@ -1,0 +1,125 @@
+"""The convolutional block attention module: a gate on each channel, then one on each place."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.gate import (
+    PLACES,
+    Excitation,
+    channel_gates,
+    place_gates,
+    scale_channels,
+)
+from keras_attn.layers.core.masking import with_mask
+from keras_attn.layers.core.projection import Projection
+from keras_attn.layers.core.recording import Axes
+from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.ops.masks import clear_masked
+from keras_attn.ops.places import convolve, count_places, largest, max_of_places, mean_of_places
+from keras_attn.ops.tensors import Shape, Tensor
+
+
+@register
+class CBAM(WeightedLayer):
+    """Gates the channels, then the places (Woo et al. 2018, equations 1 to 3).
+
+    A channel's gate is `sigmoid(MLP(mean) + MLP(max))`, pooled over the real places. A place's is
+    the sigmoid of a convolution of the mean and the maximum of its gated channels. The layer keeps
+    the shape `(batch, *places, channels)`, with one to three axes of places, and the mask. The
+    weights are a pair: `(batch, channels)` and `(batch, *places)`.
+
+    Args:
+        ratio: The MLP's hidden layer has `channels // ratio` units, and at least one.
+        kernel_size: The odd size of the convolution along each axis. `place_kernel` is the kernel
+            of such a layer of Keras's, from 2 channels to 1, as one column.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`.
+        find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
+
+    Call arguments:
+        mask, inputs_mask: The `(batch, *places)` padding mask, under either name.
+        return_attention_scores: Return `(output, weights)`.
+
+    Example:
+        >>> layer = keras_attn.CBAM()
+        >>> output, weights = layer(keras.Input((5, 7, 64)), return_attention_scores=True)
+        >>> output.shape, [x.shape for x in weights]
+        ((None, 5, 7, 64), [(None, 64), (None, 5, 7)])
+    """
+
+    weight_axes = (Axes("channels"), Axes("places"))
+
+    def __init__(
+        self,
+        ratio: int = 16,
+        kernel_size: int = 7,
+        *,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        find_mask: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            find_mask=find_mask,
+            **kwargs,
+        )
+        self.ratio = checks.size("ratio", ratio)
+        self.kernel_size = checks.size("kernel_size", kernel_size)
+        if kernel_size % 2 == 0:
+            raise ValueError(
+                f"`kernel_size` must be odd, to have a middle. Received: {kernel_size=}"
+            )
+
+    def build(self, inputs_shape: Shape) -> None:
+        self.width = checks.layout("inputs", inputs_shape, *PLACES)
+        self._axes = len(inputs_shape) - 2
+        self._excite = Excitation(self, self.width, self.ratio)
+        shape = (self.kernel_size**self._axes * 2, 1)
+        self._place = Projection(self, "place_kernel", shape, small=True)
+
+    def call(
+        self,
+        inputs: Tensor,
+        *,
+        mask: Tensor | None = None,
+        inputs_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+    ) -> Any:
+        x = self._as_input("inputs", inputs, self.width, PLACES[self._axes - 1])
+        mask = self._inputs_mask(x, mask, inputs_mask)
+        x, counts = clear_masked(x, mask), count_places(x, mask)
+        pooled = mean_of_places(x, counts), max_of_places(x, mask, counts)
+        by_channel = channel_gates(ops.add(*map(self._excite, pooled)), counts)
+        x = scale_channels(x, by_channel)
+        by_place = place_gates(self._score_places(x, mask), mask)
+        output = with_mask(x * ops.expand_dims(by_place, -1), mask)
+        return (output, (by_channel, by_place)) if return_attention_scores else output
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        return tuple(inputs_shape)
+
+    def _score_places(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        pooled = ops.stack([ops.mean(x, axis=-1), largest(x, axis=-1)], axis=-1)
+        kernel = ops.reshape(self._place.kernel, (*[self.kernel_size] * self._axes, 2, 1))
+        scores = convolve(pooled, mask, ops.cast(kernel, self.compute_dtype))
+        return scores + ops.cast(self._place.bias, self.compute_dtype) if self.use_bias else scores

@@ -1,0 +1,100 @@
+"""Learnt tokens before a sequence: a ViT's class token, or its registers."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attn.layers.core import checks
+from keras_attn.layers.core.base import register
+from keras_attn.layers.core.gate import PLACES
+from keras_attn.layers.core.masking import with_mask
+from keras_attn.layers.core.projection import Projection
+from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.ops.masks import clear_masked
+from keras_attn.ops.tensors import Shape, Tensor
+
+
+@register
+class LearnedTokens(WeightedLayer):
+    """Puts learnt `tokens` before the steps of each row (Dosovitskiy et al. 2021, equation 1).
+
+    `(batch, steps, width)` to `(batch, count + steps, width)`. A grid of two or three axes is read
+    row by row. The mask grows to match, and the new tokens are always real.
+
+    Args:
+        count: The number of tokens.
+        kernel_initializer: How the tokens start. By default they are normal, with a standard
+            deviation of 0.02.
+        kernel_regularizer, kernel_constraint: As in `keras.layers.Dense`, for the tokens.
+        use_bias, bias_initializer, bias_regularizer, bias_constraint, lora_rank, lora_alpha: Every
+            layer takes these. This one has no weight that they apply to.
+        find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
+
+    Call arguments:
+        mask: The padding mask, shaped like the input less its width.
+
+    Example:
+        >>> keras_attn.LearnedTokens()(keras.Input((4, 6, 32))).shape
+        (None, 25, 32)
+    """
+
+    keeps_mask = False  # It passes on a longer one.
+
+    def __init__(
+        self,
+        count: int = 1,
+        *,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        find_mask: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            find_mask=find_mask,
+            **kwargs,
+        )
+        self.count = checks.size("count", count)
+
+    def build(self, inputs_shape: Shape) -> None:
+        shape = (self.count, checks.layout("inputs", inputs_shape, *PLACES))
+        start = keras.initializers.RandomNormal(stddev=0.02)
+        self._tokens = Projection(self, "tokens", shape, bias=None, initializer=start, small=True)
+
+    def call(
+        self, inputs: Tensor, *, mask: Tensor | None = None, training: bool | None = None
+    ) -> Tensor:
+        x, mask, *_ = self._as_steps(inputs, self._tokens.shape[1], mask, None)
+        tokens = ops.cast(self._tokens.kernel, self.compute_dtype)
+        tokens = ops.broadcast_to(tokens, (ops.shape(x)[0], *self._tokens.shape))
+        output = ops.concatenate([tokens, clear_masked(x, mask)], axis=1)
+        return with_mask(output, self.compute_mask(x, mask))
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None = None) -> Tensor | None:
+        if previous_mask is None:
+            return None
+        real = ops.cast(previous_mask, "int32")
+        if len(real.shape) > 2:  # `ops.reshape` cannot flatten a symbolic mask of unknown sizes.
+            real = keras.layers.Reshape((-1,))(real)
+        return ops.pad(real, [(0, 0), (self.count, 0)], constant_values=1) != 0
+
+    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
+        batch, *places, width = inputs_shape
+        return (batch, None if None in places else self.count + math.prod(places), width)
