@@ -233,8 +233,8 @@ CASES = {
         2, one_table, ref.clipped_table, **OF_HEADS, **OF_BLOCKS, key_dim=4, alignment="entmax15"
     ),
     "encoder": encoder("lstm", ref.lstm),
-    "block": block(SEQUENCE),
     "block_decoder": block(TWO_SEQUENCES, 6, GROUPED, causal=True, **MODERN),
+    "block": block(SEQUENCE),
     "block_decoder_norm_first": block(TWO_SEQUENCES, causal=True, norm_first=True),
     "positions_learned": Case(
         lambda trainable=True, **_: ka.PositionalEncoding(

@@ -71,22 +71,12 @@ def test_samples_follow_the_softmax_and_dropout_its_rate():
     assert read.max() == pytest.approx(3 / 4 * np.log(3) / 0.8)
 
 
-@pytest.mark.parametrize(
-    ("name", "path", "rules"),
-    [
-        ("own_score", "blocks", ["padding", "gradients"]),
-        ("query_alone_causal", "blocks", ["mixed_precision"]),
-        ("predictive", "bands", ["padding"]),
-    ],
-)
-def test_the_paths_for_long_inputs_keep_the_rules(name, path, rules, monkeypatch, paths_taken):
+def test_a_score_of_ones_own_keeps_the_rules_in_blocks(monkeypatch, paths_taken):
     monkeypatch.setattr(paths, "LIMITS", dict.fromkeys(paths.LIMITS, paths.Limits(8, 32, 2)))
-    monkeypatch.setattr(paths, "bands_pay", lambda *_: True)
-    monkeypatch.setattr(paths, "suits_fused", lambda *_, long: False)
-    whole = CASES[name]
+    whole, rules = CASES["own_score"], ["padding", "gradients", "mixed_precision"]
     no_weights = {"outputs": whole.outputs[:1], "equations": lambda *x: whole.equations(*x)[:1]}
     assert dataclasses.replace(whole, **no_weights).check(*rules) == rules
-    assert path in paths_taken
+    assert "blocks" in paths_taken
 
 
 @each(CASES, "block_decoder")

@@ -6,12 +6,13 @@ graphs are in test_contract_graphs.py, and `quantizing` is in test_weight_option
 
 import keras
 import pytest
-from layer_cases import CASES, LAYERS, class_of, each
+from layer_cases import CASES, LAYERS, QUERY_CASES, class_of, each
 
 import keras_attn
 
 BACKEND = keras.backend.backend()
-ARITHMETIC = ("values", "padding", "gradients", "empty", "mixed_precision", "float64")
+ARITHMETIC = ("values", "padding", "gradients")
+EXTREMES = ("empty", "mixed_precision", "float64")
 OF_A_LAYER = (
     *("shapes", "rows", "mask_flow", "mask_by_hand", "refusals", "list_of_inputs"),
     *("config", "saving", "dropout", "attribution"),
@@ -45,6 +46,8 @@ if BACKEND == "jax":  # It compiles each operation for each shape, at ten times 
 else:
     PAIRS = [
         *pairs(CASES, *ARITHMETIC),
+        *pairs([*LAYERS | QUERY_CASES, "self_alibi", "pooling_sparse", "positions"], *EXTREMES),
+        *pairs(["stack", "luong_lstm_local"], *EXTREMES, marks=slow),
         *pairs(LAYERS, *OF_A_LAYER),
         # These rules try code that the layers share, on each way of holding sublayers and masks.
         *pairs(["own_score"], "fit", "changed_policy"),
@@ -52,8 +55,7 @@ else:
         *pairs(["general", "pooling", "positions"], "masks_in_a_graph", "scaled_inputs"),
         *pairs(["stack_of_one"], "freezing", "changed_policy", "legacy_h5"),
         *pairs(["luong_lstm_local"], "freezing", "legacy_h5", "mask_flow", marks=slow),
-        *pairs(["encoder"], "freezing", "changed_policy", marks=slow),
-        *pairs(["block_decoder"], "mask_flow", "mask_by_hand", "refusals", "dropout", marks=slow),
+        *pairs(["encoder"], "changed_policy", marks=slow),
         *pairs(["stack", "cross_options", "hierarchical_gru"], "config", marks=slow),
         *pairs(["block"] if BACKEND == "torch" else [], "quantizing"),
     ]

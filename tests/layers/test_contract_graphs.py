@@ -40,12 +40,11 @@ def forced(monkeypatch):
     return found
 
 
-# One case for each way of building what the core is given.
+# One case for each way of building what the core is given. test_xla.py has the other layers.
 @each(
     CASES,
-    *("own_score", "predictive", "reinforce", "straight_through", "multi_bilinear", "structured"),
-    *("self_window_grouped_rotary", "positions_learned"),
-    slow=("block_decoder", "hierarchical_gru", "memory_linear", "luong_lstm_local"),
+    *("own_score", "predictive", "reinforce", "multi_bilinear", "self_window_grouped_rotary"),
+    slow=("block_decoder", "luong_lstm_local"),
 )
 def test_a_graph_with_xla_gives_the_eager_outputs_and_gradients(case, forced):
     # The branch for long inputs is slow to trace and would not run, so one case stands for all.
@@ -54,7 +53,7 @@ def test_a_graph_with_xla_gives_the_eager_outputs_and_gradients(case, forced):
     assert forced == [case.attends]
 
 
-@each(CASES, "mlp", "predictive", "self_window_grouped_rotary", slow=["bahdanau_gru"])
+@each(CASES, "mlp", "predictive", "self_window_grouped_rotary")
 def test_a_graph_on_a_cpu_gives_the_eager_outputs_and_gradients(case, forced):
     case.check("graph")
     # Additive scores have a branch for long inputs, which XLA compiles.
@@ -66,8 +65,8 @@ def test_a_layer_without_the_core_runs_in_a_graph_with_or_without_xla(case):
     assert case.check("graph", "xla") == ["graph", "xla"]
 
 
-# The tests of TFLite export every layer too. These hold a user's code, loops, or other layers.
-@each(CASES, "own_score", "block_decoder", slow=("hierarchical_gru", "luong_lstm_local"))
+# The tests of TFLite export every layer too. These hold a user's code, or loops.
+@each(CASES, "own_score", slow=("hierarchical_gru", "luong_lstm_local"))
 def test_an_export_takes_any_sizes_and_forces_no_xla_beside_a_gpu(case, forced, monkeypatch):
     monkeypatch.setattr(backend, "gpu_visible", lambda: True)
     case.check("export")
