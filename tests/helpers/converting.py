@@ -8,6 +8,7 @@ from exporting import with_random_weights
 
 import keras_attn as ka
 from keras_attn.layers.core.recording import ASK, gives_weights
+from keras_attn.patterns import Causal, Global, Tiles, Window
 
 WIDTH = 4
 # The arguments of a call, as tensors with their axes and the names of their masks.
@@ -17,6 +18,8 @@ ALONE = (("k", "mask"),)
 IMAGE = (("qk", "mask"),)
 TWO_IMAGES = (("qk", "skip_mask"), ("kq", "signal_mask"))
 TODAY = {"normalization": "rms", "norm_first": True, "gated": True, "qk_norm": True, "softcap": 2}
+FEW = (Window(2) | Global(1)) & Causal()
+SWIN = {"pattern": Tiles(3, shift=1), "rotary": True, "layer_scale": 0.1}
 table = bind(ka.RelativePositionBias, 8, buckets=8)
 
 
@@ -31,17 +34,17 @@ ANY_SIZE = {
     "hard": (ka.HardAttention, PAIR),
     "multi_dimensional": (bind(ka.MultiDimensionalAttention, 2), PAIR),
     "cross": (bind(ka.MultiHeadCrossAttention, 2, num_key_value_heads=1), PAIR),
-    "self": (bind(ka.MultiHeadSelfAttention, 2, window=2, rotary=True), ALONE),
-    "block": (bind(ka.TransformerBlock, 2, 3, causal=True), ALONE),
+    "self": (bind(ka.MultiHeadSelfAttention, 1, pattern=FEW, rotary=True, rotary_dim=2), ALONE),
     "stack": (lambda: ka.TransformerStack(1, 2, 3, **TODAY, position_bias=table()), ALONE),
     "positions": (ka.PositionalEncoding, ALONE),
     "learned_positions": (bind(ka.PositionalEncoding, learned=True, max_length=40), ALONE),
-    "sparse_pooling": (bind(ka.AttentionPooling, alignment="entmax15"), ALONE),
+    "sparse_pooling": (bind(ka.AttentionPooling, alignment="entmax15", gated=True), ALONE),
     "structured": (bind(ka.StructuredSelfAttention, 3, 2), ALONE),
     "cbam": (bind(ka.CBAM, 2, 3), ALONE),
     "image_squeeze": (bind(ka.SqueezeExcitation, 2), IMAGE),
     "image_cbam": (bind(ka.CBAM, 2, 3), IMAGE),
     "image_tokens": (bind(ka.LearnedTokens, 2), IMAGE),
+    "image_block": (lambda: ka.TransformerBlock(1, 3, **SWIN, position_bias=table()), IMAGE),
     "image_skip_gate": (bind(ka.AttentionGate, 3), TWO_IMAGES),
     "memory": (bind(ka.RecurrentMemoryAttention, 3, episodes=2), (("", None), PAIR[1])),
 }

@@ -20,6 +20,7 @@ from own_scores import Distance
 import keras_attn as ka
 from keras_attn.layers.core.masking import mask_of
 from keras_attn.ops.masks import zero_masked
+from keras_attn.patterns import Global, Tiles
 
 QUERY = {"query": ("queries", 13), "value": ("keys", 17)}
 EQUAL_WIDTHS = {**QUERY, "value": ("keys", 13)}
@@ -78,14 +79,14 @@ def block(inputs, heads=3, sizes=None, **options):
     return Case(make, inputs, outputs, bind(ref.block, heads=heads, **options))
 
 
-def stack(blocks, own=dict, table=None, **options):
+def stack(blocks, own=dict, table=None, sees=None, **options):
     """`own()` gives the options that the equations need not be told."""
 
     def make(dropout=0.0, **settings):
-        rates = {"dropout": dropout, "attention_dropout": dropout}
+        rates = dict.fromkeys(["dropout", "attention_dropout", "drop_path"], dropout)
         return ka.TransformerStack(blocks, 3, 19, **own(), **rates, **options, **settings)
 
-    equations = bind(ref.stack, heads=3, position_bias=table, **options)
+    equations = bind(ref.stack, heads=3, position_bias=table, sees=sees, **options)
     return Case(make, SEQUENCE, [SELF_READING[0], *[SELF_READING[1]] * blocks], equations)
 
 
@@ -228,7 +229,12 @@ CASES = {
         SELF_READING,
         bind(ref.self_attention, heads=3, position_bias=ref.alibi),
     ),
-    "stack_of_one": stack(1, key_dim=2, norm_first=True),
+    "stack_of_one": stack(
+        1,
+        bind(dict, pattern=Tiles(3, shift=1) | Global(1)),
+        sees=lambda q, k: ((q - 1) // 3 == (k - 1) // 3) | (q < 1) | (k < 1),
+        **{"key_dim": 4, "rotary": True, "rotary_dim": 2, "norm_first": True, "layer_scale": 0.1},
+    ),
     "stack": stack(
         2, one_table, ref.clipped_table, **OF_HEADS, **OF_BLOCKS, key_dim=4, alignment="entmax15"
     ),
@@ -248,10 +254,10 @@ CASES = {
         lambda **_: ka.PositionalEncoding(), SEQUENCE, [("steps", 13)], ref.positional_encoding
     ),
     "pooling_groups": Case(
-        bind(ka.AttentionPooling, 19, groups=3),
+        bind(ka.AttentionPooling, 19, groups=3, gated=True),
         GROUPED_SEQUENCE,
         [(3 * 2,), (3, "steps")],
-        ref.grouped_pooling,
+        ref.gated_grouped_pooling,
     ),
     "pooling_sparse": Case(
         bind(ka.AttentionPooling, alignment="entmax15"),

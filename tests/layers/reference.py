@@ -168,12 +168,12 @@ def multi_dimensional(w, query, value, *, score, groups, first=0):
     return np.concatenate([a @ v for a, v in zip(weights, slices, strict=True)], axis=1), weights
 
 
-def _rotate(x, base):
-    """Feature i and feature i + d/2 are one complex number, turned by p / base^(2i/d)."""
-    half = x.shape[1] // 2
+def _rotate(x, base, width):
+    """Of the first d features, i and i + d/2 are one complex number, turned by p / base^(2i/d)."""
+    half = width // 2
     angles = np.outer(np.arange(len(x)), base ** (-np.arange(half) / half))
-    turned = (x[:, :half] + 1j * x[:, half:]) * np.exp(1j * angles)
-    return np.concatenate([turned.real, turned.imag], axis=1)
+    turned = (x[:, :half] + 1j * x[:, half:width]) * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag, x[:, width:]], axis=1)
 
 
 def _heads(
@@ -185,6 +185,7 @@ def _heads(
     heads,
     rotary=False,
     rotary_base=10000.0,
+    rotary_dim=None,
     scale=None,
     softcap=None,
     qk_norm=False,
@@ -204,7 +205,7 @@ def _heads(
         if qk_norm:
             queries, keys = rms(queries, w.query_gamma, 1e-6), rms(keys, w.key_gamma, 1e-6)
         if rotary:
-            queries, keys = _rotate(queries, rotary_base), _rotate(keys, rotary_base)
+            queries, keys = (_rotate(y, rotary_base, rotary_dim or width) for y in (queries, keys))
         scores = queries @ keys.T * (scale or 1 / np.sqrt(width))
         scores = softcap * np.tanh(scores / softcap) if softcap else scores
         scores += np.broadcast_to(bias, weights.shape)[h]
@@ -227,7 +228,7 @@ def cross_attention(w, query, value, key=None, *, first=0, **options):
 
 
 def self_attention(
-    w, x, *, heads, key_dim=None, window=None, causal=False, allowed=True, **options
+    w, x, *, heads, key_dim=None, window=None, causal=False, allowed=True, sees=None, **options
 ):
     value_dim = len(w.output_kernel) // heads
     key_dim = key_dim or value_dim
@@ -235,6 +236,7 @@ def self_attention(
     qkv = np.split(dense(w, "qkv", x), [heads * key_dim, (heads + shared) * key_dim], axis=1)
     i, j = np.indices((len(x), len(x)))
     visible = (abs(i - j) <= (window or np.inf)) & ((j <= i) | (not causal)) & allowed
+    visible = visible & sees(i, j) if sees else visible
     return _heads(w, x, qkv, visible, heads=heads, **options)
 
 
@@ -255,10 +257,13 @@ def block(
     epsilon=1e-5,
     activation=relu,
     gated=False,
+    layer_scale=None,
     **options,
 ):
-    def sublayer(x, n, f):
+    def sublayer(x, name, f):
+        n = getattr(w, f"{name}_norm")
         y, *weights = f(norm(n, x, normalization, epsilon) if norm_first else x)
+        y = y * getattr(w, f"{name}_scale") if layer_scale else y
         return (x + y if norm_first else norm(n, x + y, normalization, epsilon)), weights
 
     def feed_forward(x):
@@ -266,15 +271,15 @@ def block(
         hidden = activation(dense(f, "hidden", x)) * (dense(f, "linear", x) if gated else 1)
         return [dense(f, "output", hidden)]
 
-    x, weights = sublayer(x, w.self_norm, lambda x: self_attention(w.self_attention, x, **options))
+    x, weights = sublayer(x, "self", lambda x: self_attention(w.self_attention, x, **options))
     if memory is not None:
         names = options.keys() & {"heads", "scale", "softcap", "qk_norm", "use_gate", "alignment"}
         both = {name: options[name] for name in names}
         x, more = sublayer(
-            x, w.memory_norm, lambda x: cross_attention(w.memory_attention, x, memory, **both)
+            x, "memory", lambda x: cross_attention(w.memory_attention, x, memory, **both)
         )
         weights += more
-    return sublayer(x, w.feed_forward_norm, feed_forward)[0], *weights
+    return sublayer(x, "feed_forward", feed_forward)[0], *weights
 
 
 def stack(w, x, memory=None, **options):
@@ -304,8 +309,9 @@ def pooling(w, x, align=softmax):
     return weights @ x, weights
 
 
-def grouped_pooling(w, x):
-    weights = np.array([softmax(np.tanh(x @ w.kernel + w.bias) @ u) for u in w.queries])
+def gated_grouped_pooling(w, x):
+    keys = np.tanh(x @ w.kernel + w.bias) * sigmoid(dense(w, "gate", x))
+    weights = np.array([softmax(keys @ u) for u in w.queries])
     slices = np.split(x, len(weights), axis=1)
     return np.concatenate([a @ h for a, h in zip(weights, slices, strict=True)]), weights
 

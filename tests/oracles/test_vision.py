@@ -1,13 +1,13 @@
-"""A ViT and a Swin window of our layers, against those in `transformers`."""
+"""A ViT, a Swin block and gates of our layers, against `transformers` and PyTorch."""
 
 import keras
 import numpy as np
 import pytest
-from keras import ops
 from numpy.testing import assert_allclose
 from torch_weights import of_blocks, randomised, renamed
 
-from keras_attn import PositionalEncoding, TransformerBlock, TransformerStack, assign_weights
+import keras_attn as ka
+from keras_attn import PositionalEncoding, TransformerStack, assign_weights
 
 NAMES = {}
 for (kernel, norm), theirs in {("kernel", "gamma"): "weight", ("bias", "beta"): "bias"}.items():
@@ -31,51 +31,16 @@ def vit(theirs):
         *sizes, activation="gelu", norm_first=True, epsilon=config.layer_norm_eps
     )
 
-    images = keras.Input((config.image_size, config.image_size, config.num_channels))
-    x = keras.layers.Reshape((-1, config.hidden_size))(patches(images))
-    first = ops.zeros_like(x[:, :1]) + embeddings.cls_token.numpy()
-    model = keras.Model(images, stack(positions(ops.concatenate([first, x], axis=1))))
+    images, first = keras.Input((*[config.image_size] * 2, config.num_channels)), ka.LearnedTokens()
+    model = keras.Model(images, stack(positions(first(patches(images)))))
 
+    assign_weights(first, {"tokens": embeddings.cls_token[0]})
     projection = embeddings.patch_embeddings.projection
     patches.set_weights([projection.weight.permute(2, 3, 1, 0).numpy(), projection.bias.numpy()])
     assign_weights(positions, {"table": embeddings.position_embeddings[0]})
     norm = {"norm/gamma": theirs.layernorm.weight, "norm/beta": theirs.layernorm.bias}
     assign_weights(stack, of_blocks(theirs.layers, NAMES) | norm)
     return model
-
-
-class SwinWindows(keras.Layer):
-    """A block inside each window of a square grid, with a learnt bias for each offset in 2-D."""
-
-    def __init__(self, heads, ff_dim, window, shift):
-        super().__init__()
-        self.window, self.shift = window, shift
-        self.block = TransformerBlock(heads, ff_dim, activation="gelu", norm_first=True)
-        self.table = self.add_weight(((2 * window - 1) ** 2, heads), "zeros")
-        cells = np.indices((window, window)).reshape(2, -1)
-        down, across = cells[:, :, None] - cells[:, None] + window - 1
-        self.offsets = down * (2 * window - 1) + across
-
-    def build(self, shape):
-        self.block.build(shape)
-
-    def call(self, grid):
-        batch, side, _, width = ops.shape(grid)
-        count, window = side // self.window, self.window
-
-        def cut(x):
-            x = ops.reshape(
-                ops.roll(x, [-self.shift] * 2, (1, 2)), (batch, *[count, window] * 2, -1)
-            )
-            return ops.reshape(ops.swapaxes(x, 2, 3), (batch * count**2, window, window, -1))
-
-        # Cells that the shift brought round from the other edge are a segment of their own.
-        wrapped = (np.arange(side) < self.shift).astype("int32")
-        regions = ops.tile((2 * wrapped[:, None] + wrapped)[None, ..., None], (batch, 1, 1, 1))
-        bias = ops.transpose(ops.take(self.table, self.offsets, axis=0), (2, 0, 1))[None]
-        y = self.block(cut(grid), attention_bias=bias, segment_ids=cut(regions)[..., 0])
-        y = ops.swapaxes(ops.reshape(y, (batch, count, count, window, window, width)), 2, 3)
-        return ops.roll(ops.reshape(y, ops.shape(grid)), [self.shift] * 2, (1, 2))
 
 
 def test_a_stack_equals_a_vit(need):
@@ -89,15 +54,36 @@ def test_a_stack_equals_a_vit(need):
 
 
 @pytest.mark.parametrize("shift", [0, 2])
-def test_a_block_on_windows_equals_a_swin_layer(shift, need):
+def test_a_block_with_tiles_equals_a_swin_layer(shift, need):
     torch, swin = need("torch"), need("transformers.models.swin.modeling_swin")
     config = swin.SwinConfig(window_size=4, attn_implementation="eager")
     theirs = randomised(swin.SwinLayer(config, 12, (8, 8), num_heads=3, shift_size=shift))
     grid = np.random.default_rng(0).normal(size=(2, 8, 8, 12)).astype("float32")
     expected, _ = theirs(torch.tensor(grid).flatten(1, 2), (8, 8))
 
-    ours = SwinWindows(3, 48, window=4, shift=shift)
+    own = {"pattern": ka.patterns.Tiles(4, shift), "position_bias": ka.RelativePositionBias(3)}
+    ours = ka.TransformerBlock(3, 48, activation="gelu", norm_first=True, **own)
     ours.build(grid.shape)
-    assign_weights(ours.block, renamed(theirs, NAMES))
-    ours.table.assign(theirs.attention.relative_position_bias.relative_position_bias_table.numpy())
+    table = "attention.relative_position_bias.relative_position_bias_table"
+    (name,) = (name for name in ka.named_weights(ours) if name.endswith("table"))
+    assign_weights(ours, renamed(theirs, NAMES) | {name: theirs.get_parameter(table)})
     assert_allclose(ours(grid), expected.reshape(grid.shape), atol=1e-4)
+
+
+def test_squeeze_excitation_equals_regnets(need):
+    torch, regnet = need("torch"), need("transformers.models.regnet.modeling_regnet")
+    theirs, ours = randomised(regnet.RegNetSELayer(12, 3)), ka.SqueezeExcitation(4)
+    images = np.random.default_rng(0).normal(size=(2, 5, 7, 12)).astype("float32")
+    ours.build(images.shape)
+    ours.set_weights([x.numpy().squeeze().T for x in theirs.parameters()])
+    expected = theirs(torch.tensor(images).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    assert_allclose(ours(images), expected, atol=1e-5)
+
+
+def test_an_attention_gate_resizes_its_signal_as_pytorch_does(need):
+    torch, gate = need("torch"), ka.AttentionGate(1, use_bias=False)
+    skip, signal = np.ones((2, 4, 5, 7, 1), "float32"), torch.rand(2, 1, 2, 3, 3)
+    gate.build(skip.shape, (2, 2, 3, 3, 1))
+    gate.set_weights([np.full((1, 1), x) for x in (0, 1, 1)])
+    expected = torch.nn.functional.interpolate(signal, (4, 5, 7), mode="trilinear").sigmoid()
+    assert_allclose(gate(skip, signal.numpy()[:, 0, ..., None])[..., 0], expected[:, 0], atol=1e-6)
