@@ -83,7 +83,7 @@ def stack(blocks, own=dict, table=None, sees=None, **options):
     """`own()` gives the options that the equations need not be told."""
 
     def make(dropout=0.0, **settings):
-        rates = dict.fromkeys(["dropout", "attention_dropout", "drop_path"], dropout)
+        rates = {"dropout": dropout, "attention_dropout": dropout, "drop_path": 0.3 * bool(dropout)}
         return ka.TransformerStack(blocks, 3, 19, **own(), **rates, **options, **settings)
 
     equations = bind(ref.stack, heads=3, position_bias=table, sees=sees, **options)

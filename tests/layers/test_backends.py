@@ -84,7 +84,8 @@ def test_steps_from_a_cache_equal_the_equations(case):
     layer, ((x, memory), masks) = case.layer(), case.batch(np.nan)
     (expected, *_), mask = case.expect(layer, [x, memory], masks), masks["inputs_mask"]
     cache = layer.init_cache(len(x), x.shape[1], memory, masks["memory_mask"])
-    for index, piece in [(0, slice(3)), (3, 3)]:
+    # JAX would compile every operation again for a piece of another length.
+    for index, piece in [(0, 0), (1, 1)] if BACKEND == "jax" else [(0, slice(3)), (3, 3)]:
         y, cache = layer.step(x[:, piece], cache, index, mask=mask[:, piece])
         assert_close(y, expected[:, piece])
 

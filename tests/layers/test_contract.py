@@ -35,19 +35,21 @@ def pairs(names, *rules, marks=()):
     return [pytest.param(*pair, marks=marks) for pair in found]
 
 
+# The other rows only put these together.
+DISTINCT = [*LAYERS | QUERY_CASES, "self_alibi", "positions", "pooling_sparse", "luong_lstm_local"]
 slow = pytest.mark.slow
 if BACKEND == "jax":  # It compiles each operation for each shape, at ten times the cost.
     PAIRS = [
-        *pairs(CASES, "padding"),
+        *pairs(DISTINCT, "padding"),
         *pairs(["own_score"], "values", "empty", "mixed_precision", "fit", *OF_A_LAYER),
         *pairs(["own_score", "block", "predictive", "sparse", "bahdanau_gru"], "gradients"),
-        *pairs(["block"], "mixed_precision", "freezing", "changed_policy", "quantizing"),
+        *pairs(["block"], "freezing", "changed_policy", "quantizing"),
     ]
 else:
     PAIRS = [
         *pairs(CASES, *ARITHMETIC),
-        *pairs([*LAYERS | QUERY_CASES, "self_alibi", "pooling_sparse", "positions"], *EXTREMES),
-        *pairs(["stack", "luong_lstm_local"], *EXTREMES, marks=slow),
+        *pairs(DISTINCT, *EXTREMES),
+        *pairs(["stack"], *EXTREMES, marks=slow),
         *pairs(LAYERS, *OF_A_LAYER),
         # These rules try code that the layers share, on each way of holding sublayers and masks.
         *pairs(["own_score"], "fit", "changed_policy"),
