@@ -18,6 +18,7 @@ from keras.layers import GRUCell, LSTMCell
 from own_scores import Distance
 
 import keras_attn as ka
+from keras_attn.layers.core.base import MaskedLayer
 from keras_attn.layers.core.masking import mask_of
 from keras_attn.ops.masks import zero_masked
 from keras_attn.patterns import Global, Tiles
@@ -126,8 +127,10 @@ def gate(make, equations, outputs, inputs=SEQUENCE):
 
 
 @keras.saving.register_keras_serializable(package="tests")
-class SummedTokens(keras.Layer):
+class SummedTokens(MaskedLayer):
     """The contract takes no output that is longer than the input, so this sums the real steps."""
+
+    keeps_mask = False
 
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
@@ -139,9 +142,6 @@ class SummedTokens(keras.Layer):
     def call(self, inputs, mask=None, inputs_mask=None):
         steps = self.inner(inputs, mask=inputs_mask if mask is None else mask)
         return keras.ops.sum(zero_masked(keras.ops.cos(steps) / 16, mask_of(steps)), axis=1)
-
-    def compute_mask(self, inputs, previous_mask):
-        return None
 
 
 def stacked_cells():
