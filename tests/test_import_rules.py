@@ -9,22 +9,22 @@ import pytest
 import keras_attn
 
 PACKAGE = pathlib.Path(keras_attn.__file__).parent
-MAY_IMPORT = {
+# The library's folders, each with those of the library that it may import.
+LIBRARY = {
     "ops": "",
     "layers": "ops",
+    "explain": "ops layers",
     "testing": "ops layers",
-    "text": "ops layers data explain training serving",
-    "data": "text",
-    "explain": "ops layers text",
     "training": "ops layers",
     "serving": "ops layers explain",
-    "cli": "ops layers explain training serving text data",
 }
+TOOLKIT = {"text": "data", "data": "text", "cli": "text data"}
+SHARED = {"atomic_files", "patterns"}
 
 
 def imports(folder):
-    """Every `(file name, dotted name)` imported under `folder`, also inside functions."""
-    for path in (PACKAGE / folder).rglob("*.py"):
+    """Every `(file name, dotted name)` imported in a folder or a module, also inside functions."""
+    for path in [*(PACKAGE / folder).rglob("*.py"), *PACKAGE.glob(f"{folder}.py")]:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 yield from ((path.name, alias.name) for alias in node.names)
@@ -33,12 +33,27 @@ def imports(folder):
                 yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_go_one_way(folder):
-    ours = [(file, name) for file, name in imports(folder) if name.split(".")[0] == "keras_attn"]
-    assert ours
-    allowed = {folder, "atomic_files", "patterns", *MAY_IMPORT[folder].split()}
-    assert [pair for pair in ours if "".join(pair[1].split(".")[1:2]) not in allowed] == []
+def beyond(folder, allowed):
+    """What it imports of the package from elsewhere. The package's top imports everything."""
+    names = [(file, [*name.split("."), ""]) for file, name in imports(folder)]
+    assert names
+    ours = [(file, parts[1]) for file, parts in names if parts[0] == "keras_attn"]
+    return [pair for pair in ours if pair[1] not in {folder, *SHARED, *allowed}]
+
+
+def test_every_folder_has_a_rule():
+    found = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.glob("*/**/*.py")}
+    assert found == {*LIBRARY, *TOOLKIT}
+
+
+@pytest.mark.parametrize("folder", [*LIBRARY, *sorted(SHARED)])
+def test_the_library_imports_nothing_from_text_data_or_cli(folder):
+    assert beyond(folder, LIBRARY.get(folder, "ops").split()) == []
+
+
+@pytest.mark.parametrize("folder", TOOLKIT)
+def test_the_toolkit_imports_one_way(folder):
+    assert beyond(folder, {*LIBRARY, *TOOLKIT[folder].split()} - {"testing"}) == []
 
 
 def test_nothing_imports_the_inside_of_keras():
