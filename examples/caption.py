@@ -3,7 +3,9 @@
 The digits come with scikit-learn, so this needs no network.
 """
 
-import argparse
+import os
+
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
 
 import keras_attn_quiet  # noqa: F401  Keeps harmless lines of TensorFlow's log off the screen.
 
@@ -16,16 +18,13 @@ from keras_attn import (
     AttentionDecoder,
     BahdanauAttention,
     HardAttention,
-    KeepBest,
     PositionalEncoding,
     Reinforce,
     WarmupDecay,
     attention_weights,
+    cli,
     explain_images,
 )
-from keras_attn.cli import flags, report
-from keras_attn.cli.devices import show_device
-from keras_attn.cli.runs import save_model
 
 DIGITS, SIDE = 4, 8  # Each 8 x 8 digit lies somewhere in a band of its own.
 HEIGHT, BAND, CELL = 16, 12, 4
@@ -73,14 +72,13 @@ def make_model(kind: str, coverage: float) -> keras.Model:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = cli.script_parser("caption", __doc__)
     kinds = ("soft", "straight_through", "reinforce")
     parser.add_argument("--attention", choices=kinds, default="soft", help="default: %(default)s")
     parser.add_argument("--coverage", type=float, default=0.0, help="the doubly stochastic penalty")
-    flags.add_run_flags(parser, "caption")
     args = parser.parse_args()
-    flags.make_out_folder(parser, args)
-    show_device()
+    outputs = cli.Outputs(parser, args, "model.keras", "attention.html", "attention.png")
+    cli.show_device()
     keras.utils.set_random_seed(args.seed)
 
     # No handwritten digit is in two of the three parts.
@@ -94,26 +92,27 @@ def main() -> None:
     rate = WarmupDecay(5e-3, 100, total_steps=epochs * len(train_digits) // BATCH)
     optimizer = keras.optimizers.Adam(rate, global_clipnorm=1.0)
     trainer.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
-    trainer.fit(
-        train,
-        train_digits,
-        batch_size=BATCH,
-        epochs=epochs,
-        validation_data=(valid, valid_digits),
-        callbacks=[KeepBest()],
-    )
-    with flags.saving(parser, args):
-        save_model(model, args.out / "model.keras")
+    with outputs.keeping_best() as keep_best:
+        trainer.fit(
+            train,
+            train_digits,
+            batch_size=BATCH,
+            epochs=epochs,
+            validation_data=(valid, valid_digits),
+            callbacks=[keep_best],
+        )
+    outputs.save_model(model)
 
     read = model.predict(test, verbose=0).argmax(-1)
     weights = attention_weights(model, test)["decoder"].reshape(touched.shape)
     looks = explain_images(1 - test[0][:5], weights[:5], grid=GRID, tokens=read[:5])  # Dark ink.
-    with flags.saving(parser, args):
-        looks.save_html(args.out / "attention.html")
-        report.write_plot(args.out / "attention.png", looks.plot())
-    print(f"Where it looked is drawn in {args.out / 'attention.png'}")
+    with outputs.writing() as out:
+        looks.save_html(out / "attention.html")
+        cli.write_plot(out / "attention.png", looks.plot())
+    print(f"Where it looked is drawn in {out / 'attention.png'}")
     print(f"weight on the digit being read {(weights * touched).sum((2, 3)).mean():.3f}")
     print(f"accuracy {(read == test_digits).mean():.3f}")
+    outputs.finish()
 
 
 if __name__ == "__main__":

@@ -6,40 +6,27 @@ so this needs no network.
 
 import argparse
 import math
+import os
 import warnings
-from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
 
 import keras_attn_quiet  # noqa: F401  Keeps harmless lines of TensorFlow's log off the screen.
 
 import keras
 import numpy as np
-import pandas as pd
 from keras import layers, ops
 
 from keras_attn import (
-    KeepBest,
     LuongAttention,
     PositionalEncoding,
     TransformerBlock,
     WarmupDecay,
+    cli,
     explain_model,
     export,
-    read_series,
 )
-from keras_attn.atomic_files import replacing
-from keras_attn.cli import flags
-from keras_attn.cli.devices import show_device
-from keras_attn.cli.forecasting import (
-    Windows,
-    cut_windows,
-    errors,
-    etth1,
-    find_season,
-    linear_model,
-    made_up_series,
-    repeat_season,
-)
-from keras_attn.cli.runs import save_model
 
 PATCHES = 14  # The past is read in this many pieces, each a season long if the series allows.
 MOST_WINDOWS = 100_000
@@ -96,13 +83,15 @@ def table_model(column: keras.Model, mean: np.ndarray, variance: np.ndarray) -> 
     return keras.Model(past, future, name="forecaster")
 
 
-def with_weights(windows: Windows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def with_weights(windows: cli.Windows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """As `fit` takes them. An empty cell of the future has no weight in the loss."""
     past, future = windows
     return past[..., None], np.nan_to_num(future)[..., None], np.isfinite(future).astype("float32")
 
 
-def fit(model: keras.Model, train: Windows, valid: Windows, epochs: int | None) -> None:
+def fit(
+    model: keras.Model, train: cli.Windows, valid: cli.Windows, epochs: int | None, keep_best: Any
+) -> None:
     batch = int(np.clip(len(train.past) // 50, 16, 256))
     steps = math.ceil(len(train.past) / batch)
     # Windows overlap, so a long series is soon learnt by heart.
@@ -117,26 +106,13 @@ def fit(model: keras.Model, train: Windows, valid: Windows, epochs: int | None) 
         batch_size=batch,
         epochs=epochs,
         validation_data=with_weights(valid),
-        callbacks=[KeepBest()],
+        callbacks=[keep_best],
     )
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--data", choices=["etth1"], help="a published series (default: a made-up one)")
-    add("--train", type=Path, metavar="FILE", help="a CSV file: a header, then a row for each step")
-    add = parser.add_argument
-    add("--model", choices=MODELS, default="lstm", help="default: %(default)s")
-    add("--horizon", type=int, metavar="N", help="steps ahead (default: 96, if the file allows)")
-    add("--season", type=int, metavar="N", help="steps in a cycle (default: found in the data)")
-    flags.add_run_flags(parser, "forecast")
-    return parser
-
-
-def usable_columns(table: pd.DataFrame, train_end: int) -> pd.DataFrame:
-    """Those that can be standardised by the training part."""
-    varies = table[:train_end].nunique() > 1
+def usable_columns(table: Any, train_end: int) -> Any:
+    """The table with only the columns that can be standardised by the training part."""
+    varies = table.iloc[:train_end].nunique() > 1
     names = ", ".join(map(repr, table.columns[~varies]))
     if not varies.any():
         raise ValueError(f"no column varies in the first 60% of the rows, which train: {names}.")
@@ -153,18 +129,17 @@ def choose_sizes(args: argparse.Namespace, train: np.ndarray, rows: int) -> tupl
     if not 1 <= horizon <= rows // 5:
         raise ValueError(f"--horizon must be from 1 to {rows // 5}, a fifth of the rows.")
     longest = PATCHES * longest_patch
-    season = find_season(train, longest) if args.season is None else args.season
+    season = cli.find_season(train, longest) if args.season is None else args.season
     if not 1 <= season <= longest:
         raise ValueError(f"--season must be from 1 to {longest} for a series of {rows:,} rows.")
     return horizon, season, min(max(season, horizon // 4), longest_patch)
 
 
 def main() -> None:
-    parser = make_parser()
+    parser = cli.script_parser("forecast", __doc__, MODELS)
     args = parser.parse_args()
-    with flags.plain_messages(parser):
-        named = etth1 if args.data else made_up_series
-        table = read_series(args.train.expanduser()) if args.train else named()
+    table = cli.load_series(parser, args)  # With --train, this is keras_attn.read_series.
+    with cli.plain_messages(parser):
         if (rows := len(table)) < 5 * PATCHES:
             raise ValueError(f"{args.train} has {rows} rows, and needs {5 * PATCHES} or more.")
 
@@ -179,40 +154,41 @@ def main() -> None:
         parts = np.split(series, [steps, train_end, valid_end])[1:]
         if any(np.isnan(part).all() for part in parts):
             raise ValueError("the part that trains, validates or tests is empty. Cut the gap out.")
-    flags.make_out_folder(parser, args)
-    show_device()
+    outputs = cli.Outputs(parser, args, "model.keras", "forecast.csv", "attention.html")
+    cli.show_device()
     print(f"{rows:,} rows of {len(mean)} columns, with {np.isnan(series).sum():,} empty cells")
     print(f"Forecasting {horizon} steps from the last {steps}, with a season of {season}")
 
-    train = cut_windows(series[:train_end], steps, steps, horizon, MOST_WINDOWS)
-    valid = cut_windows(series[:valid_end], train_end, steps, horizon, MOST_WINDOWS // 4)
+    train = cli.cut_windows(series[:train_end], steps, steps, horizon, MOST_WINDOWS)
+    valid = cli.cut_windows(series[:valid_end], train_end, steps, horizon, MOST_WINDOWS // 4)
     keras.utils.set_random_seed(args.seed)
     column = column_model(args.model, patch, horizon)
-    fit(column, train, valid, args.epochs)
+    with outputs.keeping_best() as keep_best:
+        fit(column, train, valid, args.epochs, keep_best)
 
     model = table_model(column, mean, variance)
     latest = readings[None, -steps:].astype("float32")
-    future = pd.DataFrame(model.predict(latest, verbose=0)[0], columns=table.columns)
-    with flags.saving(parser, args):
-        save_model(model, args.out / "model.keras")
-        export(model, args.out / "serving")  # The next numbered version for TF Serving.
-        with replacing(args.out / "forecast.csv") as file:
-            file.write(future.to_csv(index=False).encode())
+    future = model.predict(latest, verbose=0)[0]
+    outputs.save_model(model)
+    outputs.write_csv("forecast.csv", cli.forecast_rows(table, future))
+    with outputs.writing() as out:
+        export(model, out / "serving")  # The next numbered version for TF Serving.
         if args.model != "plain-lstm":
             title = [f"The last {steps} steps"]
             looks = explain_model(
                 model, latest, series=latest, channels=table.columns, titles=title
             )
-            looks.save_html(args.out / "attention.html")
+            looks.save_html(out / "attention.html")
 
     forecasters = {
-        "repeating the last season": lambda past: repeat_season(past, season, horizon),
-        "linear model": linear_model(train),
+        "repeating the last season": lambda past: cli.repeat_season(past, season, horizon),
+        "linear model": cli.linear_model(train),
         "MSE": lambda past: column.predict(past[..., None], 1024, verbose=0)[..., 0],
     }
     print("Mean squared error on the test part, in standardised units:")
-    for name, error in errors(forecasters, series, valid_end, steps, horizon).items():
+    for name, error in cli.errors(forecasters, series, valid_end, steps, horizon).items():
         print(f"{name} {error:.3f}")
+    outputs.finish()
 
 
 if __name__ == "__main__":

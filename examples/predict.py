@@ -1,24 +1,26 @@
 """Run a saved text model over a new file, and write its answers and probabilities as a CSV.
 
-The model comes from classify.py, aspect.py or translate.py, or from `model.save`. The file is in
-any form that they read, or has a text on each line.
+The model comes from classify, aspect or translate, or from `model.save`. The file is in any form
+that they read, or has a text on each line.
 """
+
+import os
+
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
 
 import keras_attn_quiet  # noqa: F401  Keeps harmless lines of TensorFlow's log off the screen.
 
-from keras_attn.cli import answers, flags
-from keras_attn.cli.spreadsheets import write_csv
+from keras_attn import cli
 
 
 def main() -> None:
-    parser = flags.predict_parser(__doc__)
+    parser = cli.script_parser("predict", __doc__)
     args = parser.parse_args()
-    search = {x: getattr(args, x) for x in answers.SEARCH_FLAGS if getattr(args, x) is not None}
-    with flags.plain_messages(parser):
-        flags.check_out_file(args.out, inputs=[args.model, args.file])
-        model = answers.load_text_model(args.model)
-        inputs = answers.read_inputs(model, args)
-        write_csv(args.out, answers.answer_rows(model, inputs, **search))
+    outputs = cli.Outputs(parser, args)
+    with cli.plain_messages(parser):
+        model = cli.load_text_model(args.model)
+        inputs = cli.read_inputs(model, args)
+        outputs.write_csv(args.out.name, cli.answer_rows(model, inputs, args))
     print(f"Wrote the answers for {len(inputs):,} records to {args.out}")
 
 

@@ -5,9 +5,12 @@ The first run downloads distilgpt2 (350 MB) from Hugging Face. PyTorch is not ne
 
 import argparse
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Up to twice as fast on some processors.
 
 import keras_attn_quiet  # noqa: F401  Keeps harmless lines of TensorFlow's log off the screen.
 
@@ -16,10 +19,7 @@ import numpy as np
 import safetensors.numpy
 from keras import ops
 
-from keras_attn import TransformerBlock, assign_weights, attention_weights, explain_heads
-from keras_attn.cli import flags
-from keras_attn.cli.devices import show_device
-from keras_attn.data.hugging_face import model_folder, read_tokenizer
+from keras_attn import TransformerBlock, assign_weights, attention_weights, cli, explain_heads
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 # The variants of the architecture that this script builds.
@@ -111,7 +111,7 @@ class GPT2(keras.Model):
 
 def load(name: str) -> tuple[GPT2, Any]:
     """`name` is a folder that holds FILES, or a model on Hugging Face."""
-    folder = model_folder(name, FILES)
+    folder = cli.model_folder(name, FILES)
     if missing := [file for file in FILES if not (folder / file).is_file()]:
         raise ValueError(f"it has no {' and no '.join(missing)}")
     config = json.loads((folder / "config.json").read_text("utf-8"))
@@ -129,7 +129,7 @@ def load(name: str) -> tuple[GPT2, Any]:
         for ours, theirs in BLOCK_NAMES.items()
     }
     assign_weights(model, {ours: stored[theirs] for ours, theirs in names.items()})
-    return model, read_tokenizer(folder / "tokenizer.json")
+    return model, cli.read_tokenizer(folder / "tokenizer.json")
 
 
 def main() -> None:
@@ -146,12 +146,12 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.tokens, args.temperature, args.seed) < 0:
         parser.error("--tokens, --temperature and --seed must be at least 0")
-    flags.make_out_folder(parser, args)
-    show_device("Running")
+    outputs = cli.Outputs(parser, args, "attention.html")
+    cli.show_device("Running")
     try:
         model, tokenizer = load(args.model)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
-        flags.fail(parser, f"cannot run {args.model}: {error}")
+        cli.fail(parser, f"cannot run {args.model}: {error}")
     ids = tokenizer.encode(args.prompt).ids or [model.end]  # GPT-2's end token also starts a text.
     if len(ids) + args.tokens > model.max_length:
         parser.error(
@@ -167,7 +167,7 @@ def main() -> None:
     weights = attention_weights(model, np.array([ids]))
     tokens = [tokenizer.decode([number], skip_special_tokens=False) for number in ids]
     page = args.out / "attention.html"
-    with flags.saving(parser, args):
+    with outputs.writing():
         explain_heads([tokens], weights, titles=[text]).save_html(page)
     print(f"Every layer and head is in {page}\n\n{text}")
 

@@ -1,5 +1,13 @@
 """Attention layers for Keras 3. Importing the package registers every class for loading."""
 
+import sys
+
+# `python -m keras_attn` runs this file first, but `--help` should not wait for TensorFlow.
+if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] in ("keras_attn", "-mkeras_attn"):
+    import keras_attn_command
+
+    keras_attn_command.start()
+
 from keras_attn import patterns
 from keras_attn.data.corpora.loaders import load_corpus
 from keras_attn.data.readers import read_labelled, read_pairs

@@ -14,15 +14,15 @@ from keras_attn.data.reading.roles import ASPECT, FIRST, LABEL, PAIR, SOURCE, TA
 from keras_attn.data.reading.tables import Form
 from keras_attn.data.splits import ASPECT_MARK
 
-COLUMN_FLAGS = ("text", "pair", "aspect", "source")
-SEARCH_FLAGS = ("beam_size", "length_penalty", "n_best", "no_repeat_ngram")
+_COLUMN_FLAGS = ("text", "pair", "aspect", "source")
+_SEARCH_FLAGS = ("beam_size", "length_penalty", "n_best", "no_repeat_ngram")
 _ROWS_AT_ONCE = 1024  # Enough to group by length, and few enough for the bar to move.
 
 
 def load_text_model(path: Path) -> Any:
-    """The model in a `.keras` file, or in the folder of an example's run."""
+    """Return the model in a `.keras` file, or in the folder of a run."""
     path = path / "model.keras" if (path / "model.keras").is_file() else path
-    cure = "Give the model.keras that classify.py, aspect.py or translate.py wrote."
+    cure = "Give the model.keras that classify, aspect or translate wrote."
     if not path.is_file():
         raise FileNotFoundError(f"{path}: there is no such file. {cure}")
     try:
@@ -35,16 +35,16 @@ def load_text_model(path: Path) -> Any:
 
 
 def read_inputs(model: Any, args: argparse.Namespace) -> list[Any]:
-    """Every record of `args.file`, in the form that `model` takes."""
+    """Return every record of `args.file`, in the form that `model` takes."""
     if hasattr(model, "translate"):
         roles = [SOURCE.at(args.text_column if args.source_column is None else args.source_column)]
-        used, answer = ["text_column", "source_column", *SEARCH_FLAGS], TARGET
+        used, answer = ["text_column", "source_column", *_SEARCH_FLAGS], TARGET
     else:
         roles = [(FIRST if model.pairs else TEXT).at(args.text_column)]
         roles += [PAIR.at(args.pair_column)] * model.pairs
         roles += [ASPECT.at(args.aspect_column)] * model.takes_aspects
         used, answer = [f"{role.name}_column" for role in roles], LABEL
-    for name in (*(f"{role}_column" for role in COLUMN_FLAGS), *SEARCH_FLAGS):
+    for name in (*(f"{role}_column" for role in _COLUMN_FLAGS), *_SEARCH_FLAGS):
         if name not in used and getattr(args, name) is not None:
             flag = f"--{name}".replace("_", "-")
             raise ValueError(f"{flag} is not for the kind of model in {args.model}. Leave it out.")
@@ -54,9 +54,10 @@ def read_inputs(model: Any, args: argparse.Namespace) -> list[Any]:
     return read_split([args.file], request).inputs
 
 
-def answer_rows(model: Any, inputs: list[Any], **search: Any) -> Iterator[list[Any]]:
-    """A header, then each input beside its answer. A progress bar follows the work."""
+def answer_rows(model: Any, inputs: list[Any], args: argparse.Namespace) -> Iterator[list[Any]]:
+    """Yield a header, then each input beside its answer, under a progress bar."""
     if hasattr(model, "translate"):
+        search = {x: getattr(args, x) for x in _SEARCH_FLAGS if getattr(args, x) is not None}
         yield ["source", "translation", "score"]
         yield from _in_parts(lambda part: _translations(model, part, search), inputs)
     else:

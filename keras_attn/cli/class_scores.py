@@ -17,7 +17,7 @@ _NAME_WIDTH = 50
 def show_classes(predictions: Sequence[Any], expected: Sequence[Any]) -> None:
     """Print precision, recall and F1 for each class, the commonest confusions, and mean F1s."""
     if not find_spec("sklearn"):
-        print("The scores of each class need scikit-learn: pip install scikit-learn")
+        print("The scores of each class need scikit-learn: pip install 'keras-attn[examples]'")
         return
     from sklearn.metrics import precision_recall_fscore_support
     from sklearn.preprocessing import MultiLabelBinarizer

@@ -8,7 +8,7 @@ from keras_attn.ops import backend
 
 _NO_CUDA = (
     "This machine has NVIDIA's driver, but no GPU is visible. TensorFlow needs the CUDA libraries "
-    'of `pip install ".[gpu]"`, and TF_CPP_MIN_LOG_LEVEL=0 shows what it looked for.'
+    "of `pip install 'keras-attn[gpu]'`, and TF_CPP_MIN_LOG_LEVEL=0 shows what it looked for."
 )
 
 

@@ -3,8 +3,8 @@
 A series is `(steps, columns)`, and NaN is an empty cell throughout.
 """
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -102,6 +102,19 @@ def errors(
         for name, forecast in forecasters.items() if known.any() else ():
             sums[name] += float(np.square(forecast(past) - future)[known].sum(dtype="float64"))
     return {name: total / count for name, total in sums.items()}
+
+
+def forecast_rows(table: "pd.DataFrame", future: np.ndarray) -> Iterator[list[Any]]:
+    """A header, then each row of `future` after its time, which goes on from those of `table`."""
+    import pandas as pd
+
+    index, is_dated = table.index, isinstance(table.index, pd.DatetimeIndex)
+    step = index.freq if is_dated else index[-1] - index[-2]
+    has_hours = is_dated and not index.is_normalized
+    yield [index.name or "step", *table.columns]
+    for ahead, row in enumerate(future, start=1):
+        time = index[-1] + ahead * step
+        yield [time.date() if is_dated and not has_hours else time, *row]
 
 
 def _level(past: np.ndarray) -> np.ndarray:

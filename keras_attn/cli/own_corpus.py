@@ -21,7 +21,7 @@ from keras_attn.data.reading.roles import (
 from keras_attn.data.reading.tables import Form
 from keras_attn.data.splits import Corpus, Split, labels_of, select, split_validation
 
-ROLES = {"classify": (TEXT, LABEL), "translate": (SOURCE, TARGET), "aspect": (TEXT, ASPECT, LABEL)}
+_ROLES = {"translate": (SOURCE, TARGET), "aspect": (TEXT, ASPECT, LABEL)}
 _CHINESE = re.compile("[\u3400-\u9fff]")
 
 
@@ -40,6 +40,9 @@ def read_own_corpus(args: argparse.Namespace) -> Corpus:
 
     if not args.valid:
         train, valid = split_validation(rows, keep_classes=has_classes)
+        if not valid.inputs:
+            outcome = "so there is no validation unless you give --valid. The last epoch is kept"
+            warn(args.train[0], f"no row can be spared from training, {outcome}.")
     else:
         train, valid = rows, read_split(args.valid, request)
         if has_classes:
@@ -52,7 +55,7 @@ def _request(args: argparse.Namespace) -> Request:
     if args.task == "classify":
         roles = labelled_roles(args.text_column, args.pair_column, args.label_column)
         return Request(roles, form, label_separator=args.label_separator)
-    return Request(tuple(x.at(getattr(args, f"{x.name}_column")) for x in ROLES[args.task]), form)
+    return Request(tuple(x.at(getattr(args, f"{x.name}_column")) for x in _ROLES[args.task]), form)
 
 
 def read_split(paths: list[Path], request: Request) -> Split:

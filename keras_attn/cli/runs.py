@@ -1,30 +1,31 @@
-"""One run of an example: its devices, its checkpoint and its `--out` folder."""
+"""One run of a script that trains a text model: its devices, its checkpoint and its outputs."""
 
 import argparse
-import itertools
 import json
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import keras
 
 from keras_attn.atomic_files import replacing
 from keras_attn.cli.devices import show_device
-from keras_attn.cli.flags import data_flags, fail, saving
+from keras_attn.cli.flags import DATA_FLAGS, fail, plain_messages
+from keras_attn.cli.outputs import Outputs, say
 from keras_attn.data.splits import Corpus
 from keras_attn.text.training import checkpoints, workers
+from keras_attn.text.training.cluster import read_place
 
-_RESULTS = ("model.keras", "predictions.txt", "attention.html")
 
-
-class Run:
-    """Where an example trains, what it resumes from, and how it keeps earlier results.
+class Run(Outputs):
+    """Where a text model trains, what it resumes from, and its `Outputs`.
 
     Make it before anything else uses TensorFlow.
+
+    Args:
+        parser, args: The script's parser, and what it parsed.
+        corpus: The data, which a resumed run must not change.
 
     Attributes:
         checkpoint: The path for `fit(checkpoint=)`.
@@ -34,24 +35,18 @@ class Run:
     def __init__(
         self, parser: argparse.ArgumentParser, args: argparse.Namespace, corpus: Corpus
     ) -> None:
-        self._parser, self._args = parser, args
-        self._out: Path = args.out
+        with plain_messages(parser):
+            read_place()  # Refuses a wrong TF_CONFIG.
         self._strategy = workers.choose_strategy()
         self.is_chief = workers.is_chief(self._strategy)
-        self.checkpoint = self._out / "checkpoint" / "last.keras"
-
-        settings = _settings(args, corpus)
-        if differing := workers.disagreements(self._strategy, settings):
+        self.checkpoint = args.out / "checkpoint" / "last.keras"
+        self._settings = _settings(args, corpus)
+        if differing := workers.disagreements(self._strategy, self._settings):
             fail(parser, f"the workers differ in {', '.join(differing)}. Give them all the same.")
-        try:
-            problem = self._prepare_folder(settings, args.resume) if self.is_chief else ""
-        except OSError as error:
-            problem = f"cannot use {self._out} ({error}). Give another --out, or make room there."
-        if problem := workers.from_chief(self._strategy, problem.encode(errors="replace")).decode():
-            fail(self._parser, problem)
+        super().__init__(parser, args, "model.keras", "predictions.txt", "attention.html")
         if (replicas := self._strategy.num_replicas_in_sync) > 1:
             several = "MultiWorker" if workers.has_peers(self._strategy) else ""
-            _say(f"Training on {replicas} devices with {several}MirroredStrategy.")
+            say(f"Training on {replicas} devices with {several}MirroredStrategy.")
         else:
             show_device()
 
@@ -59,10 +54,12 @@ class Run:
     def scope(self) -> Iterator[None]:
         """Make, compile and fit the model in here, so that it lives on all the devices."""
         try:
-            with saving(self._parser, self._args), self._strategy.scope():
+            with self._disk_errors(), self._strategy.scope():
                 yield
         except checkpoints.CannotResume as error:
             fail(self._parser, str(error))
+        except KeyboardInterrupt:
+            self._stop("To go on from the last whole epoch, repeat the command with --resume.")
 
     def saved_model(self) -> Any:
         """The model of the run that is resumed, not yet compiled; or None for a new run.
@@ -81,64 +78,50 @@ class Run:
 
     def save(self, model: Any) -> Any:
         """Write `model.keras`, and return the model for use on one device. All workers call it."""
-        path = self._out / "model.keras"
-        with saving(self._parser, self._args), checkpoints.staged(model) as file:
-            if not self.is_chief:
+        if not self.is_chief:
+            with self._disk_errors(), checkpoints.staged(model):
                 return model
-            checkpoints.install(file, path, make_room=lambda: self._set_aside("model", _RESULTS))
+        self.save_model(model)
         if self._strategy.num_replicas_in_sync == 1:
             return model
-        return keras.saving.load_model(path, compile=False)
+        return keras.saving.load_model(self.folder / "model.keras", compile=False)
 
     @cached_property
     def _saved(self) -> checkpoints.Saved | None:
         return checkpoints.read_checkpoint(self._strategy, self.checkpoint)
 
-    def _prepare_folder(self, settings: dict[str, Any], resume: bool) -> str:
-        """Make the checkpoint's folder ready for `fit`. Returns what forbids resuming, or ""."""
+    def _problem(self) -> str:
+        problem = super()._problem() if self.is_chief else ""
+        return workers.from_chief(self._strategy, problem.encode(errors="replace")).decode()
+
+    def _prepare(self, *others: str) -> str:
+        """Make the checkpoint's folder ready for `fit` too."""
+        if problem := super()._prepare(self.checkpoint.parent.name, *others):
+            return problem
+        settings, resume = self._settings, self._args.resume
         record = self.checkpoint.with_name("flags.json")
         if not self.checkpoint.exists():
             if resume:
-                _say(f"{self._out} has no checkpoint yet, so training starts from the beginning.")
+                say(f"{self.folder} has no checkpoint yet, so training starts from the beginning.")
         elif not resume:
             self._set_aside("run's checkpoint", (self.checkpoint.parent.name,))
         elif record.exists() and (changes := _changes(json.loads(record.read_bytes()), settings)):
             return (
-                f"cannot resume the run in {self._out}: {'; '.join(changes)}. Give the same flags "
-                "and data as before, or leave out --resume to start anew."
+                f"cannot resume the run in {self.folder}: {'; '.join(changes)}. Give the same "
+                "flags and data as before, or leave out --resume to start anew."
             )
         else:
-            _say(f"Resuming from {self.checkpoint}, with the model that is saved there.")
+            say(f"Resuming from {self.checkpoint}, with the model that is saved there.")
             return ""
         record.parent.mkdir(exist_ok=True)
         with replacing(record) as file:
             file.write(json.dumps(settings, indent=1).encode())
         return ""
 
-    def _set_aside(self, what: str, names: tuple[str, ...]) -> None:
-        if found := [name for name in names if (self._out / name).exists()]:
-            for name in found:
-                (self._out / name).rename(self._earlier / name)
-            _say(f"The earlier {what} is kept in {self._earlier}.")
-
-    @cached_property
-    def _earlier(self) -> Path:
-        """A new folder for what this run displaces."""
-        folders = (self._out / "earlier" / str(number) for number in itertools.count(1))
-        folder = next(folder for folder in folders if not folder.exists())
-        folder.mkdir(parents=True)
-        return folder
-
-
-def save_model(model: keras.Model, path: Path) -> None:
-    """As `model.save`, but a failure leaves the file that was at `path`."""
-    with checkpoints.staged(model) as file:
-        checkpoints.install(file, path)
-
 
 def _settings(args: argparse.Namespace, corpus: Corpus) -> dict[str, Any]:
     """All that steers training. Data counts by its content, wherever its files now are."""
-    ignored = {"out", "resume", "task", "length_penalty", *data_flags(args.task)}
+    ignored = {"out", "resume", "task", "length_penalty", "data", *DATA_FLAGS}
     flags = {
         f"--{name}".replace("_", "-"): value
         for name, value in vars(args).items()
@@ -163,7 +146,3 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def _shown(value: Any) -> str:
     return "not given" if value is None else str(value)
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

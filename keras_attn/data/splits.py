@@ -58,12 +58,11 @@ def hold_out(rows: Split, size: int, *, keep_classes: bool) -> tuple[Split, Spli
 
 
 def split_validation(rows: Split, *, keep_classes: bool) -> tuple[Split, Split]:
-    """Return `(train, valid)`. Data too small to spare a row is validated on itself."""
+    """Return `(train, valid)`. The second is empty if no row can be spared."""
     count = len(rows.inputs)
     # A tenth up to 500 rows, then a twentieth up to 1,000: more would only slow each epoch.
     size = max(1, min(count // 10, 500), min(count // 20, 1000))
-    train, valid = hold_out(rows, size, keep_classes=keep_classes)
-    return train, valid if valid.inputs else train
+    return hold_out(rows, size, keep_classes=keep_classes)
 
 
 def labels_of(output: str | list[str]) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from keras_attn import Reinforce
-from keras_attn.data.splits import Split
+from keras_attn.cli import Split
 
 
 def load(script):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from keras_attn.cli.flags import example_parser, read_corpus
+from keras_attn.cli import read_corpus, script_parser
 
 TRAIN = "text,label\n" + "".join(f"text {index},{'ab'[index % 2]}\n" for index in range(20))
 PAIRS = "source,target\nyes,ja\nno,nein\n"
@@ -16,22 +16,30 @@ def run(tmp_path, monkeypatch):
     def read(task, flags, **files):
         for name, content in files.items():
             Path(name).write_bytes(content.encode())
-        parser = example_parser(task, "An example.")
+        parser = script_parser(task, "An example.")
         return read_corpus(parser, parser.parse_args(flags.split()), "opinions")
 
     return read
 
 
 def test_defaults(run):
-    args = example_parser("aspect", None).parse_args([])
+    args = script_parser("aspect", None).parse_args([])
     assert (args.out, args.epochs, args.seed) == (Path("runs/aspect"), None, 0)
     assert set(run("aspect", "").test.outputs) == {"negative", "neutral", "positive"}
-    assert Path("runs/aspect").is_dir()
 
 
-@pytest.mark.parametrize("task", ["classify", "translate", "aspect"])
-def test_help_prints(task):
-    assert "--encoding" in example_parser(task, None).format_help()
+def test_data_with_no_row_to_spare_goes_without_validation_and_says_so(run, capsys):
+    train = "text,label\n" + "".join(f"text {n % 3},{'abc'[n % 3]}\n" for n in range(300))
+    corpus = run("classify", OWN, train=train, test=train)
+    assert (len(corpus.train.inputs), corpus.valid) == (300, ([], []))
+    assert "there is no validation" in capsys.readouterr().err
+
+
+def test_other_files_follow_the_training_files_spelling_and_pairs(run):
+    test = "text,text_pair,label\nx,y,A\n"
+    assert run("classify", OWN, train=TRAIN, test=test).test == (["x"], ["a"])
+    train = "text,text_pair,label\nx,y,a\nz,y,b\n"
+    assert run("classify", OWN, train=train).test == ([("x", "y")], ["a"])
 
 
 def test_validation_comes_from_training_and_every_test_record_is_kept(run, capsys):
@@ -150,7 +158,6 @@ def test_aspect_files(run, content):
         ("classify", "--epochs 0", "", "whole number from 1"),
         ("classify", "--seed -1", "", "whole number from 0"),
         ("classify", "--train train --test absent", TRAIN, "absent: there is no such file"),
-        ("classify", f"{OWN} --out train/out", TRAIN, "Give another --out"),
         ("classify", f"{OWN} --encoding klingon", TRAIN, "klingon"),
         ("classify", OWN, "text,label\nx,a\ny,a\n", "single class"),
         ("classify", f"{OWN} --valid test", "text,label\nx,c\ny,d\n", "none of its labels"),

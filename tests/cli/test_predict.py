@@ -89,7 +89,9 @@ def test_a_mistake_is_named_and_overwrites_nothing(predict, capsys):
         ("good", [], "new", "new: Keras cannot open this"),
         ("good", [], "other.keras", "neither classifies nor translates"),
         ("good", ["--out", "./new"], "model.keras", "would overwrite new"),
-        ("good", ["--out", "."], "model.keras", "--out is a folder"),
+        ("good", ["--out", "."], "model.keras", "a folder or a device"),
+        ("good", ["--out", "model.keras"], ".", "--out names a model"),
+        ("good", ["--out", "new/answers.csv"], ".", "Give another --out"),
         ("good", ["--n-best", "2"], "model.keras", "--n-best is not for the kind of model"),
         ("", [], "model.keras", "the file is empty"),
     ]:
@@ -99,8 +101,29 @@ def test_a_mistake_is_named_and_overwrites_nothing(predict, capsys):
         assert (Path("answers.csv").read_text(), Path("new").read_text()) == ("earlier", content)
 
 
+def test_ctrl_c_keeps_the_finished_rows_and_a_rerun_the_earlier_answers(predict, monkeypatch):
+    def interrupt(model, inputs):
+        if inputs == ["c"]:
+            raise KeyboardInterrupt
+        return classes(model, inputs)
+
+    saved(TextClassifier, ["a", "b"], ["up", "down"])
+    classes = answers._classes
+    monkeypatch.setattr(answers, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(answers, "_classes", interrupt)
+    Path("answers.csv").write_text("earlier")
+    with pytest.raises(SystemExit, match="130"):
+        predict("a\nb\nc\n")
+    finished = Path("answers.partial.csv").read_text("utf-8-sig")
+    assert [row[0] for row in csv.reader(finished.splitlines())] == ["text", "a", "b"]
+    assert len(predict("a\n")) == 2
+    assert Path("earlier/1/answers.csv").read_text() == "earlier"
+    assert Path("earlier/1/answers.partial.csv").read_text("utf-8-sig") == finished
+
+
 def test_only_what_a_spreadsheet_would_change_gets_an_apostrophe():
     changed = ["=A1", "+1", "- so so", "@me", " =1", "\tx", "＝1", "007", "1/2", "1e5", "1" * 16]
+    changed += ["March 5, 2021", "5. März 2021", "Mar-21", "2021年3月5日", "3 pm", "true", "#N/A"]
     assert list(map(as_text, changed)) == [f"'{cell}" for cell in changed]
-    kept = ["", "a=1", "5 stars", "-1", "0", "27", "好"]
+    kept = ["", "a=1", "5 stars", "-1", "0", "27", "好", "March", "5 may go", "true story", "#1"]
     assert list(map(as_text, kept)) == kept

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import pytest
 
-from keras_attn.data.corpora.loaders import Split, load_corpus
-from keras_attn.data.splits import split_validation
+from keras_attn.data.corpora.loaders import load_corpus
+from keras_attn.data.splits import Split, split_validation
 
 needs_data = pytest.mark.skipif(
     not os.path.isdir(os.environ.get("KERAS_ATTN_DATA", "")),
@@ -35,11 +35,6 @@ def test_equal_texts_stay_on_one_side():
     train, valid = split_validation(Split(texts, ["a"] * 200), keep_classes=False)
     assert len(valid.inputs) == 20
     assert not {t.split()[1] for t in train.inputs} & {t.split()[1] for t in valid.inputs}
-
-
-def test_data_too_small_to_spare_a_row_is_validated_on_itself():
-    rows = numbered(["a", "b"])
-    assert split_validation(rows, keep_classes=True) == (rows, rows)
 
 
 def assert_disjoint(corpus, key=lambda item: item):

@@ -16,6 +16,8 @@ EXAMPLES = ("classify", "translate", "aspect", "caption")
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
+    (folder / "caption").mkdir()
+    (folder / "caption" / "model.keras").write_text("earlier")
     runs = [("example", f"{name}.py", "--out", name, "--epochs", 1) for name in EXAMPLES]
     run_steps(folder, ["shorten_the_corpora"], *runs)
     return folder
@@ -57,6 +59,8 @@ def test_the_translator_scores_its_predictions_and_reloads(folder):
     right = share_equal(lines(folder / "translate" / "predictions.txt"), targets)
     exact, chrf, bleu = lines(folder / "translate.txt")[-3:]
     assert (exact, chrf[:5], bleu[:5]) == (f"exactly right {right:.3f}", "chrF ", "BLEU ")
+    penalty = keras.saving.load_model(folder / "translate" / "model.keras").length_penalty
+    assert f"The model keeps length penalty {penalty}." in lines(folder / "translate.txt")
     check_model_and_export(folder / "translate", "translate", "translation", text=sources)
 
 
@@ -74,5 +78,6 @@ def test_the_caption_example_draws_where_it_looked(folder):
     on_digit, accuracy = lines(folder / "caption.txt")[-2:]
     assert on_digit.startswith("weight on the digit being read 0.")
     assert accuracy.startswith("accuracy 0.")
+    assert (folder / "caption" / "earlier" / "1" / "model.keras").read_text() == "earlier"
     assert (folder / "caption" / "attention.png").read_bytes().startswith(b"\x89PNG")
     assert keras.saving.load_model(folder / "caption" / "model.keras").output_shape[1:] == (4, 10)

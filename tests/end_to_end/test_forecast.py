@@ -14,7 +14,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from keras_attn import AttentionPooling, explain_model
+from keras_attn import AttentionPooling, KeepBest, explain_model
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "forecast.py"
 
@@ -54,13 +54,11 @@ def shop(rows):
     )
 
 
-@pytest.mark.parametrize("kind", ["lstm", "transformer"])
-@pytest.mark.thorough("transformer")
-def test_a_file_with_gaps_is_forecast_in_its_own_units(kind, tmp_path, capsys):
+def test_a_file_with_gaps_is_forecast_in_its_own_units(tmp_path, capsys):
     table, columns = shop(707), ["<b>sales</b>", "stock"]
     table.loc[[*range(150, 260), *range(680, 695)], "stock"] = np.nan  # Longer than a window too.
     table[:700].to_csv(tmp_path / "shop.csv", index=False)
-    flags = ["--model", kind, "--horizon", 7, "--epochs", 8, "--out", tmp_path]
+    flags = ["--horizon", 7, "--epochs", 8, "--out", tmp_path]
     run("--train", tmp_path / "shop.csv", *flags)
 
     printed = capsys.readouterr()
@@ -68,6 +66,7 @@ def test_a_file_with_gaps_is_forecast_in_its_own_units(kind, tmp_path, capsys):
     lines = r"repeating the last season (.*)\nlinear model (.*)\nMSE (\d\.\d{3})\n\Z"
     assert max(map(float, re.search(lines, printed.out).groups())) < 0.3  # The mean scores 1.
     forecast = pd.read_csv(tmp_path / "forecast.csv")
+    assert forecast.pop("day").tolist() == [str(day.date()) for day in table["day"][700:]]
     assert list(forecast) == columns
     assert (np.abs(forecast - table[columns][700:].to_numpy()).mean() < [100, 2.5]).all()
 
@@ -79,11 +78,36 @@ def test_a_file_with_gaps_is_forecast_in_its_own_units(kind, tmp_path, capsys):
     assert "&lt;b&gt;sales" in (tmp_path / "attention.html").read_text("utf-8")
 
 
+def test_ctrl_c_saves_the_best_epoch_and_no_run_loses_an_earlier_one(tmp_path, monkeypatch):
+    def interrupt(self, epoch, logs=None):
+        if epoch:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(KeepBest, "on_epoch_begin", interrupt)
+    monkeypatch.setattr("keras_attn.export", lambda model, folder: None)  # To save time.
+    shop(100).rename(columns={"stock": "=1+1"}).to_csv(tmp_path / "shop.csv", index=False)
+    (tmp_path / "model.keras").write_text("earlier")
+    with pytest.raises(SystemExit, match="130"):
+        run("--train", tmp_path / "shop.csv", "--model", "transformer", "--out", tmp_path)
+    assert keras.saving.load_model(tmp_path / "model.keras").output_shape == (None, 10, 2)
+    assert (tmp_path / "earlier/1/model.keras").read_text() == "earlier"
+    assert list(pd.read_csv(tmp_path / "forecast.csv")) == ["day", "<b>sales</b>", "'=1+1"]
+
+
+def test_the_forecast_never_takes_the_place_of_its_input(tmp_path, capsys):
+    shop(100).to_csv(tmp_path / "forecast.csv")
+    with pytest.raises(SystemExit, match="2"):
+        run("--train", tmp_path / "forecast.csv", "--out", tmp_path)
+    assert "forecast.csv, which is an input" in capsys.readouterr().err
+    assert len(pd.read_csv(tmp_path / "forecast.csv")) == 100
+
+
 @pytest.mark.parametrize(
     ("table", "flags", "message"),
     [
         (shop(20), [], "has 20 rows, and needs 70"),
         (shop(100), ["--horizon", 21], "--horizon must be from 1 to 20"),
+        (shop(100), ["--columns", "town"], "'town' holds 'Lyon'"),
         (shop(100), ["--season", 0], "--season must be from 1"),
         (pd.DataFrame({"flat": [1] * 100}), [], "no column varies"),
     ],

@@ -1,5 +1,6 @@
 """A wheel and an install from git each work in a new process, away from the checkout."""
 
+import csv
 import email
 import json
 import os
@@ -33,18 +34,8 @@ import keras_attn
 builtins.__import__ = plain
 """
 
-TEXT_MODEL = """
-texts, labels = ["good fine", "bad poor"] * 8, ["yes", "no"] * 8
-keras.utils.set_random_seed(0)
-tokenizer = keras_attn.Tokenizer.train(texts)
-model = keras_attn.TextClassifier(tokenizer, ["no", "yes"], architecture="lstm", width=8, units=8)
-model.compile(keras.optimizers.Adam(0.05), run_eagerly=True)
-model.fit(model.dataset(texts, labels), epochs=15, verbose=0)
-assert model.classify(texts[:2]) == labels[:2]
-
 # A file of every layer loads in safe mode, with nothing imported but the package.
-keras.saving.load_model(sys.argv[2], safe_mode=True)
-"""
+EVERY_LAYER = "keras.saving.load_model(sys.argv[2], safe_mode=True)"
 
 LAYERS_WITHOUT_TEXT = """
 from keras_attn.testing import check_layer
@@ -67,10 +58,12 @@ except ImportError as error:
 def repository(tmp_path_factory):
     """The files that git would commit, in a repository of their own."""
     folder = tmp_path_factory.mktemp("repository")
-    for name in ("pyproject.toml", "setup.cfg", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "setup.cfg", "setup.py", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
-    shutil.copy(ROOT / "keras_attn_quiet.py", folder)
-    shutil.copytree(ROOT / "keras_attn", folder / "keras_attn")
+    for module in ROOT.glob("keras_attn_*.py"):
+        shutil.copy(module, folder)
+    for name in ("keras_attn", "examples", "docs/tickets"):
+        shutil.copytree(ROOT / name, folder / name)
     git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "All", "--no-gpg-sign"]):
         subprocess.run([*git, *command], cwd=folder, check=True)
@@ -83,28 +76,36 @@ def wheel(repository):
     return next(repository.glob("dist/*.whl"))
 
 
-def install_and_run(source, folder, script, first=""):
-    site = folder / "site"
+def install(source, folder):
+    """Returns a function that runs a program in an empty folder, and gives what it printed."""
+    site, empty = folder / "site", folder / "empty"
     subprocess.run([*PIP, "install", *OFFLINE, "--no-compile", "-t", site, source], check=True)
+    empty.mkdir()
+    path = os.pathsep.join([str(site / "bin"), os.environ["PATH"]])
+    environment = {**os.environ, "PYTHONPATH": str(site), "PATH": path}
+    return lambda *words: subprocess.check_output(words, cwd=empty, env=environment, text=True)
+
+
+def python(folder, script, first=""):
     start = "import keras, keras_attn, numpy as np\n"
     start += "assert keras_attn.__file__.startswith(sys.argv[1]), keras_attn.__file__"
     code = "\n".join(["import sys", first, start, script])
-    command = [sys.executable, "-c", code, site, ROOT / "tests/saved/v1/layers.keras"]
-    environment = {**os.environ, "PYTHONPATH": str(site)}
-    return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+    return sys.executable, "-c", code, folder / "site", ROOT / "tests/saved/v1/layers.keras"
 
 
 def requirements(wheel, place):
-    archive = zipfile.ZipFile(wheel)
-    (name,) = (name for name in archive.namelist() if name.endswith(".dist-info/METADATA"))
-    lines = email.message_from_bytes(archive.read(name)).get_all("Requires-Dist")
+    with zipfile.ZipFile(wheel) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith(".dist-info/METADATA"))
+        lines = email.message_from_bytes(archive.read(name)).get_all("Requires-Dist")
     return [x for x in map(Requirement, lines) if not x.marker or x.marker.evaluate(place)]
 
 
 def test_the_wheel_holds_every_file_of_the_package(wheel):
     files = [x for x in ROOT.glob("keras_attn/**/*.*") if "__pycache__" not in x.parts]
-    files.append(ROOT / "keras_attn_quiet.py")
+    files += ROOT.glob("keras_attn_*.py")
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    packed = {name.removeprefix("keras_attn/samples/") for name in packed}
+    files += [*ROOT.glob("examples/*.py"), *ROOT.glob("docs/tickets/*")]
     assert packed == {x.relative_to(ROOT).as_posix() for x in files if x.name[0] != "."}
     assert "keras_attn/py.typed" in packed
 
@@ -140,14 +141,30 @@ def test_installing_replaces_nothing_that_is_here(wheel):
     assert {x["metadata"]["name"] for x in planned} <= {"keras-attn"}
 
 
-def test_the_wheel_imports_no_heavy_library_and_trains_a_text_model(wheel, tmp_path):
-    asked = set(install_and_run(wheel, tmp_path, TEXT_MODEL, WHO_IMPORTS).split())
+def test_from_the_wheel_the_command_trains_and_answers(wheel, tmp_path):
+    run = install(wheel, tmp_path)
+    asked = set(run(*python(tmp_path, EVERY_LAYER, WHO_IMPORTS)).split())
     assert "keras" in asked
-    assert not asked & {"tensorflow_text", "sentencepiece", "matplotlib"}
+    assert not asked & {"tensorflow_text", "sentencepiece", "matplotlib", "pandas"}
+
+    run("keras-attn", "samples")
+    train, test = "docs/tickets/train.csv", "docs/tickets/test.csv"
+    printed = run("keras-attn", "classify", "--train", train, "--test", test, "--epochs", "1")
+    assert printed.splitlines()[-1].startswith("accuracy ")
+    run(sys.executable, "-m", "keras_attn", "predict", "runs/classify", test)
+    with open(tmp_path / "empty/answers.csv", encoding="utf-8-sig", newline="") as file:
+        answers = [row["label"] for row in csv.DictReader(file)]
+    assert answers == (tmp_path / "empty/runs/classify/predictions.txt").read_text().splitlines()
 
 
-def test_an_install_from_git_trains_layers_without_tensorflow_text(repository, tmp_path):
-    hide = "sys.modules['tensorflow_text'] = None"
-    printed = install_and_run(f"git+{repository.as_uri()}", tmp_path, LAYERS_WITHOUT_TEXT, hide)
+def test_an_install_from_git_has_the_same_files_and_trains_layers_without_tensorflow_text(
+    repository, wheel, tmp_path
+):
+    run = install(f"git+{repository.as_uri()}", tmp_path)
+    with zipfile.ZipFile(wheel) as archive:
+        for name in (name for name in archive.namelist() if ".dist-info/" not in name):
+            assert (tmp_path / "site" / name).read_bytes() == archive.read(name)
+    assert "--encoder" in run("keras-attn", "classify", "--help")
+    printed = run(*python(tmp_path, LAYERS_WITHOUT_TEXT, "sys.modules['tensorflow_text'] = None"))
     assert "tensorflow-text" in printed
     assert "The layers work without" in printed

@@ -10,8 +10,7 @@ import pytest
 import tensorflow as tf
 from light_models import LABELS, TEXTS, SmallClassifier
 
-from keras_attn.cli import flags
-from keras_attn.cli.runs import Run, save_model
+from keras_attn.cli import Run, read_corpus, script_parser
 from keras_attn.text.training import checkpoints
 from keras_attn.text.training.cluster import read_place
 
@@ -25,9 +24,9 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 def start(*extra, data=DATA, name="data.csv"):
     Path(name).write_text(data)
-    parser = flags.example_parser("classify", None)
+    parser = script_parser("classify", None)
     args = parser.parse_args(["--train", name, "--test", name, "--out", "out", *extra])
-    return Run(parser, args, flags.read_corpus(parser, args, "docstrings"))
+    return Run(parser, args, read_corpus(parser, args, "docstrings"))
 
 
 def finish(run, dropout):
@@ -74,7 +73,7 @@ def test_a_run_says_which_device_it_trains_on(capsys, monkeypatch):
 
     monkeypatch.setattr(shutil, "which", {"nvidia-smi": "nvidia-smi"}.get)
     start()
-    assert 'pip install ".[gpu]"' in capsys.readouterr().err
+    assert "keras-attn[gpu]" in capsys.readouterr().err
 
     card = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [card])
@@ -129,6 +128,14 @@ def test_a_file_in_the_place_of_the_checkpoints_folder_is_left_alone(capsys):
     assert contents("out") == {"checkpoint": b"TensorFlow's"}
 
 
+@pytest.mark.parametrize("name", ["out/predictions.txt", "out/checkpoint/data.csv"])
+def test_an_input_in_the_place_of_an_output_is_refused(capsys, name):
+    Path(name).parent.mkdir(parents=True)
+    with pytest.raises(SystemExit, match="2"):
+        start(name=name)
+    assert "which is an input" in capsys.readouterr().err
+
+
 def test_a_refusal_from_fit_is_a_plain_message(capsys):
     run, model = start(), SmallClassifier()
     run.checkpoint.write_text("damaged")
@@ -171,7 +178,7 @@ def test_a_full_disk_leaves_the_earlier_model_in_its_place(monkeypatch, capsys):
         start("--resume").save(SmallClassifier())
     assert "cannot write in out (No space" in capsys.readouterr().err
     with pytest.raises(SystemExit, match="2"), start("--resume").scope():
-        save_model(SmallClassifier(), Path("out/checkpoint/last.keras"))
+        checkpoints.install(Path("data.csv"), Path("out/checkpoint/last.keras"))
     assert "run the command with --resume" in capsys.readouterr().err
     assert contents("out") == before
 

@@ -19,7 +19,8 @@ def date_pairs() -> Split:
     try:
         from babel.dates import format_date
     except ImportError as error:
-        raise ImportError("The dates corpus needs Babel: pip install babel") from error
+        cure = "pip install 'keras-attn[examples]'"
+        raise ImportError(f"The dates corpus needs Babel: {cure}") from error
 
     styles = [(locale, pattern) for locale in _LOCALES for pattern in _patterns(locale)]
     rng = random.Random(0)
