@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import io
 import stat
@@ -8,7 +9,11 @@ from pathlib import Path
 import pooch
 import pytest
 
-from keras_attn.data.corpora.downloads import data_folder, fetch
+from keras_attn.data.corpora import downloads
+from keras_attn.data.corpora.downloads import data_folder
+
+# pooch leaves its socket to the collector when a download fails.
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 
 CONTENT = b"0123456789" * 20_000
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
@@ -38,42 +43,53 @@ def host(monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+    gc.collect()
 
 
-def test_a_file_downloads_once_for_every_user(host, tmp_path, monkeypatch):
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_ATTN_DATA", str(tmp_path))
+    monkeypatch.setattr(downloads, "REGISTRY", tmp_path / "registry.txt")
+    return tmp_path / "corpus" / "train.csv"
+
+
+def fetch(url):
+    downloads.REGISTRY.write_text(f"corpus/train.csv {SHA256} {url}")
+    return downloads.corpus_file("corpus", "train.csv")
+
+
+def test_a_file_downloads_once_for_every_user(host, path, monkeypatch):
     monkeypatch.setattr(pooch.get_logger().handlers[0], "stream", log := io.StringIO())
-    path = tmp_path / "corpus" / "train.csv"
-    assert fetch(f"{host}/whole", path, SHA256).read_bytes() == CONTENT
+    assert fetch(f"{host}/whole").read_bytes() == CONTENT
     assert path.stat().st_mode & stat.S_IROTH
-    assert f"Downloading data from '{host}/whole'" in log.getvalue()
-    assert fetch(f"{host}/gone", path, SHA256) == path
+    assert f"from '{host}/whole'" in log.getvalue()
+    assert fetch(f"{host}/gone") == path
 
 
 @pytest.mark.parametrize("route", ["cut", "other", "gone", "hang-up"])
-def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(host, tmp_path, route):
-    path = tmp_path / "train.csv"
+def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(host, path, route):
     with pytest.raises(OSError, match="Could not download") as caught:
-        fetch(f"{host}/{route}", path, SHA256)
+        fetch(f"{host}/{route}")
     assert f"Fetch {host}/{route} another way and save it as {path}" in str(caught.value)
-    assert list(tmp_path.iterdir()) == []
+    assert list(path.parent.iterdir()) == []
 
 
-def test_ctrl_c_leaves_nothing(host, tmp_path, monkeypatch):
+def test_ctrl_c_leaves_nothing(host, path, monkeypatch):
     def interrupt(self, url, file, _):
         Path(file).write_bytes(b"half")
         raise KeyboardInterrupt
 
     monkeypatch.setattr(pooch.HTTPDownloader, "__call__", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        fetch(f"{host}/whole", tmp_path / "train.csv", SHA256)
-    assert list(tmp_path.iterdir()) == []
+        fetch(f"{host}/whole")
+    assert list(path.parent.iterdir()) == []
 
 
-def test_a_wrong_file_in_the_cache_is_refused_and_kept(host, tmp_path):
-    path = tmp_path / "train.csv"
+def test_a_wrong_file_in_the_cache_is_refused_and_kept(host, path):
+    path.parent.mkdir()
     path.write_text("mine")
     with pytest.raises(ValueError, match=r"wrong checksum.*Delete it"):
-        fetch(f"{host}/whole", path, SHA256)
+        fetch(f"{host}/whole")
     assert path.read_text() == "mine"
 
 

@@ -12,8 +12,6 @@ from keras_attn.data.corpora.downloads import corpus_file
 from keras_attn.data.corpora.opinions import opinion_rows
 from keras_attn.data.splits import Corpus, Split, hold_out, split_validation
 
-__all__ = ["Corpus", "Split", "load_corpus"]
-
 _TREC_LABELS = ("description", "entity", "abbreviation", "human", "location", "number")
 _WAIMAI_LABELS = ("negative", "positive")
 
