@@ -171,7 +171,8 @@ def _forecast_flags(parser: argparse.ArgumentParser, files: Any) -> None:
 
 def _predict_flags(parser: argparse.ArgumentParser, files: Any) -> None:
     add = parser.add_argument
-    add("model", type=_path, metavar="MODEL", help="a .keras file, or the folder of a run")
+    kinds = "a .keras file, the folder of a run, or a Hugging Face classifier's name or folder"
+    add("model", type=_path, metavar="MODEL", help=kinds)
     add("file", type=_path, metavar="FILE", help="the texts")
     add("--out", type=_path, default="answers.csv", metavar="CSV", help="default: %(default)s")
     add = parser.add_argument_group("for a translator").add_argument

@@ -1,7 +1,7 @@
 """Run a saved text model over a new file, and write its answers and probabilities as a CSV.
 
-The model comes from classify, aspect or translate, or from `model.save`. The file is in any form
-that they read, or has a text on each line.
+The model comes from classify, aspect or translate, from `model.save`, or from Hugging Face. The
+file is in any form that those scripts read, or has a text on each line.
 """
 
 import os
@@ -18,7 +18,7 @@ def main() -> None:
     args = parser.parse_args()
     outputs = cli.Outputs(parser, args)
     with cli.plain_messages(parser):
-        model = cli.load_text_model(args.model)
+        model = cli.load_text_model(args.model, pairs=None if args.pair_column is None else True)
         inputs = cli.read_inputs(model, args)
         outputs.write_csv(args.out.name, cli.answer_rows(model, inputs, args))
     print(f"Wrote the answers for {len(inputs):,} records to {args.out}")

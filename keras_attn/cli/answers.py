@@ -13,15 +13,25 @@ from keras_attn.cli.report import as_line
 from keras_attn.data.reading.roles import ASPECT, FIRST, LABEL, PAIR, SOURCE, TARGET, TEXT, Request
 from keras_attn.data.reading.tables import Form
 from keras_attn.data.splits import ASPECT_MARK
+from keras_attn.text.models.text_classifier import TextClassifier
 
 _COLUMN_FLAGS = ("text", "pair", "aspect", "source")
 _SEARCH_FLAGS = ("beam_size", "length_penalty", "n_best", "no_repeat_ngram")
 _ROWS_AT_ONCE = 1024  # Enough to group by length, and few enough for the bar to move.
 
 
-def load_text_model(path: Path) -> Any:
-    """Return the model in a `.keras` file, or in the folder of a run."""
+def load_text_model(path: Path, *, pairs: bool | None = None) -> Any:
+    """Return the model in a `.keras` file or a run's folder, or a classifier from Hugging Face.
+
+    Args:
+        path: The file or the folder, or the name on Hugging Face.
+        pairs: As in `TextClassifier.from_pretrained`.
+    """
     path = path / "model.keras" if (path / "model.keras").is_file() else path
+    # A slip in `runs/tickets` must not be sent out as a name.
+    is_name = 0 < len(path.parts) <= 2 and not Path(path.parts[0]).exists()
+    if (path / "config.json").is_file() or (is_name and path.suffix != ".keras"):
+        return TextClassifier.from_pretrained(path.as_posix(), pairs=pairs)
     cure = "Give the model.keras that classify, aspect or translate wrote."
     if not path.is_file():
         raise FileNotFoundError(f"{path}: there is no such file. {cure}")

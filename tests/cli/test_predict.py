@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from exporting import with_random_weights
 from light_models import TOKENIZER
-from tiny_encoders import tiny_encoder
+from tiny_encoders import tiny_encoder, write_checkpoint
 
 from keras_attn import AspectClassifier, RecurrentTranslator, TextClassifier
 from keras_attn.cli import answers
@@ -78,6 +78,20 @@ def test_a_translator_writes_a_row_for_each_of_its_best_translations(predict):
     assert [row[0] for row in rows] == ["good"] * 3 + [""] + ["bad"] * 3
     assert len({row[1] for row in rows[:3]}) == 3
     assert rows[:3] == sorted(rows[:3], key=lambda row: -float(row[2]))
+
+
+def test_a_hugging_face_classifier_takes_the_place_of_a_run(predict, monkeypatch):
+    write_checkpoint(Path("cache"), labels=["up", "down"])
+    download = mock.Mock(return_value="cache")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    header, row = predict("good\n", model="someone/classifier")
+    assert download.call_args.args[0] == "someone/classifier"
+    assert header == ["text", "label", "probability", "p(up)", "p(down)"]
+    expected = TextClassifier.from_pretrained("cache").probabilities(["good"])[0]
+    np.testing.assert_allclose(np.array(row[3:], float), expected, atol=1e-5)
+    assert answers.load_text_model(Path("cache"), pairs=True).pairs
+    with pytest.raises(FileNotFoundError, match="no such file"):
+        answers.load_text_model(Path("cache/slip"))
 
 
 def test_a_mistake_is_named_and_overwrites_nothing(predict, capsys):
