@@ -1,4 +1,4 @@
-"""Rules that `check_layer` runs only when they are named, since it was released without them."""
+"""Rules that `check_layer` runs only when they are named: a layer can be sound without them."""
 
 import warnings
 from collections.abc import Callable

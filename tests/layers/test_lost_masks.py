@@ -6,13 +6,14 @@ import keras
 import numpy as np
 import pytest
 from harness import assert_all_close, assert_close, bits, normal, randomise
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
 from layer_cases import CASES
 from numpy.lib.stride_tricks import sliding_window_view
 
 import keras_attn as ka
+from keras_attn.testing.keras_rules import reloaded
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
 
@@ -108,8 +109,8 @@ MOVING = {
     "nested flip": (nested(lambda x: ops.flip(x, -2)), lambda m: m[:, ::-1]),
     "Lambda slice": (lambda x: layers.Lambda(lambda x: x[:, 1:])(x), lambda m: m[:, 1:]),
     "valid": (
-        lambda x: layers.Conv1D(4, 2)(x),
-        lambda m: sliding_window_view(m, 2, 1).all(-1),
+        lambda x: layers.Conv1D(4, 2, dilation_rate=2)(x),
+        lambda m: sliding_window_view(m, 3, 1).all(-1),
     ),
     "strided": (lambda x: layers.Conv1D(4, 3, 2, "same")(x), lambda m: m[:, ::2]),
     "pooling": (
@@ -138,7 +139,7 @@ UNKNOWN = {
 STEPS = {name: (step, lambda m: m) for name, step in IN_PLACE.items()} | MOVING
 
 
-def check_chain(names, length):
+def check_chain(names, length, copy=lambda model: model):
     expected = REAL
     for name in names:
         expected = STEPS[name][1](expected)
@@ -148,7 +149,7 @@ def check_chain(names, length):
             x = STEPS[name][0](x)
         return weights(x)
 
-    found = ops.convert_to_numpy(on_ids(body, length)(IDS))
+    found = ops.convert_to_numpy(copy(on_ids(body, length))(IDS))
     np.testing.assert_array_equal(found > 0, expected)
 
 
@@ -157,12 +158,18 @@ def test_the_mask_is_worked_out_after_each_known_step(name):
     check_chain([name], None)
 
 
+def test_the_operations_on_masks_can_be_saved():
+    names = ["upsampling", "zeros", "roll", "first token", "valid", "pooling", "flip", "crop"]
+    check_chain(names, None, reloaded)
+
+
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.sampled_from([*STEPS, *UNKNOWN]), min_size=2, max_size=3),
     st.sampled_from([None, REAL.shape[1]]),
 )
 def test_any_chain_of_steps_gives_padding_no_weight_or_is_refused(names, length):
+    assume(sum(name in ("valid", "pooling", "strided") for name in names) < 3)  # Too short.
     if UNKNOWN.keys().isdisjoint(names):
         return check_chain(names, length)
     x = embed(keras.Input((None,), dtype="int32"))
@@ -208,6 +215,13 @@ def test_a_join_with_an_unmasked_tensor_keeps_the_padding(join):
     x = join()([layers.Embedding(9, 4)(ids), embed(ids)])
     mean = layers.GlobalAveragePooling1D()(ka.LuongAttention()(x))
     assert ignores_padding(keras.Model(ids, mean))
+
+
+def test_a_grid_is_followed_through_pooling_into_a_sequence():
+    image = keras.Input((4, 4, 1))
+    x = layers.Reshape((4, 1))(layers.MaxPooling2D()(layers.Masking()(image)))
+    pixels = bits("1111", "1110", "1100", "1100")[None, ..., None] * 1.0
+    assert_close(reloaded(keras.Model(image, weights(x)))(pixels) > 0, bits("1010"))
 
 
 def test_words_and_sentences():
@@ -264,7 +278,7 @@ def functional():
     return on_ids(lambda x: pool(layers.Conv1D(3, 2)(inner(x[:, 1:]))))
 
 
-@pytest.mark.parametrize("make", [sequential, functional])
+@pytest.mark.parametrize("make", [pytest.param(sequential, marks=pytest.mark.slow), functional])
 def test_a_found_mask_survives_training_saving_and_cloning(make, tmp_path):
     model = make()
     model.compile("sgd", "mse")
@@ -365,7 +379,7 @@ class Block(keras.Layer):
     def __init__(self, passes_on=False, **kwargs):
         super().__init__(**kwargs)
         self.supports_masking = passes_on
-        self.norm, self.attention = layers.LayerNormalization(), ka.MultiHeadSelfAttention(1)
+        self.norm, self.attention = layers.LayerNormalization(), ka.LuongAttention()
 
     def call(self, x):
         return x + self.attention(self.norm(x))

@@ -1,4 +1,4 @@
-"""Finding and naming the layers inside a layer. Every use of Keras's private parts is here."""
+"""Finding and naming the layers inside a layer. Keras keeps most of this private."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator

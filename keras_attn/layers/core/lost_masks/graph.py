@@ -1,4 +1,4 @@
-"""Reading the graph of a functional model. Keras keeps it private, so only this file touches it."""
+"""Reading the graph of a functional model, which Keras keeps private."""
 
 import inspect
 from collections.abc import Callable, Iterator

@@ -156,11 +156,13 @@ def _window(node: Node, x: Tensor, mask: Tensor) -> Tensor:
     strides = _spatial(node, mask, layer.strides)
     size = np.array(getattr(layer, "kernel_size", None) or layer.pool_size)
     spans = _spatial(node, mask, (size - 1) * getattr(layer, "dilation_rate", 1) + 1)
-    if layer.padding != "valid" or max(spans) == 1:
-        return _sliced(mask, [slice(None), *(slice(None, None, step) for step in strides)])
-    padding = ops.cast(ops.expand_dims(ops.equal(mask, False), -1), "float32")
-    touched = ops.max_pool(padding, tuple(spans), tuple(strides), "valid", "channels_last")
-    return ops.equal(touched[..., 0], 0)
+    for axis, span in enumerate(spans if layer.padding == "valid" else (), 1):
+        whole, covered = [slice(None)] * axis, 1
+        while covered < span:  # Each pass at most doubles the window that must be all real.
+            more = min(covered, span - covered)
+            ends = (_sliced(mask, [*whole, end]) for end in (slice(-more), slice(more, None)))
+            mask, covered = ops.logical_and(*ends), covered + more
+    return _sliced(mask, [slice(None), *(slice(None, None, step) for step in strides)])
 
 
 def _stretch(node: Node, x: Tensor, mask: Tensor) -> Tensor:
