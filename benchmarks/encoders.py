@@ -12,7 +12,6 @@ Exports run under the C++ loader of TensorFlow Serving, in another process, on L
 
 import argparse
 import operator
-import os
 import runpy
 import tempfile
 import warnings
@@ -20,8 +19,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # As in the examples.
 
 import numpy as np
 from workloads.timing import all_close, race, seconds_of

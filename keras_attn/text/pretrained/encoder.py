@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import warnings
+from collections.abc import Callable
 from typing import Any, Self
 
 import keras
@@ -11,6 +12,7 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
+from keras_attn.layers.core.recording import current_record
 from keras_attn.layers.parts.dropout import QuickDropout
 from keras_attn.layers.parts.normalization import QuickNormalization
 from keras_attn.layers.positional_encoding import PositionalEncoding
@@ -55,6 +57,8 @@ class PretrainedEncoder(WholeModel):
     Attributes:
         head: The checkpoint's, for a classifier to take. It is not saved.
     """
+
+    makes_mask = True  # So that a layer notices if a user's `call` drops it.
 
     def __init__(
         self,
@@ -131,9 +135,15 @@ class PretrainedEncoder(WholeModel):
         if self.num_types:
             first = ops.zeros((1, 1), "int32")
             embedded = embedded + self.types(first if token_types is None else token_types)
-        x = self.norm(self.positions(embedded, mask=mask), training=training)
-        with target.resolved(longest=self.max_length):
-            return self.stack(self.noise(x, training=training), mask=mask, training=training)
+
+        def encode(x: Tensor, mask: Tensor | None) -> Tensor:
+            x = self.norm(self.positions(x, mask=mask), training=training)
+            with target.resolved(longest=self.max_length):
+                return self.stack(self.noise(x, training=training), mask=mask, training=training)
+
+        if target.current().export == "server" and current_record() is None:
+            return _with_way_for_one_row(encode, embedded, mask)
+        return encode(embedded, mask)
 
     def embed(self, texts: Any) -> np.ndarray:
         """`(texts, width)` sentence vectors, as sentence-transformers makes of this checkpoint.
@@ -217,3 +227,13 @@ class PretrainedEncoder(WholeModel):
                 f"This checkpoint has {self.sentences.unsupported}, so its sentence vectors cannot "
                 "be made here. Take another, or pool the states of `encoder(ids)` yourself."
             )
+
+
+def _with_way_for_one_row(encode: Callable, x: Tensor, mask: Tensor) -> Tensor:
+    """Most requests are one text, which has no padding to mask, pack or group."""
+    import tensorflow as tf
+
+    # Kept out of line, or the server would visit each op of the branch that it does not take.
+    many = tf.function(encode, autograph=False, experimental_attributes={"_noinline": True})
+    alone = (tf.shape(x)[0] == 1) & tf.reduce_all(mask)
+    return tf.cond(alone, lambda: encode(x[0][None], None), lambda: many(x, mask))
