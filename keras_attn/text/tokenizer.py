@@ -5,7 +5,6 @@ import functools
 import io
 import math
 import random
-import re
 from typing import Any
 
 import keras
@@ -16,11 +15,6 @@ from keras_attn.text.inputs import as_strings
 PAD, UNKNOWN, START, END = range(4)
 
 RESERVED = 4 + 256  # The ids above, and one for each byte.
-# Thai, Lao, Myanmar, Khmer, Chinese and Japanese put no spaces between words.
-UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff"
-    "\uff00-\uffef\U00020000-\U0003ffff]"
-)
 
 _MARKERS = {UNKNOWN: b" <unknown> ", START: b" <start> ", END: b" <end> "}
 _LARGEST_DEFAULT = 32_000

@@ -10,7 +10,8 @@ from keras_attn.layers.core.base import register
 from keras_attn.layers.core.masking import mask_of, with_mask
 from keras_attn.ops.tensors import Tensor
 
-_BEFORE_IGNORE_CLASS = {"ignore_class": 0}  # What a file without that option was saved with.
+# What a file without that option was saved with.
+_BEFORE_IGNORE_CLASS: dict[str, Any] = {"ignore_class": 0}
 
 
 class _SmoothedLoss(keras.losses.Loss):

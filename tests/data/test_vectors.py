@@ -14,8 +14,8 @@ from safetensors.numpy import save_file
 from keras_attn.data.vectors import vocabulary as vectors
 from keras_attn.data.vectors.model_embeddings import read_embedding
 from keras_attn.data.vectors.vector_files import read_vector_file
-from keras_attn.data.vectors.vocabulary import pretrained_vocabulary
 from keras_attn.text.tokenizer import RESERVED, text_pieces
+from keras_attn.text.vocabulary import pretrained_vocabulary
 
 GLOVE = "the 1 2\ncafé -0.5 3e-1\n好吃 0 4\n"
 

@@ -34,7 +34,7 @@ class Text(NamedTuple):
 def texts_of(model: Any, one: Pass, originals: list[str]) -> list[Text]:
     """Each row of a pass over an encoded batch."""
     ids, in_aspect = map(np.asarray, model.ids_and_aspect(one.inputs))
-    weights = np.asarray(model.attention_maps(one.weights).tokens, "float32")
+    weights = np.asarray(model.token_weights(one.weights), "float32")
     in_text, texts = np.asarray(model.text_tokens(ids)), []
     for row, real in enumerate(ids != PAD):
         words = join_pieces(model.tokenizer, ids[row][real], originals[row])

@@ -9,14 +9,12 @@ import numpy as np
 from keras import ops
 
 from keras_attn.data.aspects import split_at_aspect
-from keras_attn.data.vectors.vocabulary import VectorSource
 from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
 from keras_attn.ops.masks import masked_mean, real_lengths, real_positions
 from keras_attn.ops.tensors import Tensor, dtype_of
-from keras_attn.text.explain.protocol import ClassifierMaps
 from keras_attn.text.framing import Frame
 from keras_attn.text.inputs import as_labels, as_strings
 from keras_attn.text.models.base import real_tokens
@@ -25,6 +23,7 @@ from keras_attn.text.models.classifier import Classifier
 from keras_attn.text.models.encoders import Encoder
 from keras_attn.text.models.fine_tuning import EncoderSource, Pretrained
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
+from keras_attn.text.vocabulary import VectorSource
 
 
 class _Memory(Encoder):
@@ -43,8 +42,8 @@ class _Memory(Encoder):
         aspect = masked_mean(embedded, in_aspect)
         return model.memory(aspect, memory, value_mask=mask, training=training)
 
-    def attention_maps(self, model: Any, found: dict[str, Any]) -> ClassifierMaps:
-        return ClassifierMaps(found["memory"], "episode")
+    def token_weights(self, model: Any, found: dict[str, Any]) -> Tensor:
+        return found["memory"]
 
     def rows(self, model: Any, pieces: Any) -> tuple[Any, Tensor]:
         return _around_aspect(pieces, model.max_length)

@@ -9,12 +9,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.data.vectors.vocabulary import VectorSource, pretrained_vocabulary
 from keras_attn.layers.core import checks
 from keras_attn.ops.tensors import Tensor, wide_dtype
 from keras_attn.text.batches import length_batches
 from keras_attn.text.explain import classification, deletion, text_models
-from keras_attn.text.explain.protocol import ClassifierMaps
 from keras_attn.text.inputs import as_answers, as_labels, as_pairs, as_strings, as_texts
 from keras_attn.text.models.adversarial import adversarial_step, tapped
 from keras_attn.text.models.base import TextModel, real_tokens
@@ -31,6 +29,7 @@ from keras_attn.text.predicting import as_graph, check_backend, predict_rows
 from keras_attn.text.serving.text_models import classifier_endpoints
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
 from keras_attn.text.training.thresholds import LabelCounts
+from keras_attn.text.vocabulary import VectorSource, pretrained_vocabulary
 
 _FEWEST_BATCHES = 80
 _MOST_ROWS = 512  # Of a batch that predicts. Each batch costs oneDNN new kernels.
@@ -223,9 +222,12 @@ class Classifier(TextModel):
         ids = self._tokenize_and_warn(as_tensor(self._rows(texts)))
         return ids, ids.row_lengths().numpy()
 
-    def attention_maps(self, found: dict[str, Any]) -> ClassifierMaps:
-        """Sort what `attention_weights` finds in this model."""
-        return self._encoder.attention_maps(self, found)
+    def token_weights(self, found: dict[str, Any]) -> Tensor:
+        """From what `attention_weights` finds, the attention that the decision gives each token.
+
+        It has the shape of the ids, with or without an axis of hops or heads after the batch.
+        """
+        return self._encoder.token_weights(self, found)
 
     def serving_endpoints(self, warmup: Any) -> Any:
         """What `keras_attn.export` writes."""

@@ -11,7 +11,6 @@ from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import register
 from keras_attn.layers.hierarchical import HierarchicalAttention
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.explain.protocol import ClassifierMaps
 from keras_attn.text.models.base import real_tokens
 from keras_attn.text.models.classifier import Classifier
 from keras_attn.text.models.encoders import Encoder
@@ -108,9 +107,9 @@ class _Hierarchy(Encoder):
             mask &= ops.reshape(model.token_noise(ones, training=True) > 0, ops.shape(mask))
         return model.hierarchy(embedded, mask=mask, training=training)
 
-    def attention_maps(self, model: Any, found: dict[str, Any]) -> ClassifierMaps:
+    def token_weights(self, model: Any, found: dict[str, Any]) -> Tensor:
         words, sentences = found["hierarchy"]
-        return ClassifierMaps(words * sentences[..., None])
+        return words * sentences[..., None]
 
     def config(self, model: Any) -> dict[str, Any]:
         return {}  # Its `encoder` is the name of an RNN.

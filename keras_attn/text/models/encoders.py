@@ -15,7 +15,6 @@ from keras_attn.layers.structured import StructuredSelfAttention
 from keras_attn.layers.transformer_stack import TransformerStack
 from keras_attn.ops import target
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.explain.protocol import ClassifierMaps
 from keras_attn.text.models.base import real_tokens
 from keras_attn.text.models.checks import own_tokenizer
 from keras_attn.text.models.embeddings import PretrainedEmbedding, SubwordEmbedding
@@ -40,8 +39,8 @@ class Encoder:
         """One vector for each text."""
         raise NotImplementedError
 
-    def attention_maps(self, model: Any, found: dict[str, Any]) -> ClassifierMaps:
-        """Sort what `attention_weights` finds in the model."""
+    def token_weights(self, model: Any, found: dict[str, Any]) -> Tensor:
+        """As in `Classifier`."""
         raise NotImplementedError
 
     def settle(self, tokenizer: Any, width: int, max_length: int) -> tuple[Any, int, int]:
@@ -84,13 +83,13 @@ class Stages(Encoder):
 
     Attributes:
         layers: From `(model, its sublayer method)` to them. Their names are paths in saved files.
-        head_name: What one of `heads` is called, or "" if it has none.
+        has_heads: Whether it uses the model's `heads`.
         recurrent: Whether it is trained as an RNN is.
         residual: The names of the layers whose output is added to their input.
     """
 
     layers: Callable[[Any, Callable], list[keras.Layer]]
-    head_name: str = ""
+    has_heads: bool = True
     recurrent: bool = True
     residual: tuple[str, ...] = ()
 
@@ -99,7 +98,8 @@ class Stages(Encoder):
             model.peak_rate = 2e-3
         elif model.adversarial:
             model.peak_rate, model.epoch_range = 2e-2 * min(1, 64 / model.units), (3, 8)
-        layers, shape = self.layers(model, model.sublayer), (None, None, model.width)
+        layers = self.layers(model, model.sublayer)
+        shape: Any = (None, None, model.width)
         model.stage_names = [layer.name for layer in layers]
         for layer in layers:
             setattr(model, layer.name, layer)
@@ -118,12 +118,10 @@ class Stages(Encoder):
         u, v = both[::2], both[1::2]
         return ops.concatenate([u, v, ops.abs(u - v), u * v], axis=-1)
 
-    def attention_maps(self, model: Any, found: dict[str, Any]) -> ClassifierMaps:
-        *encoder, pooling = found.values()
-        if model.pairs:  # Each of the two readings is zero at the other.
-            encoder = [weights[::2] + weights[1::2] for weights in encoder]
-            pooling = (pooling[::2] + pooling[1::2]) / 2
-        return ClassifierMaps(pooling, self.head_name, encoder)
+    def token_weights(self, model: Any, found: dict[str, Any]) -> Tensor:
+        *_, pooling = found.values()
+        # Each of a pair's two readings is zero at the other text.
+        return (pooling[::2] + pooling[1::2]) / 2 if model.pairs else pooling
 
     def _read(self, model: Any, x: Tensor, mask: Tensor, training: Any) -> Tensor:
         with target.resolved(longest=model.max_length, by_length=bool(training)):
@@ -164,8 +162,8 @@ def _transformer(model: Any, make: Callable) -> list[keras.Layer]:
 
 
 ENCODERS = {
-    "lstm": Stages(_lstm),
-    "structured": Stages(_structured, "hop"),
-    "multidim": Stages(_multidim, "group", residual=("mixing",)),
-    "transformer": Stages(_transformer, "head", recurrent=False),
+    "lstm": Stages(_lstm, has_heads=False),
+    "structured": Stages(_structured),
+    "multidim": Stages(_multidim, residual=("mixing",)),
+    "transformer": Stages(_transformer, recurrent=False),
 }

@@ -10,7 +10,6 @@ from keras import ops
 
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.explain.protocol import ClassifierMaps
 from keras_attn.text.models.base import real_tokens
 from keras_attn.text.models.checks import NoEffect
 from keras_attn.text.models.encoders import Encoder
@@ -97,9 +96,8 @@ class Pretrained(Encoder):
         types = model.tokenizer.token_types(ids) if self._reads_pairs(model) else None
         return self.network.from_embedded(embedded, real_tokens(ids), types, training)
 
-    def attention_maps(self, model: Any, found: dict[str, Any]) -> ClassifierMaps:
-        *encoder, pooling = found.values()
-        return ClassifierMaps(pooling, "", encoder)
+    def token_weights(self, model: Any, found: dict[str, Any]) -> Tensor:
+        return [*found.values()][-1]
 
     def settle(self, tokenizer: Any, width: int, max_length: int) -> tuple[Any, int, int]:
         network = self.network
@@ -164,9 +162,8 @@ class WithHead(Pretrained):
         states = self.states(model, inputs, embedded, training)
         return model.pooling(ops.take_along_axis(states, first, axis=1)[:, 0])
 
-    def attention_maps(self, model: Any, found: dict[str, Any]) -> ClassifierMaps:
-        blocks = list(found.values())
-        return ClassifierMaps(blocks[-1][:, :, 0], "head", blocks)
+    def token_weights(self, model: Any, found: dict[str, Any]) -> Tensor:
+        return [*found.values()][-1][:, :, 0]  # The last block's, from the first token.
 
     def config(self, model: Any) -> dict[str, Any]:
         return {**super().config(model), "pooler": self.pooler}

@@ -15,7 +15,6 @@ from keras_attn.layers.local import LocalAttention
 from keras_attn.layers.luong import LuongAttention
 from keras_attn.ops.masks import masked_mean
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.explain.protocol import TranslatorMaps
 from keras_attn.text.models.base import real_tokens
 from keras_attn.text.models.checks import size_if_used
 from keras_attn.text.models.translator import Translator
@@ -122,8 +121,8 @@ class RecurrentTranslator(Translator):
         features, state = self.decoder.step(self._embed(ids, False), state, memory, index)
         return self._read_out(features, False), state
 
-    def attention_maps(self, found: dict[str, Any]) -> TranslatorMaps:
-        return TranslatorMaps([found["decoder"][:, None]])
+    def alignments(self, found: dict[str, Any]) -> list[Tensor]:
+        return [found["decoder"][:, None]]
 
     def _make_attention(self) -> keras.Layer:
         if self.attention == "bahdanau":

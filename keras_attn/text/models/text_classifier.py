@@ -88,7 +88,7 @@ class TextClassifier(Classifier):
         self.architecture = architecture
         self.pairs = checks.flag("pairs", pairs)
         unused = f"{architecture=}" if encoder is None else "`encoder`"
-        self.heads = size_if_used("heads", heads, 4, None if stages.head_name else unused)
+        self.heads = size_if_used("heads", heads, 4, None if stages.has_heads else unused)
         self.tokenizer.frame.check_room(self.max_length, 1 + self.pairs)
         self.build()
 

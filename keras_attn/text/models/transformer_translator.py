@@ -11,7 +11,6 @@ from keras_attn.layers.core.caches import Cache
 from keras_attn.layers.transformer_stack import TransformerStack
 from keras_attn.ops import loops, target
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.explain.protocol import TranslatorMaps
 from keras_attn.text.models.base import real_tokens
 from keras_attn.text.models.positions import AddPositions
 from keras_attn.text.models.search import Advance
@@ -127,10 +126,8 @@ class TransformerTranslator(Translator):
 
         return advance, state
 
-    def attention_maps(self, found: dict[str, Any]) -> TranslatorMaps:
-        blocks = list(found.values())
-        decoder, alignment = zip(*blocks[self.num_layers :], strict=True)
-        return TranslatorMaps(alignment, blocks[: self.num_layers], decoder)
+    def alignments(self, found: dict[str, Any]) -> list[Tensor]:
+        return [cross for _, cross in [*found.values()][self.num_layers :]]
 
     def _read_source(self, source: Tensor, training: bool | None) -> tuple[Tensor, Tensor]:
         options = {"mask": real_tokens(source), "training": training}

@@ -17,7 +17,6 @@ from keras_attn.ops.sizes import pad_axis
 from keras_attn.ops.tensors import Tensor, dtype_of, widen
 from keras_attn.text.batches import length_batches
 from keras_attn.text.explain import text_models, translation
-from keras_attn.text.explain.protocol import TranslatorMaps
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.models.base import TextModel, real_tokens
 from keras_attn.text.models.checks import check_rows, own_tokenizer, weights_part
@@ -303,8 +302,8 @@ class Translator(TextModel):
         """A counter for each recent shape of batch and options."""
         return functools.lru_cache(256)(lambda *key: itertools.count(1))
 
-    def attention_maps(self, found: dict[str, Any]) -> TranslatorMaps:
-        """Sort what `attention_weights` finds in this model."""
+    def alignments(self, found: dict[str, Any]) -> list[Tensor]:
+        """From what `attention_weights` finds: each layer's `(batch, heads, target, source)`."""
         raise NotImplementedError
 
     def _sources(self, texts: list[str]) -> tuple[Any, np.ndarray]:

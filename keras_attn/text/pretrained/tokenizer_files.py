@@ -108,8 +108,8 @@ def _from_description(path: Path, described: dict, settings: dict) -> Pretrained
 
 def _added_tokens(path: Path, described: dict, settings: dict, numbers: dict) -> dict[str, dict]:
     """What is found in a text before the rest is split, from each file that may name it."""
-    named = [settings.get(f"{key}_special_tokens") or [] for key in ("additional", "extra")]
-    named = [x for part in named for x in (part.values() if isinstance(part, dict) else part)]
+    lists = [settings.get(f"{key}_special_tokens") or [] for key in ("additional", "extra")]
+    named = [x for part in lists for x in (part.values() if isinstance(part, dict) else part)]
     special = {x if isinstance(x, str) else x["content"] for x in named}
     ids = {x: numbers[x] for x in special if x in numbers} | read_json(path.with_name(FILES[2]), {})
     added = {x: {"id": number, "special": x in special} for x, number in ids.items()}

@@ -99,7 +99,7 @@ def _weighed_tokens(model: Any, ids: Tensor, found: dict[str, Any]) -> Tensors:
     """One weight for each token: the mean over hops, groups or episodes."""
     import tensorflow as tf
 
-    weights = widen(model.attention_maps(found).tokens)
+    weights = widen(model.token_weights(found))
     if weights.shape.rank > ids.shape.rank:
         weights = tf.reduce_mean(weights, axis=1)
     if ids.shape.rank == 2:
@@ -136,7 +136,7 @@ def _translate(model: Any, search: SearchOptions, request: Tensors, explain: boo
 
     chosen, so_far = for_replay(best.ids[:, 0] if search.n_best else best.ids)
     _, found = traced_weights(model, (source, so_far))
-    layers = widen(tf.stack(model.attention_maps(found).alignment))
+    layers = widen(tf.stack(model.alignments(found)))
     return {
         **outputs,
         "tokens": _pieces(model, source),

@@ -18,7 +18,8 @@ import numpy as np
 
 from keras_attn.data.vectors.model_embeddings import read_embedding
 from keras_attn.data.vectors.vector_files import read_vector_file
-from keras_attn.text.tokenizer import RESERVED, UNSPACED, Tokenizer, text_pieces, training_lines
+from keras_attn.explain.words import UNSPACED
+from keras_attn.text.tokenizer import RESERVED, Tokenizer, text_pieces, training_lines
 
 VectorSource = str | os.PathLike[str] | Mapping[str, Any]
 
