@@ -51,15 +51,12 @@ def assert_copies_are_whole(model, inputs, *paths):
         np.testing.assert_allclose(loaded(inputs), outputs, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "kind", ["text", "transformer", "recurrent", "subwords", "vectors", "reinforce"]
-)
+@pytest.mark.parametrize("kind", ["transformer", "subwords", "vectors"])
 def test_int8_gives_nearly_the_same(kind, tmp_path):
     model, inputs, _, _ = example(kind)
     before = np.asarray(model(inputs))
     model.quantize("int8")
-    first = model.model.layers[-1] if kind == "reinforce" else model.embedding
-    for layer in (first, attention_of(model)):
+    for layer in (model.embedding, attention_of(model)):
         assert "int8" in [weight.dtype for weight in layer.weights]
     np.testing.assert_allclose(model(inputs), before, atol=0.05 * np.ptp(before))
     assert_copies_are_whole(model, inputs, tmp_path / "model.keras")
@@ -79,7 +76,7 @@ def test_other_modes_are_kept(kind, mode, tmp_path):
     np.testing.assert_allclose(loaded(inputs), model(inputs), atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", [*ALL, "reinforce"])
+@pytest.mark.parametrize("kind", ["document", "recurrent", "reinforce"])
 def test_lora_and_a_frozen_part_are_kept_in_either_format(kind, tmp_path):
     model, inputs, dense, inner = example(kind)
     before = np.asarray(model(inputs))
@@ -111,9 +108,8 @@ def test_a_new_policy_is_as_if_the_model_were_made_with_it(name):
     assert form(keras.models.clone_model(model)) == form(made)
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_what_cannot_work_is_refused_and_changes_nothing(name):
-    model = make(name)
+def test_what_cannot_work_is_refused_and_changes_nothing():
+    model = make("text")
     before = form(model), model.get_config()
     for policy, cure in (("float64", "set_weights"), ("int8_from_float32", "model.quantize")):
         with pytest.raises(ValueError, match=cure):

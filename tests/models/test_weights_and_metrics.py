@@ -117,8 +117,9 @@ def test_a_translator_measures_real_tokens_only(name):
     for metric in (metrics.F1Score(), metrics.Precision(), "AUC"):
         with pytest.raises(ValueError, match="TokenAccuracy"):
             model.compile(metrics=[metric])
-    with pytest.warns(UserWarning, match="from_logits=True"):
-        model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    with pytest.raises(ValueError, match="from_logits=True"):
+        model.compile("adam", "sparse_categorical_crossentropy")
+    model.compile(metrics=["accuracy"])
     logits = np.eye(4, dtype="float32")[[[3, 1, 0, 0]]]
     assert model.compute_metrics(None, np.array([[3, 2, 0, 0]]), logits)["accuracy"] == 0.5
 

@@ -1,6 +1,5 @@
 """What a model's outputs and targets mean, and so how it is trained and measured."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -160,10 +159,9 @@ class NextToken:
         if given == "sparse_categorical_crossentropy" or (
             sparse and not given.get_config()["from_logits"]
         ):
-            warnings.warn(
+            raise ValueError(
                 "A translator gives logits, which this loss would read as probabilities. Leave "
-                "`loss` out, or give it `from_logits=True, ignore_class=0`.",
-                stacklevel=3,
+                "`loss` out, or give it `from_logits=True, ignore_class=0`."
             )
         return _without_padding(TokenCrossentropy(label_smoothing=0.1) if given is None else given)
 

@@ -27,7 +27,7 @@ class _Monitor(NamedTuple):
 
 
 class _Lora(NamedTuple):
-    """Keras saves LoRA's factors merged, and loads both as zeros, which have no gradient."""
+    """A file holds LoRA's factors merged into their kernel, but training goes on from each."""
 
     model: keras.Model
 
