@@ -23,7 +23,7 @@ from unittest import mock
 
 import keras
 import pytest
-from tiny_encoders import write_checkpoint
+from tiny_encoders import write_checkpoint, write_sentence_modules
 
 from keras_attn.data.corpora.loaders import LOADERS
 
@@ -32,6 +32,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "test
 TOOL = runpy.run_path(str(ROOT / "tools/write_notebooks.py"))
 TUTORIALS = {ROOT / page: ROOT / path for page, path in TOOL["NOTEBOOKS"].items()}
 ENCODER = Path("sentence-transformers/all-MiniLM-L6-v2")
+CLASSIFIER = Path("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 PLACEHOLDER = re.compile(r"\b[A-Z]+\b(?!-)|\.\.\.|[…|]")
 
@@ -173,6 +174,9 @@ def test_the_python_runs(page):
     shutil.copytree(ROOT / "docs/tickets", "docs/tickets")
     ENCODER.parent.mkdir()
     write_checkpoint(ENCODER)  # A folder of that name is read in place of the download.
+    write_sentence_modules(ENCODER, {"pooling_mode": "mean"})
+    CLASSIFIER.parent.mkdir()
+    write_checkpoint(CLASSIFIER, ["NEGATIVE", "POSITIVE"])
     run_python(page)
 
 
