@@ -55,10 +55,6 @@ def paths_taken(monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--every-rule", action="store_true", help="Check every layer against every rule."
-    )
-    parser.addoption("--thorough", action="store_true", help="Also run the cases so marked.")
     parser.addoption("--gpu", action="store_true", help="Let the tests use the GPU.")
 
 
@@ -80,15 +76,7 @@ def pytest_ignore_collect(collection_path):
     return not any((Path(__file__).parent / x).is_relative_to(collection_path) for x in names)
 
 
-def is_thorough(item):
-    mark = item.get_closest_marker("thorough")
-    return mark is not None and item.callspec.id in mark.args
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("thorough"):
-        config.hook.pytest_deselected(items=list(filter(is_thorough, items)))
-        items[:] = [item for item in items if not is_thorough(item)]
+def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in SLOWEST)
 
 

@@ -18,7 +18,7 @@ LIBRARY = {
     "training": "ops layers",
     "serving": "ops layers explain",
 }
-TOOLKIT = {"text": "data", "data": "text", "cli": "text data"}
+TOOLKIT = {"text": "data", "data": "", "cli": "text data"}
 SHARED = {"atomic_files", "patterns"}
 
 
