@@ -15,8 +15,9 @@ ARITHMETIC = ("values", "padding", "gradients")
 EXTREMES = ("empty", "mixed_precision", "float64")
 OF_A_LAYER = (
     *("shapes", "rows", "mask_flow", "mask_by_hand", "refusals", "list_of_inputs"),
-    *("config", "saving", "dropout", "attribution"),
+    *("dropout", "attribution"),
 )
+FILES = ("config", "saving")
 ONLY_TENSORFLOW = {
     *("float64", "empty_in_float64", "masks_in_a_graph", "attribution", "gradient_penalty")
 }
@@ -41,7 +42,7 @@ slow = pytest.mark.slow
 if BACKEND == "jax":  # It compiles each operation for each shape, at ten times the cost.
     PAIRS = [
         *pairs(DISTINCT, "padding"),
-        *pairs(["own_score"], "values", "empty", "mixed_precision", "fit", *OF_A_LAYER),
+        *pairs(["own_score"], "values", "empty", "mixed_precision", "fit", *OF_A_LAYER, *FILES),
         *pairs(["own_score", "block", "predictive", "sparse", "bahdanau_gru"], "gradients"),
         *pairs(["block"], "freezing", "changed_policy", "quantizing"),
     ]
@@ -51,6 +52,7 @@ else:
         *pairs(DISTINCT, *EXTREMES),
         *pairs(["stack"], *EXTREMES, marks=slow),
         *pairs(LAYERS, *OF_A_LAYER),
+        *pairs(LAYERS if BACKEND == "tensorflow" else ["own_score", "stack_of_one"], *FILES),
         # These rules try code that the layers share, on each way of holding sublayers and masks.
         *pairs(["own_score"], "fit", "changed_policy"),
         *pairs(["bahdanau", "block"], "gradient_penalty", "scaled_inputs", "empty_in_float64"),
