@@ -32,7 +32,7 @@ def trained(first: list[Any], x: Any, y: np.ndarray, epochs: int) -> keras.Model
 
 def planted() -> None:
     """Classes 1 and 2 each have a cause at one place. Class 0 has none, and is not scored."""
-    random, count, tested = np.random.default_rng(0), 3300, 300
+    random, count, tested = np.random.default_rng(0), 3150, 150
     rows, labels = np.arange(count), random.integers(3, size=count)
 
     def report(name: str, model: keras.Model, x: np.ndarray, causes: np.ndarray) -> None:
@@ -73,11 +73,12 @@ def planted() -> None:
 
 
 def sentences(split: Any) -> tuple[list[str], np.ndarray]:
-    """The sentences of SemEval's restaurant reviews that are only positive or only negative."""
+    """SemEval's restaurant sentences of up to 20 words that are only positive or negative."""
     opinions = collections.defaultdict(set)
     for (text, aspect), label in zip(*split, strict=True):
         opinions[text.replace("$T$", aspect)].add(label)
     kept = {x: y == {"positive"} for x, y in opinions.items() if y in ({"positive"}, {"negative"})}
+    kept = {text: label for text, label in kept.items() if len(text.split()) <= 20}
     return list(kept), np.array(list(kept.values()), int)
 
 
@@ -110,16 +111,20 @@ def reviews(train: tuple, test: tuple) -> keras.Model:
     explained = ka.explain_model(model, test[0])
     deletions("BiLSTM", explained, lambda x: np.asarray(inner(reader(x))), test[1])
     print(ka.faithfulness(model, test[0]))
-    seconds = []
-    for text in test[0][:11]:
-        start = time.perf_counter()
-        ka.explain_model(model, [text])
-        seconds.append(time.perf_counter() - start)
-    words = np.median([len(item.tokens) for item in explained[1:11]])
-    print(
-        f"One text of about {words:.0f} words takes {np.median(seconds[1:]):.2f} s (median of 10)"
-    )
+    speed(model, test[0][:11])
     return model
+
+
+def speed(model: keras.Model, texts: list[str]) -> None:
+    seconds, words = [], []
+    for text in texts:
+        start = time.perf_counter()
+        words.append(len(ka.explain_model(model, [text])[0].tokens))
+        seconds.append(time.perf_counter() - start)
+    print(
+        f"After the first, one text of {min(words[1:])} to {max(words[1:])} words takes a median "
+        f"of {np.median(seconds[1:]):.2f} s, and at most {max(seconds[1:]):.2f} s"
+    )
 
 
 def minilm(train: tuple, test: tuple) -> keras.Model:
@@ -127,7 +132,9 @@ def minilm(train: tuple, test: tuple) -> keras.Model:
     labels = np.array(["negative", "positive"])[train[1]]
     encoder = "sentence-transformers/all-MiniLM-L6-v2"
     model = ka.TextClassifier.for_corpus(train[0], labels, encoder=encoder)
-    model.fit(model.dataset(train[0], labels), epochs=2, verbose=0)
+    batches = model.dataset(train[0], labels)
+    model.compile(total_steps=2 * len(batches))
+    model.fit(batches, epochs=2, verbose=0)
     deletions("MiniLM", model.explain(test[0]), model.probabilities, test[1])
     return model
 
@@ -135,7 +142,7 @@ def minilm(train: tuple, test: tuple) -> keras.Model:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="default: all three")
-    parser.add_argument("--texts", type=int, default=200, help="of the test set; default: 200")
+    parser.add_argument("--texts", type=int, default=100, help="of the test set; default: 100")
     args = parser.parse_args()
     if unknown := set(args.parts) - {"planted", "reviews", "minilm"}:
         parser.error(f"there is no part {sorted(unknown)}")

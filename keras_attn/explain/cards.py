@@ -86,9 +86,11 @@ def explain_pass(
         steps = placed(given.tokens, np.ones(given.series.shape[:2], bool), masks)
     said, gated, scores, remark = _decided(one, given, gate)
     if not (found or scores):
-        raise ValueError(f"No attention layer ran in '{one.model.name}'. {remark}".strip())
+        raise ValueError(f"'{one.model.name}' has no attention to draw. {remark}".strip())
     paths = [path for path, _ in keras.tree.flatten_with_path(one.inputs)]
-    titles = [x and (x[-1] if isinstance(x[-1], str) else f"input {x[-1]}") for x in paths]
+    titles = [""] * len(paths)
+    if gated and sum(x.free.any() for x in gated.inputs) > 1:
+        titles = [x[-1] if isinstance(x[-1], str) else f"input {x[-1]}" for x in paths]
 
     explained = []
     for row in range(rows):
@@ -97,10 +99,7 @@ def explain_pass(
         subject = Subject(series, given.channels, ticks, given.patch, image, given.grid)
         reasons, unused = [], [x for x in (given.of(y, row) for y in _PER_ROW[:2]) if x]
         if gated:
-            own = titles if titles[1:] and sum(x.free.any() for x in gated.inputs) > 1 else None
-            reasons = reason_views(
-                gated.inputs, scores, row, subject, unused, own or [""] * len(paths)
-            )
+            reasons = reason_views(gated.inputs, scores, row, subject, unused, titles)
         _check_names(maps, names, given, named=bool(steps or documents or (gated and not unused)))
         cuts = [
             cut(x, row, *(side and side[row] for side in sides))
@@ -113,7 +112,7 @@ def explain_pass(
         if any(isinstance(x, Series) for x in reasons):  # The lines are drawn once.
             views = [x.without_lines() if isinstance(x, Series) else x for x in views]
         title, answer = given.of("titles", row), said and said[row]
-        notes = [title, answer.note] if answer else [remark]
+        notes = [title, answer.note, remark] if answer else [remark]
         notes.append(_note(cuts) if views or reasons else "Every step is padding.")
         title = answer.title if answer else title or f"Input {start + row + 1}"
         card = Card(title, " · ".join(filter(None, notes)), views, reasons, _key(answer))
@@ -161,13 +160,7 @@ def _decided(one: Pass, given: Given, gate: Any) -> tuple[Any, Gated | None, lis
     with _optional("What decided", required=given.baseline is not None or not one.uses):
         gated = gate() if gate else Gated.of(one.model, one.inputs, given.baseline)
         if is_own_baseline(gated):
-            remark = "To see what decided, pass more rows or a `baseline` to compare with."
-            return (
-                [x._replace(note=f"{x.note} · {remark}".strip(" ·")) for x in said],
-                None,
-                [],
-                remark,
-            )
+            return said, None, [], "To see what decided, pass more rows or a `baseline`."
         return said, gated, scores_of(gated, target, given.method), ""
     return said, None, [], ""
 
@@ -175,8 +168,9 @@ def _decided(one: Pass, given: Given, gate: Any) -> tuple[Any, Gated | None, lis
 def _key(answer: Answer | None) -> tuple[str, str]:
     if answer is None:
         return "", ""
-    verbs = ("for", "against") if answer.is_class else ("raises", "lowers")
-    return f"{verbs[0]} {answer.subject}", f"{verbs[1]} it"
+    if answer.is_class:
+        return f"for “{answer.subject}”", "against it"
+    return f"raises {answer.subject}", "lowers it"
 
 
 def _id_masks(inputs: Any) -> list[np.ndarray]:

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_attn.explain.attribution import METHODS, check_baseline, evaluate, outputs_of, scores_of
-from keras_attn.explain.batches import batches, is_text, with_strings
+from keras_attn.explain.batches import batches, with_strings
 from keras_attn.explain.gated import Gated
 from keras_attn.explain.relevance import NoAttention
 from keras_attn.explain.render.markup import tag
@@ -85,8 +85,8 @@ def faithfulness(
         Effect(deletion=3.0, insertion=3.0)
     """
     share = checks.positive("share", checks.non_negative("share", share, below=1))
-    arrays = [x for x in keras.tree.flatten(inputs) if hasattr(x, "shape") and not is_text(x)]
-    if hasattr(model, "faithfulness") and not arrays:
+    has_ids = any("int" in str(getattr(x, "dtype", "")) for x in keras.tree.flatten(inputs))
+    if hasattr(model, "faithfulness") and not has_ids:
         return model.faithfulness(inputs, aspects, share=share, seed=checks.seed(seed))
     if aspects is not None:
         raise ValueError("`aspects` is for an `AspectClassifier`. Pass several inputs in a list.")

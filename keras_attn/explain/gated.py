@@ -27,6 +27,10 @@ from keras_attn.ops.tensors import Tensor
 
 _BATCH_NUMBERS, _MOST_ROWS = 2**20, 2048  # Of the inputs and their embeddings, in one batch.
 _LEAST_WIDTH = 32  # A step costs at least this many, since the model will widen it.
+_STRINGS = (
+    "Strings must go unchanged into a `TextVectorization` or a `StringLookup` of the model. Move "
+    "any cleaning into its `standardize`, or explain the part of the model that follows it."
+)
 
 
 class Input(NamedTuple):
@@ -123,8 +127,10 @@ class Gated:
         uses: collections.Counter[keras.Layer] = collections.Counter()
 
         def look_up(layer: keras.Layer, call: Callable, strings: Tensor) -> Tensor:
-            own = (y for x, y in pairs if x.lookup is layer and _same_text(x.given, strings))
-            return ops.convert_to_tensor(next(own))
+            for one, value in pairs:
+                if one.lookup is layer and _same_text(one.given, strings):
+                    return ops.convert_to_tensor(value)
+            raise ValueError(_STRINGS)
 
         def embed(layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Tensor:
             vectors, ids = call(*args, **kwargs), next(iter([*args, *kwargs.values()]))
@@ -181,8 +187,9 @@ def as_inputs(model: keras.Layer, inputs: Any) -> list[Input]:
 
     unbuilt = not all(layer.built for layer in all_layers(model))
     rows = slice(next((x.shape[0] for x in _declared(model)), None) or 2)
-    if unbuilt or any(map(is_text, leaves)):
-        with tapped(string_layers(model), hear), keras.StatelessScope():
+    lookups = string_layers(model)
+    if unbuilt or lookups[1:]:
+        with tapped(lookups, hear), keras.StatelessScope():
             model(keras.tree.map_structure(lambda x: x[rows], inputs), training=False)
 
     def converted(x: Any) -> Input:
@@ -190,12 +197,9 @@ def as_inputs(model: keras.Layer, inputs: Any) -> list[Input]:
         values, lookup, strings = x, None, None
         if is_text(x):
             strings = np.asarray(x)
-            lookup = next((y for y, given in heard if _same_text(strings[rows], given)), None)
-            if lookup is None:
-                raise ValueError(
-                    "Strings must go unchanged into a `TextVectorization` or a `StringLookup`. "
-                    "Move any cleaning into its `standardize`, or explain the model after it."
-                )
+            own = (layer for layer, given in heard if _same_text(strings[rows], given))
+            if (lookup := next(own, next(iter(lookups), None))) is None:
+                raise ValueError(_STRINGS)
             gives_ids = lookup.get_config()["output_mode"] == "int"
             values = ops.cast(lookup(x), "int32" if gives_ids else "float32")
         values = ops.convert_to_numpy(values)

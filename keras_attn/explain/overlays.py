@@ -44,7 +44,7 @@ def coarser(grid: tuple[int, int], cells: int) -> tuple[int, int] | None:
 def mosaic(tiles: np.ndarray) -> np.ndarray:
     """`(count, height, width, ...)` side by side, in rows. The rest of the last is blank."""
     count, height, width, *rest = tiles.shape
-    across = min(count, max(8, math.isqrt(2 * count)))
+    across = math.ceil(count / math.ceil(count / max(8, math.isqrt(2 * count))))
     blank = np.full((-count % across, *tiles.shape[1:]), 255 * bool(rest), tiles.dtype)
     rows = np.concatenate([tiles, blank]).reshape(-1, across, height, width, *rest)
     return rows.swapaxes(1, 2).reshape(-1, across * width, *rest)

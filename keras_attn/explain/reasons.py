@@ -123,7 +123,7 @@ def reason_views(
         elif values.ndim == 1 and not is_series and (names or len(values) <= _MOST_FEATURES):
             numbers = [f"{title or 'feature'} {n}" for n in range(len(values))]
             labels = [x.text for x in names] if names else numbers if values[1:].size else [title]
-            texts = (f"{x or 'input'} = {y:.4g}" for x, y in zip(labels, values, strict=True))
+            texts = (f"{x or 'input'}={y:.4g}" for x, y in zip(labels, values, strict=True))
             features += zip(as_words(texts), np.atleast_1d(score), strict=True)
         else:
             views.append(_series(np.where(one.free[row], values, np.nan), score, subject))
@@ -146,10 +146,7 @@ def _names(tokens: list[Names], real: np.ndarray) -> Names | None:
 
 def _words(names: Names | None, shown: np.ndarray, scores: np.ndarray, title: str) -> ShadedText:
     words = Steps.of(shown, names).words
-    by_word = sum_by_word(scores[shown], words)
-    inner = [n for n, word in enumerate(words) if by_word[n] or not word.is_special]
-    kept = slice(inner[0], inner[-1] + 1) if inner else slice(0)
-    return ShadedText(words[kept], {"score": by_word[kept]}, title)
+    return ShadedText(words, {"score": sum_by_word(scores[shown], words)}, title)
 
 
 def _series(values: np.ndarray, scores: np.ndarray, subject: Subject) -> Series:

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+from tiny_encoders import write_checkpoint
 from tiny_models import LABELS, by_word, ids, model
 
-from keras_attn import attention_weights
+from keras_attn import TextClassifier, attention_weights
 
 TEXT = "the Menu was good"  # Its second word is in several pieces.
 
@@ -77,3 +78,12 @@ def test_a_page_is_written_with_its_folders_but_not_over_one(tmp_path):
     assert "好吃" in (tmp_path / "new" / "page.html").read_text("utf-8")
     with pytest.raises(ValueError, match="is a folder"):
         explained.save_html(tmp_path)
+
+
+def test_a_ready_checkpoint_shades_what_its_first_token_attends_to(tmp_path):
+    write_checkpoint(tmp_path / "model", ["up", "down"])
+    (explained,) = TextClassifier.from_pretrained(tmp_path / "model").explain("the food is good")
+    (reason,), (looked, heads) = explained._card.reasons, explained._card.views
+    assert [word.text for word in reason.words] == explained.tokens == ["the", "food", "is", "good"]
+    expected = heads.weights[-1, :, 0, 1:-1].mean(axis=0)
+    np.testing.assert_allclose(looked.rows["attention"], expected, atol=1e-6)

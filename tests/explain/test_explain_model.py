@@ -176,6 +176,15 @@ def test_attention_over_variables_is_told_from_that_over_as_many_patches(over_va
     assert views(item)[0][0] == ("Matrices" if over_variables else "Series")
 
 
+def test_a_gate_is_bars_for_its_channels_and_a_map_over_the_image():
+    model = chained(ka.CBAM(1, 3, name="gate"))
+    channels, places = attention_weights(model, IMAGES)["gate"]
+    bars, overlay = explain_model(model, IMAGES)[1]._card.views
+    assert_close(bars.tracks[0].weights, channels[1])
+    assert_close(overlay.weights[0], places[1])
+    assert_close(overlay.image / 255, IMAGES[1], atol=0.01)
+
+
 @pytest.mark.parametrize("leading", [4, 9])
 def test_a_grid_may_follow_any_number_of_tokens(leading):
     x = np.random.default_rng(0).normal(size=(2, leading + 24, 4)).astype("float32")

@@ -52,7 +52,7 @@ def test_one_sigmoid_is_two_classes_and_the_scores_speak_for_the_one_named(targe
     )
     assert (item.prediction, item.probability) == ("bad", pytest.approx(expit(0.5)))
     assert item._card.note == "probability 0.62" + " · fine has 0.38" * (sign < 0)
-    assert item._card.key[0] == ("for bad" if sign > 0 else "for fine")
+    assert item._card.key[0] == ("for “bad”" if sign > 0 else "for “fine”")
     assert_close(item.scores, sign * np.array([3, -2]) * (expit(0.5) - 0.5), atol=1e-3)
 
 
@@ -61,7 +61,7 @@ def test_logits_get_a_probability_from_the_loss():
     logits.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     item = explain_model(logits, np.log([[1, 3], [4, 1]]), tokens=[["a", "b"]] * 2)[0]
     assert (item.prediction, item.probability) == ("class 1", pytest.approx(0.75))
-    assert item.tokens == ["a = 0", "b = 1.099"]
+    assert item.tokens == ["a=0", "b=1.099"]
 
 
 def test_a_forecast_needs_a_target_and_is_drawn_by_time_and_channel():
@@ -96,7 +96,7 @@ def test_a_classifier_scores_its_words_for_its_answer():
     text, classifier = "the Menu was good", model("transformer")
     _, item = classifier.explain([f"{text} but slow", text])
     assert_close(item.scores, by_word(ka.attribute(classifier, ids(text))[0], text), atol=1e-3)
-    assert item._card.key[0] == f"for {item.prediction}"
+    assert item._card.key[0] == f"for “{item.prediction}”"
     assert explain_model(classifier, ids(text), method=None).tokens == [text.lower().split()]
 
 

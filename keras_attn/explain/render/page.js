@@ -1,8 +1,8 @@
 "use strict";
 // A user's text only ever becomes a text node, through `make` or `replaceChildren`.
 
-const DEEPEST = [8, 48, 107];
-const MIDDLE = [66, 146, 198];
+const DEEPEST = [110, 50, 0];
+const MIDDLE = [230, 159, 0];
 const UPRIGHT = /^[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Hangul}]/u;
 const tip = document.getElementById("tip");
 
@@ -59,21 +59,21 @@ function weightsOf(data, layer, head) {
   return mean.map((sum) => sum / (layers.length * heads.length));
 }
 
-function blue(shade) {
+function orange(shade) {
   const [from, to] = shade < 0.5 ? [[255, 255, 255], MIDDLE] : [MIDDLE, DEEPEST];
   const along = shade < 0.5 ? 2 * shade : 2 * shade - 1;
   return [...from.map((channel, i) => channel + along * (to[i] - channel)), 255];
 }
 
-const BLUES = range(256).map((step) => blue(step / 255));
+const ORANGES = range(256).map((step) => orange(step / 255));
 const veil = (colour, opacity) => range(256).map((step) => [...colour, opacity * step]);
-const VEIL = veil([230, 159, 0], 0.7);
+const VEIL = veil(MIDDLE, 0.7);
 const [FOR, AGAINST] = [[77, 184, 94], [176, 116, 230]].map((colour) => veil(colour, 0.9));
 
 const largest = (weights) => weights.reduce((a, b) => Math.max(a, Math.abs(b)), 0) || 1;
 
 // One pixel for each weight, which the style sheet enlarges.
-function paint(canvas, columns, weights, colours = BLUES, top = largest(weights)) {
+function paint(canvas, columns, weights, colours = ORANGES, top = largest(weights)) {
   const image = new ImageData(columns, weights.length / columns);
   weights.forEach((weight, i) =>
     image.data.set((weight < 0 ? AGAINST : colours)[Math.round((255 * Math.abs(weight)) / top)], 4 * i));

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib import font_manager
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.offsetbox import AnchoredOffsetbox, HPacker, TextArea, VPacker
 from matplotlib.textpath import text_to_path
@@ -34,6 +35,7 @@ from keras_attn.explain.words import Word, as_text
 _INK, _GREY, _RULE = "#1c2430", "#586272", "#d9dee5"  # As in page.css.
 _ORANGE, _SKY = (230 / 255, 159 / 255, 0.0), (86 / 255, 180 / 255, 233 / 255)
 _FOR, _AGAINST = (77 / 255, 184 / 255, 94 / 255), (176 / 255, 116 / 255, 230 / 255)
+_ORANGES = LinearSegmentedColormap.from_list("attention", ["white", _ORANGE, "#6e3200"])
 _LUMINOSITY = (0.3, 0.59, 0.11)  # Of red, green and blue, as in CSS.
 _WIDTH, _LINE, _WORDS, _GUTTER, _THUMBNAIL = 640, 19, 11, 64, 56  # In points.
 _MOST_INPUTS = 50
@@ -79,8 +81,9 @@ def draw(cards: list[Card], heads: bool) -> Figure:
         panels = [x for card in cards for x in _card(card, heads) if x.height]
         heights = [panel.height for panel in panels]
         figure = _Figure((_WIDTH / 72, sum(heights) / 72))
-        figure.set_layout_engine("constrained", hspace=0, wspace=0, h_pad=2 / 72)
-        places = figure.subfigures(len(panels), squeeze=False, height_ratios=heights)
+        # The constrained engine takes seconds for a few dozen panels, whose heights we know.
+        figure.set_layout_engine("none")
+        places = figure.subfigures(len(panels), squeeze=False, height_ratios=heights, hspace=0)
         for panel, place in zip(panels, places.flat, strict=True):
             place.patch.set_visible(False)
             panel.draw(place)
@@ -88,13 +91,13 @@ def draw(cards: list[Card], heads: bool) -> Figure:
 
 
 def _card(card: Card, heads: bool) -> Iterator[_Panel]:
-    yield _paragraph(card.title, 13, _INK, weight="bold")
+    yield _paragraph(card.title, 14, _INK)
     yield _paragraph(card.note)
     key = zip(card.key, (_FOR, _AGAINST), strict=True)
     parts = (DECIDED, key, card.reasons), (LOOKED, [("attention", _ORANGE)], card.views)
     for title, swatches, views in (part for part in parts if part[2]):
         texts = [_text(fitting.shortened(x, 48), 9, (*colour, 0.7)) for x, colour in swatches]
-        line = HPacker(children=[_text(title, 10, weight="bold"), *texts], sep=14)
+        line = HPacker(children=[_text(title, 10.5), *texts], sep=14)
         yield _Panel(4, lambda place: None)
         yield _Panel(_LINE + 2, functools.partial(_pin, lines=[line]))
         for view in views:
@@ -129,8 +132,8 @@ def _colours(depths: np.ndarray, signed: bool, opacity: float = 1) -> np.ndarray
     return np.concatenate([hues, opacity * abs(depths)], axis=-1)
 
 
-def _width(text: str, size: float, **style: Any) -> float:
-    font = font_manager.FontProperties(size=size, **style)
+def _width(text: str, size: float) -> float:
+    font = font_manager.FontProperties(size=size)
     return text_to_path.get_text_width_height_descent(visible(text), font, ismath=False)[0]
 
 
@@ -148,9 +151,9 @@ def _pin(place: Any, lines: list[Any], left: float = 0, leftward: bool = False) 
     place.add_artist(AnchoredOffsetbox(child=column, **at, **frame))  # type: ignore[arg-type]
 
 
-def _paragraph(text: str, size: float = 9, colour: str = _GREY, **style: Any) -> _Panel:
-    letters = len(text) * 0.92 * _WIDTH / max(_width(text, size, **style), 1) if text else 1
-    lines = [_text(x, size, color=colour, **style) for x in textwrap.wrap(text, int(letters) or 1)]
+def _paragraph(text: str, size: float = 9, colour: str = _GREY) -> _Panel:
+    letters = len(text) * 0.92 * _WIDTH / max(_width(text, size), 1) if text else 1
+    lines = [_text(x, size, color=colour) for x in textwrap.wrap(text, int(letters) or 1)]
     return _Panel((size + 9) * len(lines), lambda place: _pin(place, lines))
 
 
@@ -194,15 +197,24 @@ def _runs_leftward(text: str) -> bool | None:
     return next((kind != "L" for kind in kinds if kind in ("L", "R", "AL")), None)
 
 
-def _label(axis: Any, marks: Any, offset: float = 0, **style: Any) -> None:
+def _cells(place: Any, shape: tuple[int, int], margins: tuple[float, ...], **options: Any) -> Any:
+    """A grid in a subfigure. `margins` leave points for labels: left, top and bottom."""
+    (left, top, bottom), height = margins, place.bbox.height * 72 / place.dpi
+    edges = {"left": left / _WIDTH, "right": 0.98, "top": 1 - top / height}
+    return place.add_gridspec(*shape, bottom=bottom / height, **edges, **options)
+
+
+def _label(axis: Any, marks: Any, offset: float = 0, letters: int = 24, **style: Any) -> None:
     """`marks` are pairs of a place and a text."""
     places, texts = zip(*marks, strict=True)
-    axis.set_ticks(np.add(places, offset), [visible(fitting.shortened(x)) for x in texts], **style)
+    axis.set_ticks(
+        np.add(places, offset), [visible(fitting.shortened(x, letters)) for x in texts], **style
+    )
 
 
 def _heat(axes: Any, weights: np.ndarray, **style: Any) -> None:
-    """Weights as a picture, in which the largest is the deepest blue."""
-    axes.imshow(shades(weights), cmap="Blues", vmin=0, vmax=1, **style)
+    """Weights as a picture, in which the largest is the deepest orange."""
+    axes.imshow(shades(weights), cmap=_ORANGES, vmin=0, vmax=1, **style)
     axes.set(xticks=[], yticks=[])
 
 
@@ -211,10 +223,11 @@ def _matrices(view: Matrices, heads: bool) -> Iterator[_Panel]:
     yield _paragraph(fit.note)
     rows, columns = (list(x.ticks or enumerate(x.labels)) for x in (fit.rows, fit.columns))
     cell = min(fit.rows.cell * 0.7, (_WIDTH - 100) / len(fit.columns.labels))
-    above = 10 if fit.columns.ticks else max(_width(fitting.shortened(x), 9) for _, x in columns)
+    left, above = (max(_width(fitting.shortened(x), 9) for _, x in y) for y in (rows, columns))
+    left, above = (max(left, above / 2), 10) if fit.columns.ticks else (left, above)
 
     def mean(place: Any) -> None:
-        axes = place.subplots(subplot_kw={"anchor": "NW"})
+        axes = place.add_subplot(_cells(place, (1, 1), (left + 16, above + 10, 4))[0], anchor="NW")
         _heat(axes, fit.clipped(fit.weights.mean(axis=(0, 1))))
         axes.tick_params(labeltop=True, labelbottom=False, length=0, labelcolor=_INK)
         _label(axes.yaxis, rows, size=min(9, cell) if not fit.rows.ticks else 9)
@@ -226,7 +239,7 @@ def _matrices(view: Matrices, heads: bool) -> Iterator[_Panel]:
     layers |= {} if fit.rollout is None else {"rollout": fit.rollout[None]}
 
     def grid(place: Any) -> None:
-        cells = place.add_gridspec(len(layers), max(fit.weights.shape[1], 9))
+        cells = _cells(place, (len(layers), max(fit.weights.shape[1], 9)), (24, 16, 2))
         for row, (name, layer) in enumerate(layers.items()):
             for column, weights in enumerate(layer):
                 axes = place.add_subplot(cells[row, column])
@@ -245,17 +258,19 @@ def _overlay(view: Overlay) -> _Panel:
     for caption, depths in zip(view.captions, view.shades(), strict=True):
         tiles.append((caption, [grey, _colours(depths, view.signed, 0.9 if view.signed else 0.7)]))
     (height, width), across = grey.shape[:2], 2 if view.wide else 4
-    rows = -(-len(tiles) // across)
+    rows, tile = -(-len(tiles) // across), (_WIDTH / across - 12) * min(height / width, 2)
 
     def draw(place: Any) -> None:
-        cells = place.add_gridspec(rows, across)
+        cells = _cells(place, (rows, across), (7, 2, 22), wspace=0.06, hspace=22 / tile)
         for number, (caption, layers) in enumerate(tiles):
             axes = place.add_subplot(cells[number], xticks=[], yticks=[], anchor="NW")
-            axes.set_xlabel(visible(fitting.shortened(caption)))
+            axes.set_xlabel(
+                visible(fitting.shortened(caption[::-1])[::-1])
+            )  # Names end in numbers.
             for pixels in layers:
                 axes.imshow(pixels, extent=(0, width, height, 0))
 
-    return _Panel(rows * ((_WIDTH / across - 8) * min(height / width, 2) + 22), draw)
+    return _Panel(rows * (tile + 22) + 2, draw)
 
 
 def _series(view: Series) -> Iterator[_Panel]:
@@ -267,8 +282,9 @@ def _series(view: Series) -> Iterator[_Panel]:
         heights += [40, strip] if strip else [40]
 
     def draw(place: Any) -> None:
-        grid = place.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)
-        lanes = iter(grid.flat)
+        spacing = {"height_ratios": heights, "hspace": 19 / np.mean(heights)}
+        cells = _cells(place, (len(heights), 1), (80, 19, 20), **spacing)
+        lanes = iter(cells.subplots(sharex=True, squeeze=False).flat)
         for number, name in enumerate(view.channels):
             axes, values = next(lanes), view.values[:, number]
             if view.scores is not None:
@@ -289,9 +305,9 @@ def _series(view: Series) -> Iterator[_Panel]:
             if track.rows:
                 axes, extent = next(lanes), (*track.extent, len(track.rows), 0)
                 _heat(axes, fitting.peaks(track.row_weights), extent=extent, aspect="auto")
-                _label(axes.yaxis, fitting.strip_labels(track.rows)[1], 0.5)
+                _label(axes.yaxis, fitting.strip_labels(track.rows)[1], 0.5, letters=12)
         axes.set_xlim(0, len(view.steps))
         _label(axes.xaxis, fitting.ticks(view.steps, 800 / len(view.steps)), 0.5)
 
-    yield _Panel(sum(heights) + 19 * len(heights) + 16, draw)
+    yield _Panel(sum(heights) + 19 * len(heights) + 20, draw)
     yield _paragraph(note)

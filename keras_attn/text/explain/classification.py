@@ -9,7 +9,7 @@ from keras_attn.explain.attribution import METHODS
 from keras_attn.explain.cards import Given, explain_pass
 from keras_attn.explain.explanation import Explanation
 from keras_attn.explain.naming import by_step
-from keras_attn.explain.views import EMPTY, Card, Matrices
+from keras_attn.explain.views import EMPTY, Card, Matrices, ShadedText
 from keras_attn.explain.weights import Pass, read
 from keras_attn.explain.words import Word, as_text, join_pieces, sum_by_word
 from keras_attn.layers.core import checks
@@ -62,17 +62,27 @@ def _answered(model: Any, item: Explanation, text: Text, chances: np.ndarray) ->
         note += f" · aspect: {aspect}"
     places = np.flatnonzero(text.in_text)  # A marker is left only inside a pair.
     shown = slice(places[0], places[-1] + 1) if len(places) else slice(0)
-    key = f"for {model.labels[chances.argmax()]}", "against it"
+    key = f"for “{model.labels[chances.argmax()]}”", "against it"
     # The name of the one pooling layer would tell a reader nothing.
-    views = [x if isinstance(x, Matrices) else x._replace(title="") for x in item._card.views]
-    card = Card(title, note, views, item._card.reasons, key)
+    views: list[Any] = [
+        x if isinstance(x, Matrices) else x._replace(title="") for x in item._card.views
+    ]
+    if all(isinstance(x, Matrices) for x in views):  # The head reads the first token.
+        looked = ShadedText(
+            text.words[shown], {"attention": np.atleast_2d(text.weights).mean(0)[shown]}
+        )
+        views = [looked, *(x._replace(folded=True) for x in views)]
+    scores = None if item.scores is None else item.scores[shown]
+    reasons: list[Any] = list(item._card.reasons[:1])
+    reasons = [x._replace(words=text.words[shown], rows={"score": scores}) for x in reasons]
+    card = Card(title, note, views, reasons, key)
     return dataclasses.replace(
         item,
         prediction=answer,
         probability=float(chances.max()),
         tokens=[word.text for word in text.words[shown]],
         weights=text.weights[..., shown],
-        scores=None if item.scores is None else item.scores[: shown.stop - (shown.start or 0)],
+        scores=scores,
         _card=card if len(places) else Card(title, f"{note} · {EMPTY}", []),
     )
 

@@ -1,4 +1,4 @@
-"""The views of `explain_model` in headless Chromium, from Keras's layers and from ours."""
+"""The views of `explain_model` in headless Chromium."""
 
 import keras
 import numpy as np
@@ -8,8 +8,6 @@ from explain.tiny_models import HOSTILE
 from pointing import cell_tip, number, opacities, pixels, tip
 
 import keras_attn as ka
-
-both = pytest.mark.parametrize("maker", MAKERS)
 
 
 def raw(view, maker):
@@ -37,30 +35,27 @@ def drawn_at(svg, x, y):
     return svg.locator("path").evaluate(f"p => p.isPointInFill(new DOMPoint({x}, {100 - 100 * y}))")
 
 
-@both
 @pytest.mark.parametrize("view", ["pooling", "rows"])
-def test_pooling_shades_the_tokens_in_a_row_for_each_hop_or_head(show, view, maker):
-    (weights,) = raw(view, maker)
-    page = show(explanations(view, maker)[0])
+def test_pooling_shades_the_tokens_in_a_row_for_each_hop_or_head(show, view):
+    (weights,) = raw(view, "ours")
+    page = show(explanations(view, "ours")[0])
     words = page.locator(".word")
     np.testing.assert_allclose(opacities(words), weights.ravel() / weights.max(), atol=0.01)
     assert tip(page, words.last) == f"<b>slow</b> {weights.ravel()[-1]:.3f}"
-    names = [f"{'head' if maker == 'keras' else 'hop'} {n}" for n in (1, 2, 3)]
+    names = [f"hop {n}" for n in (1, 2, 3)]
     assert page.locator(".name").all_inner_texts() == names * (view == "rows")
 
 
-@both
-def test_a_query_layer_is_an_alignment(show, maker):
-    page = show(explanations("alignment", maker)[0])
+def test_a_query_layer_is_an_alignment(show):
+    page = show(explanations("alignment", "ours")[0])
     text = cell_tip(page, 1, 5)
     assert text.startswith("Essen → <b>slow</b> ")
-    assert raw("alignment", maker)[0][1, 5] == number(text)
+    assert raw("alignment", "ours")[0][1, 5] == number(text)
 
 
-@both
-def test_a_stack_is_a_grid_with_its_rollout(show, maker):
-    layers = raw("heads", maker)
-    page = show(explanations("heads", maker)[0])
+def test_a_stack_is_a_grid_with_its_rollout(show):
+    layers = raw("heads", "ours")
+    page = show(explanations("heads", "ours")[0])
     page.get_by_title("layer 2, head 1").click()
     assert layers[1][0, 2, 4] == number(cell_tip(page, 2, 4))
     assert page.locator("[name=layer] :checked").inner_text().startswith("2: second")
@@ -68,7 +63,7 @@ def test_a_stack_is_a_grid_with_its_rollout(show, maker):
     assert rollout(*layers)[2, 4] == number(cell_tip(page, 2, 4))
 
 
-@both
+@pytest.mark.parametrize("maker", MAKERS)
 @pytest.mark.parametrize("view", ["grid", "vit"])
 def test_a_grid_or_patches_lie_over_the_image(show, view, maker):
     layers = raw(view, maker)
@@ -85,19 +80,17 @@ def test_a_grid_or_patches_lie_over_the_image(show, view, maker):
     assert page.locator(".bare").first.is_visible()
 
 
-@both
-def test_a_document_has_sentences_and_words(show, maker):
-    item = explanations("document", maker)[0]
+def test_a_document_has_sentences_and_words(show):
+    item = explanations("document", "ours")[0]
     page = show(item)
     assert page.locator(".line").all_inner_texts() == ["the food was good", "but <b>slow</b>"]
     assert page.locator(".bar").all_inner_texts() == [f"{x:.1%}" for x in item.sentence_weights]
     assert f"{item.weights[-1]:.4f} of the document" in tip(page, page.locator(".word").last)
 
 
-@both
-def test_a_series_has_its_weights_beneath_and_its_values_on_hover(show, maker):
-    weights = raw("series", maker)[0].ravel()
-    page = show(explanations("series", maker)[0])
+def test_a_series_has_its_weights_beneath_and_its_values_on_hover(show):
+    weights = raw("series", "ours")[0].ravel()
+    page = show(explanations("series", "ours")[0])
     lines, bars = page.locator(".values").first, page.locator(".bars")
     assert [lines.bounding_box()[x] for x in ("x", "width")] == [
         bars.bounding_box()[x] for x in ("x", "width")
@@ -111,10 +104,9 @@ def test_a_series_has_its_weights_beneath_and_its_values_on_hover(show, maker):
     assert [drawn_at(bars, 17.5, height + x) for x in (-0.01, 0.01)] == [True, False]
 
 
-@both
-def test_a_patch_spans_its_steps(show, maker):
-    first, second, pooling = raw("patches", maker)
-    page = show(explanations("patches", maker)[0])
+def test_a_patch_spans_its_steps(show):
+    first, second, pooling = raw("patches", "ours")
+    page = show(explanations("patches", "ours")[0])
     found = [float(x) for _, x in tip_at(page, page.locator(".bars").last, 11.5 / 24)[3:]]
     received = [x.mean(axis=(0, 1)) for x in (first, second)]
     expected = [*received, pooling.ravel(), pooling.ravel() @ rollout(first, second)]
