@@ -27,8 +27,9 @@ def _alone(layer: keras.Layer, shape: tuple[int, ...] = SEQUENCE) -> Work:
     return Work([shape], _way(layer, [shape], "mask"))
 
 
-def _on_images(layer: keras.Layer, *shapes: tuple[int, ...]) -> Work:
-    return Work(list(shapes), _way(layer, list(shapes)))
+def _gate() -> Work:
+    shapes = [IMAGES, (32, 28, 28, 128)]
+    return Work(shapes, _way(ka.AttentionGate(32), shapes))
 
 
 def _reading(layer: keras.Layer, query: tuple[int, ...] = SEQUENCE, mask: str = "value") -> Work:
@@ -78,6 +79,9 @@ ROWS: dict[str, Callable[[], Work]] = {
     "TransformerBlock, with dropout": lambda: _alone(
         ka.TransformerBlock(4, 1024, attention_dropout=0.1)
     ),
+    "TransformerBlock, Swin's windows": lambda: _alone(
+        ka.TransformerBlock(2, 256, pattern=ka.patterns.Tiles(7, shift=3)), IMAGES
+    ),
     "TransformerStack": _stack,
     "PositionalEncoding": lambda: _alone(ka.PositionalEncoding()),
     "BahdanauAttention": partial(layers.bahdanau, *SEQUENCE),
@@ -93,4 +97,8 @@ ROWS: dict[str, Callable[[], Work]] = {
     "StructuredSelfAttention": lambda: _alone(ka.StructuredSelfAttention(64, 4)),
     "HierarchicalAttention": lambda: _alone(ka.HierarchicalAttention(64), (32, 16, 32, 256)),
     "BidirectionalEncoder": partial(layers.encoder, "lstm", *SEQUENCE, 128),
+    "SqueezeExcitation": lambda: _alone(ka.SqueezeExcitation(), IMAGES),
+    "CBAM": lambda: _alone(ka.CBAM(), IMAGES),
+    "AttentionGate": _gate,
+    "LearnedTokens": lambda: _alone(ka.LearnedTokens()),
 }
