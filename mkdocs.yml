@@ -28,6 +28,7 @@ plugins:
         python:
           options:
             extensions: [tools/reference.py]
+            preload_modules: [keras_attn_command]
             docstring_style: null
             heading_level: 1
             inherited_members: true
