@@ -28,7 +28,7 @@ def _alone(layer: keras.Layer, shape: tuple[int, ...] = SEQUENCE) -> Work:
 
 
 def _gate() -> Work:
-    shapes = [IMAGES, (32, 28, 28, 128)]
+    shapes: list[tuple[int, ...]] = [IMAGES, (32, 28, 28, 128)]
     return Work(shapes, _way(ka.AttentionGate(32), shapes))
 
 
