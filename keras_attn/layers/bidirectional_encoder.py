@@ -10,7 +10,7 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.steps import SEQUENCE
 from keras_attn.layers.core.sublayers import all_layers
@@ -93,19 +93,7 @@ class BidirectionalEncoder(WeightedLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            find_mask=find_mask,
-            use_bias=use_bias,
-            kernel_initializer=kernel_initializer,
-            bias_initializer=bias_initializer,
-            kernel_regularizer=kernel_regularizer,
-            bias_regularizer=bias_regularizer,
-            kernel_constraint=kernel_constraint,
-            bias_constraint=bias_constraint,
-            lora_rank=lora_rank,
-            lora_alpha=lora_alpha,
-            **kwargs,
-        )
+        super().__init__(**for_bases(locals()))
         self.units = checks.size("units", units)
         self.cell = checks.option("cell", cell, RNNS)
         self.rnn = _BothWays(self.units, cell, dtype=self.dtype_policy, name="rnn")

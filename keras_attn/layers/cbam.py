@@ -5,7 +5,7 @@ from typing import Any
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.gate import (
     PLACES,
     Excitation,
@@ -69,19 +69,7 @@ class CBAM(WeightedLayer):
         find_mask: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            use_bias=use_bias,
-            kernel_initializer=kernel_initializer,
-            bias_initializer=bias_initializer,
-            kernel_regularizer=kernel_regularizer,
-            bias_regularizer=bias_regularizer,
-            kernel_constraint=kernel_constraint,
-            bias_constraint=bias_constraint,
-            lora_rank=lora_rank,
-            lora_alpha=lora_alpha,
-            find_mask=find_mask,
-            **kwargs,
-        )
+        super().__init__(**for_bases(locals()))
         self.ratio = checks.size("ratio", ratio)
         self.kernel_size = checks.size("kernel_size", kernel_size)
         if kernel_size % 2 == 0:

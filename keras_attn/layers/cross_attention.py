@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.multi_head import MultiHeadLayer
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.query import QueryAttention
@@ -70,32 +70,7 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            num_heads,
-            key_dim,
-            num_key_value_heads=num_key_value_heads,
-            value_dim=value_dim,
-            output_dim=output_dim,
-            use_gate=use_gate,
-            scale=scale,
-            softcap=softcap,
-            qk_norm=qk_norm,
-            alignment=alignment,
-            dropout=dropout,
-            seed=seed,
-            jit_compile=jit_compile,
-            find_mask=find_mask,
-            use_bias=use_bias,
-            kernel_initializer=kernel_initializer,
-            bias_initializer=bias_initializer,
-            kernel_regularizer=kernel_regularizer,
-            bias_regularizer=bias_regularizer,
-            kernel_constraint=kernel_constraint,
-            bias_constraint=bias_constraint,
-            lora_rank=lora_rank,
-            lora_alpha=lora_alpha,
-            **kwargs,
-        )
+        super().__init__(**for_bases(locals()))
         self.head_axis = self.num_heads
 
     @classmethod

@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.query import Prepared, QueryAttention, Reading
@@ -96,19 +96,7 @@ class AttentionDecoder(WeightedLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            find_mask=find_mask,
-            use_bias=use_bias,
-            kernel_initializer=kernel_initializer,
-            bias_initializer=bias_initializer,
-            kernel_regularizer=kernel_regularizer,
-            bias_regularizer=bias_regularizer,
-            kernel_constraint=kernel_constraint,
-            bias_constraint=bias_constraint,
-            lora_rank=lora_rank,
-            lora_alpha=lora_alpha,
-            **kwargs,
-        )
+        super().__init__(**for_bases(locals()))
         if not hasattr(cell, "state_size") or isinstance(cell, keras.layers.RNN):
             raise ValueError(
                 "`cell` must be an RNN cell, such as `keras.layers.GRUCell(64)` rather than "

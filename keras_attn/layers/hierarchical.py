@@ -7,7 +7,7 @@ from keras import ops
 from keras_attn.layers.bidirectional_encoder import RNNS, BidirectionalEncoder
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import child_seed
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.pooling import AttentionPooling
@@ -108,19 +108,7 @@ class HierarchicalAttention(WeightedLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            find_mask=find_mask,
-            use_bias=use_bias,
-            kernel_initializer=kernel_initializer,
-            bias_initializer=bias_initializer,
-            kernel_regularizer=kernel_regularizer,
-            bias_regularizer=bias_regularizer,
-            kernel_constraint=kernel_constraint,
-            bias_constraint=bias_constraint,
-            lora_rank=lora_rank,
-            lora_alpha=lora_alpha,
-            **kwargs,
-        )
+        super().__init__(**for_bases(locals()))
         self.units = checks.size("units", units)
         self.encoder = checks.option("encoder", encoder, (*RNNS, None))
         self.alignment = alignment

@@ -3,7 +3,7 @@
 from typing import Any
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.score import CustomScore
 from keras_attn.layers.core.scored import ScoredAttention
@@ -70,24 +70,7 @@ class MultiDimensionalAttention(ScoredAttention):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            gate=gate,
-            alignment=alignment,
-            dropout=dropout,
-            seed=seed,
-            jit_compile=jit_compile,
-            find_mask=find_mask,
-            use_bias=use_bias,
-            kernel_initializer=kernel_initializer,
-            bias_initializer=bias_initializer,
-            kernel_regularizer=kernel_regularizer,
-            bias_regularizer=bias_regularizer,
-            kernel_constraint=kernel_constraint,
-            bias_constraint=bias_constraint,
-            lora_rank=lora_rank,
-            lora_alpha=lora_alpha,
-            **kwargs,
-        )
+        super().__init__(**for_bases(locals()))
         self.groups = self.head_axis = checks.size("groups", groups)
         self.score = check_score(score, ("bilinear", "additive"))
         self.units = checks.optional_size("units", units)

@@ -6,7 +6,7 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import AttentionLayer
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.steps import GRIDS, SEQUENCE
@@ -99,23 +99,7 @@ class AttentionPooling(LearnedQueryAttention):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            alignment=alignment,
-            dropout=dropout,
-            seed=seed,
-            jit_compile=jit_compile,
-            find_mask=find_mask,
-            use_bias=use_bias,
-            kernel_initializer=kernel_initializer,
-            bias_initializer=bias_initializer,
-            kernel_regularizer=kernel_regularizer,
-            bias_regularizer=bias_regularizer,
-            kernel_constraint=kernel_constraint,
-            bias_constraint=bias_constraint,
-            lora_rank=lora_rank,
-            lora_alpha=lora_alpha,
-            **kwargs,
-        )
+        super().__init__(**for_bases(locals()))
         self.units = checks.optional_size("units", units)
         self.groups = checks.size("groups", groups)
         self.gated = checks.flag("gated", gated)

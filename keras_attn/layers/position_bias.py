@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.owner import SublayerOwner
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.weighted import WeightedLayer
@@ -110,12 +110,7 @@ class RelativePositionBias(WeightedLayer, PositionBias):
         kernel_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            kernel_initializer=kernel_initializer,
-            kernel_regularizer=kernel_regularizer,
-            kernel_constraint=kernel_constraint,
-            **kwargs,
-        )
+        super().__init__(**for_bases(locals()))
         self.max_distance = checks.size("max_distance", max_distance)
         self.buckets = checks.optional_size("buckets", buckets)
         self.bidirectional = checks.flag("bidirectional", bidirectional)

@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.caches import Cache, real_steps_in
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.steps import GRIDS, SEQUENCE
@@ -66,19 +66,7 @@ class PositionalEncoding(WeightedLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            find_mask=find_mask,
-            use_bias=use_bias,
-            kernel_initializer=kernel_initializer,
-            bias_initializer=bias_initializer,
-            kernel_regularizer=kernel_regularizer,
-            bias_regularizer=bias_regularizer,
-            kernel_constraint=kernel_constraint,
-            bias_constraint=bias_constraint,
-            lora_rank=lora_rank,
-            lora_alpha=lora_alpha,
-            **kwargs,
-        )
+        super().__init__(**for_bases(locals()))
         self.learned = checks.flag("learned", learned)
         self.max_length = checks.optional_size("max_length", max_length)
         self.grid_positions = checks.option("grid_positions", grid_positions, ("axes", "flat"))
@@ -90,6 +78,7 @@ class PositionalEncoding(WeightedLayer):
 
     def build(self, inputs_shape: Shape) -> None:
         width = checks.layout("inputs", inputs_shape, SEQUENCE, *GRIDS)
+        self._places_a_grid = len(inputs_shape) > 3 and not self.learned
         if self.learned:
             start, shape = keras.initializers.RandomNormal(stddev=0.02), (self.max_length, width)
             self._table = Projection(self, "table", shape, bias=None, initializer=start, small=True)

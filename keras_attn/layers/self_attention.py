@@ -7,7 +7,7 @@ from typing import Any, Self
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.caches import Cache, Index, first_slot, run_step, write
 from keras_attn.layers.core.hidden import over_itself
 from keras_attn.layers.core.masking import with_mask
@@ -19,7 +19,7 @@ from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.steps import GRIDS, SEQUENCE, Steps, refuse_grid
 from keras_attn.layers.position_bias import PositionBias
 from keras_attn.layers.weights.from_keras import to_self_attention
-from keras_attn.ops import backend, loops, rules
+from keras_attn.ops import backend, loops, rules, target
 from keras_attn.ops.attention import Attended, Operands, weigh
 from keras_attn.ops.guards import refuse_where
 from keras_attn.ops.masks import clear_masked, mask_or_ones, real_lengths, real_positions
@@ -120,32 +120,7 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            num_heads,
-            key_dim,
-            num_key_value_heads=num_key_value_heads,
-            value_dim=value_dim,
-            output_dim=output_dim,
-            use_gate=use_gate,
-            scale=scale,
-            softcap=softcap,
-            qk_norm=qk_norm,
-            alignment=alignment,
-            dropout=dropout,
-            seed=seed,
-            jit_compile=jit_compile,
-            find_mask=find_mask,
-            use_bias=use_bias,
-            kernel_initializer=kernel_initializer,
-            bias_initializer=bias_initializer,
-            kernel_regularizer=kernel_regularizer,
-            bias_regularizer=bias_regularizer,
-            kernel_constraint=kernel_constraint,
-            bias_constraint=bias_constraint,
-            lora_rank=lora_rank,
-            lora_alpha=lora_alpha,
-            **kwargs,
-        )
+        super().__init__(**for_bases(locals()))
         self.pattern = checks.pattern(pattern)
         self.window = checks.optional_size("window", window)
         self.rotary = checks.flag("rotary", rotary)
@@ -183,6 +158,9 @@ class MultiHeadSelfAttention(MultiHeadLayer):
                 f"{self._turning} would turn. Pass an even `key_dim`, or an even `rotary_dim` "
                 "that is no larger."
             )
+        self._places_a_grid = len(inputs_shape) > 3 and (
+            self.rotary or self.position_bias is not None
+        )
         self._qkv = Projection(self, "qkv_kernel", (self.width, sum(self._widths)))
         self._build_output(self.width)
         if isinstance(self.position_bias, PositionBias):
@@ -209,8 +187,13 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         x, given = over_itself(steps, attention_mask, attention_bias, self.num_heads)
         whole = bool(given) or return_attention_scores
         if not whole and skips_padding(self, steps, causal=use_causal_mask):
-            call = functools.partial(MultiHeadSelfAttention.call, self, training=training)
-            return on_real_tokens(functools.partial(call, use_causal_mask=use_causal_mask), steps)
+            call = functools.partial(
+                MultiHeadSelfAttention.call,
+                self,
+                use_causal_mask=use_causal_mask,
+                training=training,
+            )
+            return on_real_tokens(self, call, steps)
         output, weights = self._attend(
             clear_masked(x, steps.mask),
             steps,
@@ -370,9 +353,9 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         def split(x: Tensor | None) -> list[Any]:
             return [None] * 3 if x is None else backend.split(x, self._widths, axis=-1)
 
-        # Split and scale whichever is smaller: the product, or the weights.
+        # Split and scale whichever is smaller: the product or, but for a request, the weights.
         scale = self.query_scale
-        if few_steps:
+        if few_steps or target.current().export == "server":
             query, key, value = split(self._qkv(inputs))
         else:
             kernels, biases = split(self._qkv.kernel), split(self._qkv.bias)

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import child_seed
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.caches import Cache, Index, run_step
 from keras_attn.layers.core.hidden import over_itself
 from keras_attn.layers.core.masking import with_mask
@@ -30,6 +30,16 @@ from keras_attn.ops.noise import drop
 from keras_attn.ops.positions import BASE
 from keras_attn.ops.tensors import Shape, Tensor
 from keras_attn.patterns import Pattern
+
+# Options that the block only hands on: to both of its attentions, and to the self-attention.
+_FOR_HEADS = (
+    *("key_dim", "value_dim", "num_key_value_heads", "use_gate"),
+    *("scale", "softcap", "qk_norm", "alignment", "jit_compile"),
+)
+_FOR_SELF = (
+    *("pattern", "window", "rotary", "rotary_dim", "rotary_base"),
+    *("position_bias", "grid_positions"),
+)
 
 
 @register
@@ -131,19 +141,8 @@ class TransformerBlock(WeightedLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            find_mask=find_mask,
-            use_bias=use_bias,
-            kernel_initializer=kernel_initializer,
-            bias_initializer=bias_initializer,
-            kernel_regularizer=kernel_regularizer,
-            bias_regularizer=bias_regularizer,
-            kernel_constraint=kernel_constraint,
-            bias_constraint=bias_constraint,
-            lora_rank=lora_rank,
-            lora_alpha=lora_alpha,
-            **kwargs,
-        )
+        arguments = dict(locals())
+        super().__init__(**for_bases(arguments))
         self.num_heads = checks.size("num_heads", num_heads)
         self.ff_dim = checks.size("ff_dim", ff_dim)
         self.dropout = checks.rate("dropout", dropout)
@@ -158,26 +157,7 @@ class TransformerBlock(WeightedLayer):
         self.cross_attention = checks.flag("cross_attention", cross_attention)
         self.epsilon = checks.positive("epsilon", epsilon)
         self.seed = checks.seed(seed)
-        heads = {
-            "key_dim": key_dim,
-            "num_key_value_heads": num_key_value_heads,
-            "value_dim": value_dim,
-            "use_gate": use_gate,
-            "scale": scale,
-            "softcap": softcap,
-            "qk_norm": qk_norm,
-            "alignment": alignment,
-            "jit_compile": jit_compile,
-        }
-        own = {
-            "pattern": pattern,
-            "window": window,
-            "rotary": rotary,
-            "rotary_dim": rotary_dim,
-            "rotary_base": rotary_base,
-            "position_bias": position_bias,
-            "grid_positions": grid_positions,
-        }
+        heads, own = ({name: arguments[name] for name in x} for x in (_FOR_HEADS, _FOR_SELF))
         self._make_sublayers(heads, own)
         for name in (*heads, *own):
             setattr(self, name, getattr(self.self_attention, name))
@@ -259,7 +239,7 @@ class TransformerBlock(WeightedLayer):
             whole = bool(given) or return_attention_scores
             if not whole and skips_padding(self, steps, causal=self.causal):
                 call = functools.partial(TransformerBlock.call, self, training=training)
-                return on_real_tokens(call, steps, memories)
+                return on_real_tokens(self, call, steps, memories)
             mask = self._inputs_mask(inputs, mask, inputs_mask)
             x = ops.reshape(x, ops.shape(inputs)) if steps.grid else x
             of_self = {"mask": mask, "segment_ids": segment_ids}

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.attention_layer import child_seed
-from keras_attn.layers.core.base import register
+from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.caches import Cache, Index
 from keras_attn.layers.core.masking import mask_of, with_mask
 from keras_attn.layers.core.real_tokens import on_real_tokens, skips_padding
@@ -22,6 +22,12 @@ from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.positions import BASE
 from keras_attn.ops.tensors import Shape, Tensor
 from keras_attn.patterns import Pattern
+
+_SAME_IN_EVERY_BLOCK = [
+    key
+    for key in TransformerBlock.config_keys
+    if key not in (*WeightedLayer.config_keys, "find_mask", "pattern", "drop_path", "seed")
+]
 
 
 @register
@@ -104,53 +110,14 @@ class TransformerStack(WeightedLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            find_mask=find_mask,
-            use_bias=use_bias,
-            kernel_initializer=kernel_initializer,
-            bias_initializer=bias_initializer,
-            kernel_regularizer=kernel_regularizer,
-            bias_regularizer=bias_regularizer,
-            kernel_constraint=kernel_constraint,
-            bias_constraint=bias_constraint,
-            lora_rank=lora_rank,
-            lora_alpha=lora_alpha,
-            **kwargs,
-        )
+        arguments = dict(locals())
+        super().__init__(**for_bases(arguments))
         self.num_layers = checks.size("num_layers", num_layers)
         self.seed = checks.seed(seed)
         self.drop_path = checks.rate("drop_path", drop_path)
         cycle: tuple = tuple(pattern) if isinstance(pattern, list | tuple) else ()
         self.pattern, patterns = cycle or pattern, itertools.cycle(cycle or [pattern])
-        shared: dict[str, Any] = {
-            "num_heads": num_heads,
-            "ff_dim": ff_dim,
-            "dropout": dropout,
-            "attention_dropout": attention_dropout,
-            "layer_scale": layer_scale,
-            "activation": activation,
-            "gated": gated,
-            "normalization": normalization,
-            "norm_first": norm_first,
-            "causal": causal,
-            "cross_attention": cross_attention,
-            "epsilon": epsilon,
-            "key_dim": key_dim,
-            "num_key_value_heads": num_key_value_heads,
-            "value_dim": value_dim,
-            "use_gate": use_gate,
-            "scale": scale,
-            "softcap": softcap,
-            "qk_norm": qk_norm,
-            "alignment": alignment,
-            "jit_compile": jit_compile,
-            "window": window,
-            "rotary": rotary,
-            "rotary_dim": rotary_dim,
-            "rotary_base": rotary_base,
-            "position_bias": position_bias,
-            "grid_positions": grid_positions,
-        }
+        shared = {name: arguments[name] for name in _SAME_IN_EVERY_BLOCK}
         self.blocks = [
             TransformerBlock(
                 **shared,
@@ -195,7 +162,7 @@ class TransformerStack(WeightedLayer):
         if not whole and skips_padding(self, steps, causal=self.causal):
             memories = checked_memory(self, memory, memory_mask, steps.x.shape[0])
             return on_real_tokens(
-                functools.partial(self._forward, training=training), steps, memories
+                self, functools.partial(self._forward, training=training), steps, memories
             )
         return self._forward(
             inputs,

@@ -38,6 +38,17 @@ def gpu_visible() -> bool:
     return torch.cuda.is_available()
 
 
+def has_only_cpus() -> bool:
+    """Whether TensorFlow or JAX has neither a GPU nor a TPU to run on."""
+    if on("jax"):
+        import jax
+
+        return jax.default_backend() == "cpu"
+    import tensorflow as tf
+
+    return not (gpu_visible() or tf.config.list_logical_devices("TPU"))
+
+
 def is_tracing() -> bool:
     """Whether TensorFlow is building a graph."""
     if not on("tensorflow"):

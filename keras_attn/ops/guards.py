@@ -19,5 +19,4 @@ def refuse_where(wrong: Tensor, x: Tensor, message: str) -> Tensor:
     if where.tracing and not where.compiled and where.export in (None, "server"):
         return backend.asserted(ops.logical_not(ops.any(wrong)), message, x)
     # Not `where`, which tf2onnx turns into products that keep the NaN.
-    either = ops.convert_to_tensor([0.0, float("nan")], dtype_of(x))
-    return x + ops.take(either, ops.cast(wrong, "int32"), axis=0)
+    return x + ops.sqrt(-ops.cast(wrong, dtype_of(x)))

@@ -38,10 +38,3 @@ def normalize(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, own_gradie
     gamma, beta = (ops.cast(weight, dtype_of(rows)) * 1 for weight in (gamma, beta))
     result = (of_rows if own_gradient else plain)(rows, gamma, beta)
     return ops.cast(ops.reshape(result, sizes_for_reshape(x)), dtype_of(x))
-
-
-def rms_normalize(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
-    """`gamma x / √(mean(x²) + epsilon)` (Zhang and Sennrich 2019)."""
-    wide = widen(x)
-    inverse = ops.rsqrt(ops.mean(ops.square(wide), axis=-1, keepdims=True) + epsilon)
-    return ops.cast(wide * inverse * ops.cast(gamma, dtype_of(wide)), dtype_of(x))

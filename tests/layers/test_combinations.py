@@ -12,7 +12,7 @@ import reference as ref
 from harness import arrays, assert_close, built, normal
 
 import keras_attn as ka
-from keras_attn.ops.fast import bands, flash, packing, paths
+from keras_attn.ops.fast import bands, bins, flash, packing, paths
 from keras_attn.testing import backends
 
 BACKEND = keras.backend.backend()
@@ -227,3 +227,59 @@ def test_in_a_beam_search_whose_hypotheses_share_a_cache(seed):
         seen = order[:, None] == np.array(owners)
         y, cache = drawn.block.branch(drawn.x[None, order, index], cache, index, seen[None])
         assert_close(y[0], expected[order, index], 1e-4)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Compiles a function with XLA, where rows of any size go into bins."""
+    monkeypatch.setattr(bins, "LEAST_WORK", 0)
+    monkeypatch.setattr(bins, "_FEWEST_ROWS", 0)
+    if BACKEND == "tensorflow":
+        return lambda function, *inputs: backends.trace(function, [*inputs], jit_compile=True)
+    return lambda function, *_: pytest.importorskip("jax").jit(function)
+
+
+@pytest.mark.skipif(BACKEND == "torch", reason="about XLA")
+def test_bins_drop_anew_in_each_turn_and_batch_and_alike_in_the_gradient(compiled):
+    x, mask = np.tile(normal(1, 12, 2), (6, 1, 1)), np.tile(np.arange(12) < 6, (6, 1))
+    layer = built(ka.MultiHeadSelfAttention(1, dropout=0.5, seed=1), x)
+    state = layer.seed_generator.state
+
+    def run(x, seed):
+        with keras.StatelessScope([(state, seed)]) as scope:
+            return layer(x, mask=mask, training=True), scope.get_current_value(state)
+
+    def with_slope(x, seed):
+        return run(x, seed), backends.differentiate(lambda x: [run(x[0], seed)[0]], [x], [])[1][0]
+
+    seed = keras.ops.convert_to_numpy(state)
+    step = compiled(with_slope, keras.Input((12, 2)), keras.KerasTensor((2,), state.dtype))
+    (first, later_seed), slope = step(x, seed)
+    both = np.concatenate(arrays([first, step(x, later_seed)[0][0]]))
+    assert len(np.unique(both.round(4), axis=0)) == 12
+    move = 0.01 * np.asarray(slope) / np.linalg.norm(slope)
+    up, down = (np.sin(arrays(step(x + d, seed)[0][0])[0] + 1).sum() for d in (move, -move))
+    assert (up - down) / 0.02 == pytest.approx(np.linalg.norm(slope), rel=5e-3)
+
+
+@pytest.mark.skipif(BACKEND == "torch", reason="about XLA")
+def test_under_fixed_shapes_short_rows_share_a_bin(compiled):
+    drawn = draw(900, extras=False, position_bias="table", causal=True, alignment="softmax")
+    full = dataclasses.replace(drawn, x=np.nan_to_num(drawn.x), mask=np.ones_like(drawn.mask))
+    drawn.mask &= np.arange(STEPS) % 2 == np.arange(BATCH)[:, None] % 2
+    assert drawn.mask.sum(1).max() + drawn.mask.sum(1).min() <= STEPS
+
+    def run(x, mask):
+        return with_gradients(dataclasses.replace(drawn, x=x, mask=mask))
+
+    with mock.patch.object(bins, "_starts", wraps=bins._starts) as binned:
+        run = compiled(run, keras.Input((STEPS, WIDTH)), keras.Input((STEPS,), dtype="bool"))
+        for batch in (drawn, full):
+            assert_right(batch, *run(batch.x, batch.mask))
+    assert binned.call_count == 1
+
+
+@pytest.mark.skipif(BACKEND == "torch", reason="about XLA")
+def test_rows_go_longest_first_into_the_first_bin_with_room():
+    starts = bins._starts(keras.ops.convert_to_tensor([2, 7, 0, 5, 3], "int32"), 10)
+    assert_close(starts, [15, 0, 10, 10, 7])

@@ -80,6 +80,21 @@ def test_a_config_from_before_the_axes_counts_along_the_rows():
     assert_close(weights_of(old, 4, 4), softmax(-abs(offsets(16)[0]) / 256), 1e-6)
 
 
+@pytest.mark.parametrize("saved_with", ["flat", "axes"])
+def test_weights_bring_their_way_of_counting(saved_with, tmp_path):
+    def model(**options):
+        layers = [
+            ka.PositionalEncoding(**options),
+            ka.TransformerBlock(2, 3, rotary=True, **options),
+        ]
+        return keras.Sequential([keras.Input((2, 3, 8)), *layers])
+
+    saved, loaded, x = model(grid_positions=saved_with), model(), normal(1, 2, 3, 8)
+    saved.save_weights(tmp_path / "model.weights.h5")
+    loaded.load_weights(tmp_path / "model.weights.h5")
+    assert_close(loaded(x), saved(x))
+
+
 def test_a_model_of_images_of_any_size():
     options = {"rotary": True, "position_bias": ka.RelativePositionBias(2), "window": 1}
     layers = [ka.PositionalEncoding(), ka.TransformerStack(1, 2, 3, norm_first=True, **options)]

@@ -96,6 +96,7 @@ def test_a_lora_update_is_merged_and_lora_stays_on(kind):
 
 @both
 @pytest.mark.parametrize("use_bias", [True, False])
+@pytest.mark.filterwarnings("ignore:Layer .* does not have a `quantize`")
 def test_int8_keeps_its_integers(kind, use_bias):
     source, x = trained(MultiHeadAttention(2, 3, use_bias=use_bias)), normal(3, 5, 7)
     expected = source(x, x)

@@ -18,10 +18,22 @@ from keras_attn.ops.tensors import Tensor
 
 register = keras.saving.register_keras_serializable(package="keras_attn")
 
+_ALONG_AXES = "positions_along_axes"  # Saved beside weights that were trained with those.
+
 
 def is_ours(layer: Any) -> bool:
     """Whether a layer is of this library, and not of a user's subclass."""
     return type(layer).__module__.startswith("keras_attn.")
+
+
+def for_bases(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Of a constructor's `locals()`, what its base classes take.
+
+    A public layer names every argument, so that editors show it. This hands them all on.
+    """
+    bases = arguments["__class__"].__mro__[1:]
+    names = {"find_mask"}.union(*(getattr(base, "config_keys", ()) for base in bases))
+    return {name: arguments[name] for name in names & arguments.keys()} | arguments["kwargs"]
 
 
 class MaskedLayer(MaskFinder):
@@ -38,6 +50,7 @@ class MaskedLayer(MaskFinder):
     config_keys: ClassVar[tuple[str, ...]] = ()
     keeps_mask: ClassVar[bool] = True
     lists_sublayers: ClassVar[bool] = False
+    _places_a_grid = False  # Whether it was built for a grid, and `grid_positions` matters.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -66,7 +79,7 @@ class MaskedLayer(MaskFinder):
         """Trace `call`, so that a functional model is refused what a real call would be."""
         for name, x in [*(("input", x) for x in args), *kwargs.items()]:
             checks.not_ragged(name, x)
-        mask = first_given(*map(kwargs.get, ("mask", "query_mask", "inputs_mask")))
+        mask = first_given(*map(kwargs.get, ("mask", "query_mask", "inputs_mask", "skip_mask")))
         args, kwargs = keras.tree.map_structure(_as_dense, (args, kwargs))
         try:
             with target.resolved(longest=0):  # Every path gives the same shapes.
@@ -91,6 +104,18 @@ class MaskedLayer(MaskFinder):
         if "grid_positions" in cls.config_keys:  # A file without the key counted along the rows.
             config = {"grid_positions": "flat", **config}
         return super().from_config({**config, **objects})
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        if self._places_a_grid and self.grid_positions == "axes":
+            store[_ALONG_AXES] = ops.ones((), "int8")
+
+    def load_own_variables(self, store: Any) -> None:
+        names = list(store.keys())
+        super().load_own_variables({name: store[name] for name in names if name != _ALONG_AXES})
+        # A layer that a user's constructor makes has no config, so its weights must tell.
+        if self._places_a_grid and _ALONG_AXES not in names:
+            self.grid_positions = "flat"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Keras would refuse these first, without saying how to fix the call.

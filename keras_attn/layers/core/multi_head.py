@@ -11,7 +11,6 @@ from keras_attn.layers.core.attention_layer import AttentionLayer
 from keras_attn.layers.core.projection import Projection, own_weight
 from keras_attn.ops.attention import Attended, Recipe
 from keras_attn.ops.masks import zero_masked
-from keras_attn.ops.normalization import rms_normalize
 from keras_attn.ops.tensors import Tensor, merge_heads
 
 _QK_EPSILON = 1e-6
@@ -77,7 +76,7 @@ class MultiHeadLayer(AttentionLayer):
         """The heads of "query" or "key", after any `qk_norm`."""
         if not self.qk_norm:
             return heads
-        return rms_normalize(heads, getattr(self, f"{name}_gamma"), _QK_EPSILON)
+        return ops.rms_normalization(heads, getattr(self, f"{name}_gamma"), epsilon=_QK_EPSILON)
 
     def _project_output(self, attended: Attended, query: Tensor) -> Tensor:
         context = merge_heads(attended.context)

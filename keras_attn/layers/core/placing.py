@@ -10,7 +10,7 @@ from keras_attn.layers.core.steps import Steps, refuse_grid
 from keras_attn.ops import target
 from keras_attn.ops.fast.packing import Packing
 from keras_attn.ops.rules import KEY_RUN, ByDistance, Patterned, Rule, indices
-from keras_attn.ops.sizes import Size, larger
+from keras_attn.ops.sizes import Size
 from keras_attn.ops.tensors import Tensor
 from keras_attn.patterns import Pattern
 
@@ -48,7 +48,7 @@ class Placing(NamedTuple):
 
     def rule_of_bias(self, bias: Callable[[Sequence[Tensor]], Tensor]) -> Rule:
         """The rule that adds `bias(distances along each axis)`, which is `(n, heads)`."""
-        sides = [2 * larger(extent, 1) for extent in self.along(self.extents)]
+        sides = [2 * extent + 1 for extent in self.along(self.extents)]
         where, rows = target.current(), math.prod(sides)
         # Runs spare a slow gather, which XLA and a GPU do not have.
         runs = self.in_order and len(sides) == 1 and where.can_compile

@@ -104,7 +104,7 @@ class QueryAttention(AttentionLayer):
             queries = self._as_memory("query", query, query_mask, self.query_width)
             if skips_padding(self, queries, memories[0]):
                 call = functools.partial(self._attend_packed, training=training)
-                return on_real_tokens(call, queries, memories)
+                return on_real_tokens(self, call, queries, memories)
         return self.attend(
             query,
             self._prepare(memories, may_be_hidden=masked),

@@ -1,18 +1,23 @@
 """The one stage that skips padding: the outermost layer packs, and those inside it are told."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 
 import keras
+from keras import ops
 
 from keras_attn.layers.core.base import is_ours
 from keras_attn.layers.core.recording import current_record
 from keras_attn.layers.core.steps import Steps
-from keras_attn.layers.core.sublayers import made_order
+from keras_attn.layers.core.sublayers import all_layers, made_order
 from keras_attn.layers.position_bias import PositionBias
+from keras_attn.ops import target
+from keras_attn.ops.fast.bins import bins_pay, in_bins
 from keras_attn.ops.fast.packing import Packing, packing_pays
 from keras_attn.ops.fast.paths import is_long_and_causal
 from keras_attn.ops.masks import mask_or_ones
-from keras_attn.ops.tensors import Tensor
+from keras_attn.ops.noise import vary_seed
+from keras_attn.ops.tensors import Tensor, Tensors
 
 
 class Packed(Packing):
@@ -33,15 +38,51 @@ def skips_padding(layer: keras.Layer, *inputs: Steps, causal: bool = False) -> b
     """Whether a multi-head layer, block or stack can run on real tokens alone, and would gain."""
     if causal and is_long_and_causal(inputs[0].x.shape[1], layer.num_heads):
         return False  # Flash attention needs whole rows.
-    pays = any(packing_pays(steps.x, steps.mask) for steps in inputs)
+    pays = any(packing_pays(steps.x, steps.mask) for steps in inputs) or _in_bins(layer, inputs[0])
     return pays and current_record() is None and _takes_tokens(layer)
 
 
-def on_real_tokens(call: Callable, steps: Steps, memories: Sequence[Steps] = ()) -> Tensor:
-    """`call(inputs, *memories, packing=...)`, with its output put back among the padding."""
+def on_real_tokens(
+    layer: keras.Layer, call: functools.partial, steps: Steps, memories: Sequence[Steps] = ()
+) -> Tensor:
+    """The layer's `call` on real tokens, with its output put back among the padding."""
+    if _in_bins(layer, steps):
+        return steps.give_back(_call_on_bins(layer, call, steps))
     packing = Packed(steps, memories[0] if memories else None)
     packed = [packing.memory.pack(memory.x) for memory in memories] if packing.memory else []
     return steps.give_back(packing.unpack(call(packing.pack(steps.x), *packed, packing=packing)))
+
+
+def _in_bins(layer: keras.Layer, steps: Steps) -> bool:
+    """Rows that share a bin are its segments, which could not each read a memory of their own."""
+    reads_memory = getattr(layer, "cross_attention", hasattr(layer, "prepare"))
+    plain = not reads_memory and steps.grid is None and steps.segments is None
+    return plain and bins_pay(steps.x, steps.mask)
+
+
+def _call_on_bins(layer: keras.Layer, call: functools.partial, steps: Steps) -> Tensor:
+    """The gradient runs each turn again, so weights and seeds go into the loop as tensors."""
+    generators = [x for part in all_layers(layer) if (x := getattr(part, "seed_generator", None))]
+    variables = [*layer.weights, *(generator.state for generator in generators)]
+    values = {str(number): ops.reshape(x, x.shape) for number, x in enumerate(variables)}
+    if call.keywords["training"]:
+        for generator in generators:
+            generator.next()
+
+    def forward(turn: Tensor, x: Tensor, mask: Tensor, ids: Tensor, values: Tensors) -> Tensor:
+        state = [(variable, values[str(number)]) for number, variable in enumerate(variables)]
+        # A turn counts on from its seed, so those of successive batches must lie apart.
+        seeds = [
+            (v, vary_seed(8 * seed, stream=4, step=turn)) for v, seed in state[len(layer.weights) :]
+        ]
+        with (
+            keras.StatelessScope(state + seeds, initialize_variables=False),
+            target.resolved(by_length=True),
+        ):
+            return call(x, mask=mask, segment_ids=ids)
+
+    width = layer.compute_output_shape(steps.x.shape)[-1]
+    return in_bins(forward, steps.x, steps.mask, values, width)
 
 
 def _takes_tokens(layer: keras.Layer) -> bool:

@@ -38,7 +38,7 @@ def attend_compiled(_: Core, recipe: Recipe, operands: Operands) -> Attended:
             zip(layout.own_axes(x, axes), ops.shape(x), strict=False)
         ):
             if axis in rounded or (axis == "d" and (shape[number] is None or "k" in rounded)):
-                end = 2 * round_up("k", (size + 1) // 2) if axis == "d" else rounded[axis]
+                end = 2 * round_up("k", size // 2) + 1 if axis == "d" else rounded[axis]
                 shape[number], padding[number] = None, (0, end - size)
         signature.append((name, tuple(shape), dtype_of(x)))
         tensors[name] = ops.pad(x, padding) if None in shape else x
