@@ -318,7 +318,7 @@ class TransformerBlock(WeightedLayer):
         packing: Packed | None = None,
     ) -> tuple[Any, ...]:
         """The output, then whatever else the attentions return: weights, or a cache."""
-        branches = {
+        branches: dict[str, Callable] = {
             "self": attend_to_self,
             "memory": read_memory,
             "feed_forward": self.feed_forward,

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from keras import ops
@@ -116,7 +116,8 @@ class TransformerStack(WeightedLayer):
         self.seed = checks.seed(seed)
         self.drop_path = checks.rate("drop_path", drop_path)
         cycle: tuple = tuple(pattern) if isinstance(pattern, list | tuple) else ()
-        self.pattern, patterns = cycle or pattern, itertools.cycle(cycle or [pattern])
+        self.pattern = cycle or pattern
+        patterns: Iterator[Any] = itertools.cycle(cycle or [pattern])
         shared = {name: arguments[name] for name in _SAME_IN_EVERY_BLOCK}
         self.blocks = [
             TransformerBlock(

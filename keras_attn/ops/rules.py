@@ -17,8 +17,6 @@ from keras_attn.patterns import Causal, Pattern, Places
 KEY_RUN = 16
 """Every path keeps so many neighbouring keys together, with any hidden ones that it adds last."""
 
-rule = dataclasses.dataclass(frozen=True)
-
 
 def tensor(axes: str) -> Any:
     """A field that holds None, a tensor, or a tuple of tensors.
@@ -42,7 +40,7 @@ class Band(NamedTuple):
     ordered: bool
 
 
-@rule
+@dataclasses.dataclass(frozen=True)
 class Rule:
     """Each result broadcasts to the scores, `(batch, heads, queries, keys)`. None has no effect.
 
@@ -99,7 +97,7 @@ def of_keys(x: Tensor) -> Tensor:
     return ops.expand_dims(x, (1, 2))
 
 
-@rule
+@dataclasses.dataclass(frozen=True)
 class Padding(Rule):
     """The real queries and keys. A query that is not real gets zeros."""
 
@@ -110,7 +108,7 @@ class Padding(Rule):
         return None if self.keys is None else of_keys(self.keys)
 
 
-@rule
+@dataclasses.dataclass(frozen=True)
 class Allowed(Rule):
     """A user's `attention_mask`."""
 
@@ -120,7 +118,7 @@ class Allowed(Rule):
         return self.mask
 
 
-@rule
+@dataclasses.dataclass(frozen=True)
 class Added(Rule):
     """A user's `attention_bias`."""
 
@@ -131,7 +129,7 @@ class Added(Rule):
         return self.numbers
 
 
-@rule
+@dataclasses.dataclass(frozen=True)
 class Segments(Rule):
     """A query sees only the keys that have its id."""
 
@@ -147,7 +145,7 @@ class Segments(Rule):
         return of_keys(all_of(self.keys >= lowest, self.keys <= highest))
 
 
-@rule
+@dataclasses.dataclass(frozen=True)
 class Patterned(Rule):
     """A pattern over the places of the queries and the keys.
 
@@ -208,7 +206,7 @@ def causal(queries: int | Tensor, keys: int | Tensor, offset: int | Tensor) -> R
     return Patterned(Causal(), (indices(queries) + offset,), places)
 
 
-@rule
+@dataclasses.dataclass(frozen=True)
 class ByDistance(Rule):
     """Adds `table[head, key - query, 0]`, where the keys' numbers are raised to index the table.
 
@@ -233,7 +231,7 @@ class ByDistance(Rule):
         return found if run == 1 else found[:, :, :, : ops.shape(self.keys)[1]]
 
 
-@rule
+@dataclasses.dataclass(frozen=True)
 class Bell(Rule):
     """Multiplies the weights by a Gaussian around each query's centre."""
 

@@ -51,7 +51,7 @@ class Kind:
         return Operands(x["query"], x["key"], x["value"], parameters, tuple(own), x.get("seed"))
 
 
-@rules.rule
+@dataclasses.dataclass(frozen=True)
 class Downhill(rules.Rule):
     """A whole new rule: a query sees the keys that lie lower, and prefers those just below it."""
 

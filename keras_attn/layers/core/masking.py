@@ -35,7 +35,7 @@ class _MaskReader(keras.Layer):
 class _TrainingReader(_MaskReader):
     """Returns the `training` of the enclosing call."""
 
-    def call(self, inputs: Tensor, training: bool | None = None) -> bool:  # type: ignore[override]
+    def call(self, inputs: Tensor, training: bool | None = None) -> bool:
         return bool(training)
 
 

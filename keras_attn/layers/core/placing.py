@@ -55,7 +55,8 @@ class Placing(NamedTuple):
         run = KEY_RUN if runs and not (where.gpu or where.portable) else 1
 
         # An offset along all axes is one number, whose digits are in the base of their sides.
-        numbers, distances = ops.arange(rows + run - 1, dtype="int32"), []
+        numbers = ops.arange(rows + run - 1, dtype="int32")
+        distances: list[Tensor] = []
         for side in sides[:0:-1]:
             distances.insert(0, numbers % side - side // 2)
             numbers = numbers // side

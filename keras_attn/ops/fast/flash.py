@@ -69,7 +69,8 @@ def attend_flash(_: Core, recipe: Recipe, operands: Operands) -> Attended:
             )
 
         def plainly(head: Tensors) -> Tensors:
-            return {"context": attend(recipe, layout.put_together(form, head)).context[0, 0]}
+            context = attend(recipe, layout.put_together(form, head)).context
+            return {"context": ops.squeeze(context, (0, 1))}
 
         return loops.quick_gradient(quickly, plainly, head, {"context": above["context"]})
 

@@ -143,7 +143,7 @@ class Lines:
 
     def places(self, chosen: Tensors) -> Tensors:
         """The lines of each table, from the indices that are chosen along each axis."""
-        found = {}
+        found: Tensors = {}
         for name, leading in self._leading.items():
             for axis, size in leading:
                 own = chosen[axis] if axis in chosen else ops.arange(size, dtype="int32")
