@@ -4,6 +4,9 @@ A rule owns its tensors and names their axes. From those names alone, every fast
 gather or pad it, so a rule's methods never know whether they see the whole or a block.
 """
 
+# ruff: noqa: RUF009
+# `tensor` gives a dataclass's field, and no shared default.
+
 import dataclasses
 from typing import Any, ClassVar, Literal, NamedTuple
 

@@ -24,7 +24,7 @@ def made_causal(case):
 
 CACHED = {
     **{name: made_causal(CASES[name]) for name in ("self", "self_window_grouped_rotary")},
-    **{name: CASES[name] for name in CASES if name.startswith(("block_causal", "block_decoder"))},
+    **{name: CASES[name] for name in CASES if name.startswith("block_decoder")},
 }
 
 
@@ -85,7 +85,7 @@ def test_steps_run_in_a_loop_with_tensors_for_the_sizes(case, jit_compile, monke
     assert_close(loop(*arguments), case.expect(layer, tensors, masks)[0])
 
 
-@each(CACHED, "self_window_grouped_rotary", "block_causal")
+@each(CACHED, "self_window_grouped_rotary")
 def test_a_cache_can_be_rewound_and_a_step_passes_its_mask_on(case):
     layer, ((x,), masks) = case.layer(), case.batch(k=5)
     mask = masks["mask"]

@@ -55,8 +55,8 @@ class Kind:
 class Downhill(rules.Rule):
     """A whole new rule: a query sees the keys that lie lower, and prefers those just below it."""
 
-    levels: Any = rules.tensor("bq")
-    heights: Any = rules.tensor("bk")
+    levels: Any = rules.tensor("bq")  # noqa: RUF009
+    heights: Any = rules.tensor("bk")  # noqa: RUF009
     hides_blocks = True
 
     def visible(self):
