@@ -1,4 +1,4 @@
-"""Forecast every numeric column of a time series, and draw which part of the past the model read.
+"""Forecast every numeric column of a time series, and draw which past readings decided.
 
 The models are plain Keras with this library's layers. With no flags the series is a made-up one,
 so this needs no network.
@@ -173,12 +173,11 @@ def main() -> None:
     outputs.write_csv("forecast.csv", cli.forecast_rows(table, future))
     with outputs.writing() as out:
         export(model, out / "serving")  # The next numbered version for TF Serving.
-        if args.model != "plain-lstm":
-            title = [f"The last {steps} steps"]
-            looks = explain_model(
-                model, latest, series=latest, channels=table.columns, titles=title
-            )
-            looks.save_html(out / "attention.html")
+        # What decided the next step of each of the first few columns.
+        targets = [(0, index) for index in range(min(len(mean), 3))]
+        past, names = latest.repeat(len(targets), 0), list(table.columns)
+        page = explain_model(model, past, series=past, channels=names, labels=names, target=targets)
+        page.save_html(out / "attention.html")
 
     forecasters = {
         "repeating the last season": lambda past: cli.repeat_season(past, season, horizon),

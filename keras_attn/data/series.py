@@ -75,9 +75,7 @@ def read_series(
     others = [name for name in names if name not in not_readings]
     wanted = [_name(path, column, names) for column in _listed(columns)]
     if not wanted:
-        wanted = [
-            x for x in others if mostly(numbers.is_number, cells[x][:: len(cells) // 2000 + 1])
-        ]
+        wanted = [name for name in others if _holds_numbers(cells[name])]
         left_out = some([excerpt(x) for x in others if x not in wanted and cells[x].any()])
         if not wanted:
             raise refusal(path, None, f"no column of {listing(names)} holds readings. Add one.")
@@ -88,6 +86,12 @@ def read_series(
     if times is None:
         return readings.reset_index(drop=True)
     return clocks.on_steps(path, readings, times, cells[others])
+
+
+def _holds_numbers(cells: "pd.Series") -> bool:
+    """Among the distinct cells, a much-used mark such as `<0.5` does not hide the numbers."""
+    spread = cells.iloc[:: len(cells) // 2000 + 1]
+    return any(mostly(numbers.is_number, x) for x in (spread, cells.unique()[:2000]))
 
 
 def _readings(

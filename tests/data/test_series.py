@@ -242,6 +242,7 @@ def test_times_are_the_index_oldest_first_and_know_their_step(read, times, first
         ),  # A weekend, a holiday.
         ([f"2024-01-01 {x}" for x in ("0:00:01", "0:09:58", "0:30:02")], "time", [1, 2, NAN, 3]),
         ([51, 52, 2], "week", [1, 2, NAN, 3]),
+        ([9, 8, 7], "Week number", [3, 2, 1]),
         ([9, 8, 6], "week", [3, NAN, 2, 1]),
         ([1990, 1995, 2005], "Year", [1, 2, NAN, 3]),
         (["2024,4", "2025,2", "2025,3"], "year,quarter", [1, NAN, 2, 3]),
@@ -311,6 +312,8 @@ def test_the_options_choose_columns_and_settle_dates(read):
         ("date,x,,\n2024-01-01,987,,\n2024-01-02,1,234,\n", "line 3: too many fields"),
         ("a,a\n1,2\n", "two columns are named 'a'"),
         ("a,b\nx,2\n3,4\n5,6\n", "line 2: 'a' holds 'x'"),
+        (dated(["<1", "<1", "<1", "2", "3"]), "line 2: 'x' holds '<1'"),
+        (counted(["2024-01-30", "2024-01-31", "1 Fbr"]), "line 4"),
         ("date,note\n2024-01-01,a\n", "no column .* holds readings"),
         (
             counted(["2024-01-01,A", "2024-01-01,B"], "date,shop"),

@@ -30,7 +30,7 @@ def test_a_trained_attention_lstm_finds_a_planted_spike():
     model.compile(keras.optimizers.Adam(0.02), "mse")
     model.fit(series[100:], heights[100:], epochs=8, verbose=0)
 
-    weights = np.array(explain_model(model, series[:100], series=series[:100]).weights)
+    weights = np.array(explain_model(model, series[:100], series=series[:100], method=None).weights)
     assert np.mean(weights.argmax(axis=1) == places[:100]) > 0.9  # By chance, 0.05.
 
 
@@ -75,7 +75,7 @@ def test_a_file_with_gaps_is_forecast_in_its_own_units(tmp_path, capsys):
     served = tf.saved_model.load(tmp_path / "serving" / "1")
     (answer,) = served.signatures["serving_default"](past=tf.constant(past)).values()
     np.testing.assert_allclose([loaded(past)[0], answer[0]], [forecast] * 2, rtol=1e-4)
-    assert "&lt;b&gt;sales" in (tmp_path / "attention.html").read_text("utf-8")
+    assert "&lt;b&gt;sales&lt;/b&gt; at step 0" in (tmp_path / "attention.html").read_text("utf-8")
 
 
 def test_ctrl_c_saves_the_best_epoch_and_no_run_loses_an_earlier_one(tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from keras_attn.data.reading.layout import CALENDAR, TIME_NAMES, is_date, mostly
@@ -33,10 +32,7 @@ def find_times(
     elif not name and "year" in parts and parts.keys() & {"month", "week", "quarter"}:
         name, text = "date", _date_in_parts(cells, parts)
     else:
-        steps = [
-            *named,
-            *(parts[x] for x in ("year", "week", "day", "month", "hour") if x in parts),
-        ]
+        steps = named + [parts[x] for x in ("year", "week", "day", "month", "hour") if x in parts]
         for name in [chosen] if chosen else [*steps, *counters]:
             if (times := _other_times(path, name, cells[name], date_format, chosen)) is None:
                 continue
@@ -61,7 +57,6 @@ def on_steps(
     path: Path, readings: pd.DataFrame, times: pd.Series, cells: pd.DataFrame
 ) -> pd.DataFrame:
     """Return a row for each step, from the oldest. `cells` may tell rows of one time apart."""
-
     if (twice := times.duplicated()).any():
         conflicts = twice & ~_repeats(times, readings)
         if times.dtype.kind == "M" and conflicts.mean() < 0.01:  # Clocks go back early on a Sunday.
@@ -92,7 +87,7 @@ def _tells_apart(times: pd.Series, cells: pd.DataFrame) -> str | None:
 
 
 def _calendar_part(name: str, cells: pd.Series) -> str | None:
-    """`HR` may be a heart rate, and statistics offices write `Q01` or `M01` under any name."""
+    """`HR` may be a heart rate, and statistics offices write `Q01` or `M01` as a `period`."""
     part = CALENDAR.get(name_key(name))
     if mostly(re.compile(r"[QM]\d\d?").fullmatch, cells) and name_key(name) in TIME_NAMES:
         return "quarter"
@@ -144,10 +139,13 @@ def _unwrapped(counts: pd.Series) -> pd.Series:
 
 
 def _counts_rows(name: str, cells: pd.Series) -> bool:
-    if name_key(name) not in _COUNTER_NAMES or len(cells) < 2:
+    """Whether a column named such as `No` or `Week number` goes in even steps."""
+    words = set(re.findall(r"[^\W_]{2,}", name.casefold()))
+    if name_key(name) not in _COUNTER_NAMES and words.isdisjoint([*TIME_NAMES, *CALENDAR]):
         return False
-    gaps = np.diff(_numbers(cells))
-    return max(np.mean(gaps == 1), np.mean(gaps == -1)) > 0.9
+    gaps = _numbers(cells).diff().round(9).value_counts()
+    is_even = len(gaps) > 0 and gaps.iloc[0] > 0.9 * (len(cells) - 1) and gaps.index[0] != 0
+    return is_even and (len(cells) > 4 or abs(gaps.index[0]) == 1)
 
 
 def _is_time_of_day(name: str, cells: pd.Series) -> bool:

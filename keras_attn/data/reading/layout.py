@@ -102,9 +102,10 @@ def _extent(rows: list[list[str]], body: list[int], dated: list[int]) -> tuple[i
         return any(_is_value(cells[i]) for i in body) and not _names_time(cells)
 
     def is_step(cells: list[str]) -> bool:
-        return (
-            is_key(cells[key]) if dated else has_value(cells) and not any(map(_TOTAL.match, cells))
-        )
+        """A mistyped date has a digit, which the name of a total or a note seldom has."""
+        has_time = not dated or re.search(r"\d", cells[key])
+        is_total = any(map(_TOTAL.match, cells))
+        return is_date(cells[key]) or bool(has_value(cells) and has_time and not is_total)
 
     whole = (i for i, x in enumerate(rows) if is_key(x[key]) and filled(x) >= min(2, len(body)))
     start = next(whole, 0)
