@@ -37,19 +37,14 @@ def planted() -> None:
 
     def report(name: str, model: keras.Model, x: np.ndarray, causes: np.ndarray) -> None:
         accuracy = np.mean(model.predict(x[:tested], verbose=0).argmax(1) == labels[:tested])
-        scores = [
-            ka.attribute(model, x[:tested], method=y) for y in ("attention", "integrated_gradients")
-        ]
-        # Attention cannot tell channels apart, so it need only find the step.
-        causes = [causes.any(axis=2, keepdims=True) if x.ndim == 3 else causes, causes]
-        hits = [
-            np.broadcast_to(cause, x.shape).reshape(count, -1)[
-                rows[:tested], y.reshape(tested, -1).argmax(1)
-            ]
-            for y, cause in zip(scores, causes, strict=True)
-        ]
-        shares = " | ".join(f"{hit[labels[:tested] > 0].mean():.0%}" for hit in hits)
-        print(f"| {name} | {accuracy:.0%} | {shares} |", flush=True)
+        shares = []
+        for method in ("attention", "integrated_gradients"):
+            best = ka.attribute(model, x[:tested], method=method).reshape(tested, -1).argmax(axis=1)
+            # Attention cannot tell channels apart, so it need only find the step.
+            right = causes.any(2, keepdims=True) if (method, x.ndim) == ("attention", 3) else causes
+            hits = np.broadcast_to(right, x.shape).reshape(count, -1)[rows[:tested], best]
+            shares.append(f"{hits[labels[:tested] > 0].mean():.0%}")
+        print(f"| {name} | {accuracy:.0%} | {' | '.join(shares)} |", flush=True)
 
     print(f"Top score on the cause, in {np.sum(labels[:tested] > 0)} held-out rows that have one")
     print("| model | accuracy | attention | integrated gradients |\n|---|---|---|---|")
@@ -62,10 +57,11 @@ def planted() -> None:
         report(name, trained(first, ids[tested:], labels[tested:], 3), ids, np.isin(ids, (1, 2)))
 
     causes = np.zeros((count, 30, 4), bool)
-    for offset, starts in enumerate([random.integers(28, size=count)] * 3):
+    starts = random.integers(28, size=count)
+    for offset in range(3):
         causes[rows, starts + offset, labels] = labels > 0
     series = (random.normal(size=causes.shape) + 4 * causes).astype("float32")
-    for name, x in ("near 0", series), ("far from 0", series + np.float32([900, -50, 300, 20])):
+    for name, x in ("near 0", series), ("far from 0", series + np.array([900, -50, 300, 20], "f4")):
         keras.utils.set_random_seed(0)
         scale = layers.Normalization(mean=x[tested:].mean(axis=(0, 1)), variance=np.ones(4))
         model = trained([scale, *ENCODERS["LSTM"]()], x[tested:], labels[tested:], 4)

@@ -184,8 +184,8 @@ def _slopes_at(gated: Gated, target: Target, rows: np.ndarray, shares: np.ndarra
 
 def _integrated_gradients(gated: Gated, target: Target) -> Scores:
     """The trapezoid rule. Each step is checked against the output, and the worst are divided."""
-    rows = np.repeat(np.arange(len(gated)), _FIRST_STEPS + 1)
-    shares = np.tile(np.linspace(0, 1, _FIRST_STEPS + 1), len(gated))
+    rows: np.ndarray = np.repeat(np.arange(len(gated)), _FIRST_STEPS + 1)
+    shares: np.ndarray = np.tile(np.linspace(0, 1, _FIRST_STEPS + 1), len(gated))
     values, slopes = _slopes_at(gated, target, rows, shares)
     reached = [n for n, x in enumerate(slopes) if x.any()]
     if not reached:
@@ -193,7 +193,7 @@ def _integrated_gradients(gated: Gated, target: Target) -> Scores:
     if any(x.free.any() for n, x in enumerate(gated.inputs) if n not in reached):
         return _integrated_gradients(_only(gated, reached), target)
     while True:
-        totals = sum(x.reshape(len(x), -1).sum(axis=1, dtype="float64") for x in slopes)
+        totals = np.sum([x.reshape(len(x), -1).sum(axis=1, dtype="float64") for x in slopes], 0)
         orders = [np.flatnonzero(rows == row) for row in range(len(gated))]
         orders = [x[np.argsort(shares[x])] for x in orders]
         added = [_further_shares(shares[x], values[x], totals[x]) for x in orders]
@@ -264,7 +264,7 @@ def _blocks(one: Input) -> np.ndarray:
     side = round((_MOST_BLOCKS / channels) ** (1 / (len(shape) - 1)))
     counts = [*(min(size, side) for size in shape[:-1]), channels]
     places = np.ix_(*(np.arange(x) * n // x for x, n in zip(shape, counts, strict=True)))
-    return np.ravel_multi_index(places, counts)
+    return np.asarray(np.ravel_multi_index(places, counts))
 
 
 _BY_GATES = {

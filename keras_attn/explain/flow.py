@@ -49,14 +49,17 @@ class Flow:
         return (one.use, f"argument {number}") if given else (one.use, "output")
 
     @functools.cached_property
-    def reached(self) -> dict[tuple, np.ndarray]:
+    def reached(self) -> dict[tuple, Any]:
         """For each tensor, where any output of the model depends on it."""
         found = [self.gradients(name) for name in self._traced[0] if name[0] == "model"]
-        return {name: sum(abs(x[name]) for x in found) != 0 for name in self._traced[0] if found}
+        return (
+            {name: np.any([x[name] for x in found], axis=0) for name in found[0]} if found else {}
+        )
 
     @functools.cached_property
     def _traced(self) -> tuple[list[tuple], list[np.ndarray], Pullback]:
-        model, leaves, named = self.one.model, keras.tree.flatten(self.one.inputs), {}
+        model, leaves = self.one.model, keras.tree.flatten(self.one.inputs)
+        named: dict[tuple, Any] = {}
         floats = [n for n, x in enumerate(leaves) if is_float(x)]
         foreign = list({use.layer for use in self.one.uses.values() if not is_ours(use.layer)})
 
@@ -143,7 +146,7 @@ def with_reach(maps: list[Any], flow: Flow) -> list[Any]:
         steps = reached.any(axis=-1)
         if steps.size % (rows * count):
             return one
-        return dataclasses.replace(one, reach=steps.reshape(rows, -1, count).any(axis=1))
+        return dataclasses.replace(one, reach=steps.reshape(rows, -1, count).max(axis=1))
 
     return [marked(x) if isinstance(x, Map) and x.kind in ("self", "cross") else x for x in maps]
 

@@ -87,7 +87,8 @@ def maps_of(name: str, use: Use) -> list[Map | DocumentMap] | None:
     kinds = [axes.kind for axes, *_ in found]
     ends = [f"({x})" if kinds.count(x) == 1 else n for n, x in enumerate(kinds, 1)]
     names = [f"{name} {end}" for end in ends] if parts[1:] else [name]
-    maps: list[Any] = [_map(name, use, *x, *y) for *x, y in zip(names, parts, found, strict=True)]
+    arrays = zip(names, parts, found, strict=True)
+    maps: list[Any] = [_map(name, use, own, part, *sides) for own, part, sides in arrays]
     return None if None in maps else maps
 
 
@@ -204,7 +205,7 @@ def _gate(one: Map, values: _Side) -> Map:
         one,
         kind="pooling" if steps else "channels",
         weights=(one.weights * real).reshape(shape),
-        keys=real.reshape(shape).any(axis=(1, 2)),
+        keys=real.reshape(shape).max(axis=(1, 2)),
         queries=np.ones((batch, 1), bool),
         head_name="slice" * (len(steps) > 2),
         grid=steps[-2:] if steps[1:] else None,

@@ -113,7 +113,8 @@ def explain_model(
 
 def _completed(given: Given, one: Pass, speller: Any) -> Given:
     """With the tokens and images that the inputs themselves tell."""
-    leaves, found = keras.tree.flatten(one.inputs), {}
+    leaves = keras.tree.flatten(one.inputs)
+    found: dict[str, Any] = {}
     pictures = [x for x in leaves if len(getattr(x, "shape", ())) > 3 and is_pictures(x[0])]
     if given.images is None and pictures:
         found["images"] = as_pictures(np.nan_to_num(ops.convert_to_numpy(pictures[0])))

@@ -130,9 +130,9 @@ def reason_views(
     if features:
         found = np.array([score for _, score in features])
         views.append(ShadedText([word for word, _ in features], {"score": found}))
-    texts = [x for x in views if isinstance(x, ShadedText) and x.words]
-    scale = max((x.largest for x in texts), default=0) or 1  # One for all, so that they compare.
     views = [x for x in views if not isinstance(x, ShadedText) or x.words]
+    # One scale for all, so that they compare.
+    scale = max((x.largest for x in views if isinstance(x, ShadedText)), default=0) or 1
     return [x._replace(scale=scale) if isinstance(x, ShadedText) else x for x in views]
 
 
@@ -164,14 +164,15 @@ def _series(values: np.ndarray, scores: np.ndarray, subject: Subject) -> Series:
 def _overlay(values: np.ndarray, scores: np.ndarray, image: Any, title: str) -> Overlay:
     image = as_pictures(np.nan_to_num(values[None]))[0] if image is None else image
     scores = scores.sum(axis=-1) if scores.ndim == image.ndim else scores
-    captions, maps = [""], [scores]
+    captions, maps = [""], scores[None]
     if image.ndim == 4 and scores.ndim == 3:
         totals = np.broadcast_to(scores.mean(axis=(1, 2), keepdims=True), scores.shape)
-        captions, maps = ["each image as a whole", "its parts"], [mosaic(totals), mosaic(scores)]
+        captions, maps = (
+            ["each image as a whole", "its parts"],
+            np.stack([mosaic(totals), mosaic(scores)]),
+        )
     step = -(-max(scores.shape[-2:]) // _MOST_CELLS)
     for axis in (1, 2):
-        maps = np.add.reduceat(maps, np.arange(0, np.shape(maps)[axis], step), axis)
+        maps = np.add.reduceat(maps, np.arange(0, maps.shape[axis], step), axis)
     is_bag = image.ndim == 4
-    return Overlay(
-        mosaic(image) if is_bag else image, captions, np.array(maps), title, True, is_bag
-    )
+    return Overlay(mosaic(image) if is_bag else image, captions, maps, title, True, is_bag)

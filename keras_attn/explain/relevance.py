@@ -38,8 +38,8 @@ def by_attention(method: str, gated: Gated, target: Target) -> list[np.ndarray]:
     maps = with_reach(with_rollouts(maps, flow), flow)
     maps = with_variables(maps, flow, series) if series else maps
     last = [x for x in maps if getattr(x, "is_last", True)]
-    found = [[_spread(x, method != "attention", y) for x in last] for y in gated.inputs]
-    found = [[x for x in own if x is not None] for own in found]
+    spread = ([_spread(x, method != "attention", y) for x in last] for y in gated.inputs)
+    found = [[x for x in own if x is not None] for own in spread]
     if not any(found):
         raise NoAttention(
             f'`method="{method}"` needs a layer that attends over the steps, patches or channels '

@@ -35,7 +35,7 @@ from keras_attn.explain.words import Word, as_text
 _INK, _GREY, _RULE = "#1c2430", "#586272", "#d9dee5"  # As in page.css.
 _ORANGE, _SKY = (230 / 255, 159 / 255, 0.0), (86 / 255, 180 / 255, 233 / 255)
 _FOR, _AGAINST = (77 / 255, 184 / 255, 94 / 255), (176 / 255, 116 / 255, 230 / 255)
-_ORANGES = LinearSegmentedColormap.from_list("attention", ["white", _ORANGE, "#6e3200"])
+_ORANGES = LinearSegmentedColormap.from_list("attention", ["white", "#e69f00", "#6e3200"])
 _LUMINOSITY = (0.3, 0.59, 0.11)  # Of red, green and blue, as in CSS.
 _WIDTH, _LINE, _WORDS, _GUTTER, _THUMBNAIL = 640, 19, 11, 64, 56  # In points.
 _MOST_INPUTS = 50
@@ -173,7 +173,7 @@ def _words(
         # Reverse each run of words that goes against the line, such as English inside Arabic.
         runs = itertools.groupby(indices, lambda index: _runs_leftward(words[index].text))
         order = [x for way, run in runs for x in list(run)[:: -1 if way == (not leftward) else 1]]
-        return HPacker(children=list(map(word, order))[:: -1 if leftward else 1], sep=5)
+        return HPacker(children=[word(x) for x in order[:: -1 if leftward else 1]], sep=5)
 
     lines: list[list[int]] = []
     used = float("inf")
@@ -231,7 +231,7 @@ def _matrices(view: Matrices, heads: bool) -> Iterator[_Panel]:
         _heat(axes, fit.clipped(fit.weights.mean(axis=(0, 1))))
         axes.tick_params(labeltop=True, labelbottom=False, length=0, labelcolor=_INK)
         _label(axes.yaxis, rows, size=min(9, cell) if not fit.rows.ticks else 9)
-        turned = {} if fit.columns.ticks else {"rotation": 90, "size": min(9, cell)}
+        turned: dict[str, Any] = {} if fit.columns.ticks else {"rotation": 90, "size": min(9, cell)}
         _label(axes.xaxis, columns, **turned)
 
     yield _Panel(cell * len(fit.rows.labels) + above + 14, mean)
@@ -276,7 +276,7 @@ def _overlay(view: Overlay) -> _Panel:
 def _series(view: Series) -> Iterator[_Panel]:
     """A lane for each channel and each track, all on one axis of steps."""
     view, note = fitting.fitted_series(view)
-    heights = [84 if len(view.channels) < 3 else 36] * len(view.channels)
+    heights: list[float] = [84 if len(view.channels) < 3 else 36] * len(view.channels)
     for track in view.tracks:
         strip = 0.7 * fitting.strip_labels(track.rows)[0] * len(track.rows)
         heights += [40, strip] if strip else [40]

@@ -64,9 +64,8 @@ def _answered(model: Any, item: Explanation, text: Text, chances: np.ndarray) ->
     shown = slice(places[0], places[-1] + 1) if len(places) else slice(0)
     key = f"for “{model.labels[chances.argmax()]}”", "against it"
     # The name of the one pooling layer would tell a reader nothing.
-    views: list[Any] = [
-        x if isinstance(x, Matrices) else x._replace(title="") for x in item._card.views
-    ]
+    views: list[Any] = list(item._card.views)
+    views = [x if isinstance(x, Matrices) else x._replace(title="") for x in views]
     if all(isinstance(x, Matrices) for x in views):  # The head reads the first token.
         looked = ShadedText(
             text.words[shown], {"attention": np.atleast_2d(text.weights).mean(0)[shown]}
