@@ -40,7 +40,7 @@ def forced(monkeypatch):
     return found
 
 
-# One case for each way of building what the core is given. test_xla.py has the other layers.
+# One case for each way of building what the core is given.
 @each(
     CASES,
     *("own_score", "predictive", "reinforce", "multi_bilinear", "self_window_grouped_rotary"),
@@ -65,8 +65,8 @@ def test_a_layer_without_the_core_runs_in_a_graph_with_or_without_xla(case):
     assert case.check("graph", "xla") == ["graph", "xla"]
 
 
-# The tests of TFLite export every layer too. These hold a user's code, or loops.
-@each(CASES, "own_score", slow=("hierarchical_gru", "luong_lstm_local"))
+# The tests of TFLite export every layer, and those of text models export loops of any length.
+@each(CASES, "own_score")
 def test_an_export_takes_any_sizes_and_forces_no_xla_beside_a_gpu(case, forced, monkeypatch):
     monkeypatch.setattr(backend, "gpu_visible", lambda: True)
     case.check("export")

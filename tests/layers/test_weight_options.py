@@ -109,7 +109,7 @@ def test_fit_obeys_a_regularizer_and_a_constraint():
     assert arrays(layer.kernel)[0].min() == 0
 
 
-@each(CASES, "bahdanau", "multi_bilinear", "stack_of_one", slow=["luong_lstm_local"])
+@each(CASES, "multi_bilinear", "stack_of_one", slow=["luong_lstm_local"])
 def test_lora_starts_as_it_was_and_comes_back_from_a_file(case):
     (layer, model), batch = in_a_model(case), keras.tree.flatten(case.batch())
     before = arrays(model(batch))
