@@ -103,7 +103,7 @@ class Outputs:
     def _prepare(self, *others: str) -> str:
         flags = vars(self._args) | {"out": None}
         given = itertools.chain(*(x if isinstance(x, list) else [x] for x in flags.values()))
-        sources = [Path(flags[x]) for x in ("vectors", "encoder") if flags.get(x)]
+        sources = [Path(name) for x in ("vectors", "encoder") if (name := flags.get(x))]
         inputs = [x for x in (*given, *sources) if isinstance(x, Path) and x.exists()]
         out = self._args.out
         if self._is_one_file and (out.suffix == ".keras" or (out.exists() and not out.is_file())):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from keras_attn.data.reading import numbers
 from keras_attn.data.reading.headers import columns_named
@@ -115,5 +115,5 @@ def _name(path: Path, column: str | int | None, names: list[str]) -> str:
     return names[found[0] or 0]
 
 
-def _listed(value: object) -> list:
+def _listed(value: Any) -> list:
     return [] if value is None else [value] if isinstance(value, str | int | float) else list(value)
