@@ -89,7 +89,8 @@ def _from_tensorflow(way: Way, shapes: list[tuple[int, ...]], dtype: str, card: 
         mock.patch.object(tf.config.experimental, "get_device_details", return_value=details),
     ):
         text = step.experimental_get_compiler_ir(*specs)(stage="stablehlo")
-    device = card.device()
+    # StableHLO has no copy. A conversion to the same type is one.
+    text, device = text.replace("mhlo.copy", "stablehlo.convert"), card.device()
     with mlir.make_ir_context():
         compiled = device.client.compile(mlir.ir.Module.parse(text), DeviceList((device,)))
     return compiled.get_compiled_memory_stats().temp_size_in_bytes
