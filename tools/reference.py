@@ -62,7 +62,8 @@ def page(path: str, manual: str) -> str:
         and member.__doc__
         and re.search(rf"\b{name}\(|`{name}`", text)
     }
-    options = f"members: {list(methods)}\n      heading: {path.removeprefix('keras_attn.')}"
+    heading = path.removeprefix("keras_attn.")
+    options = f"members: {list(methods) or 'false'}\n      heading: {heading}"
     return f"::: {path}\n    options:\n      {options}\n"
 
 

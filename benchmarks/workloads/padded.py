@@ -29,7 +29,7 @@ def compare(work: Work, lengths: Lengths | None = None) -> tuple[float, dict[str
     """The share of real tokens, and each way's times."""
     assert work.keras
     inputs, peer, shape = work.random_inputs(), work.keras(), work.shapes[0]
-    masks = [None] if lengths is None else random_masks(shape[0], shape[1], lengths)
+    masks: list = [None] if lengths is None else random_masks(shape[0], shape[1], lengths)
     real = np.float32(1) if masks[0] is None else masks[0][..., None]
     # The results are checked on the first batch, where the peers' padding must have no gradient.
     above = np.random.default_rng(1).standard_normal(shape, "float32") * real
