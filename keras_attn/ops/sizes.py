@@ -8,6 +8,9 @@ from keras_attn.ops.tensors import Tensor, dtype_of
 
 Size: TypeAlias = int | Tensor
 
+USUAL_ROWS = 32
+"""What a batch is taken to hold where a graph must choose without knowing: `fit`'s default."""
+
 
 def choose(condition: bool | Tensor, yes: Size, no: Size) -> Size:
     """`yes if condition else no`."""

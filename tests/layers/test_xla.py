@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import keras
 import numpy as np
@@ -24,7 +25,7 @@ from layer_cases import CASES, each
 
 import keras_attn as ka
 from keras_attn.ops import backend
-from keras_attn.ops.fast import xla
+from keras_attn.ops.fast import paths, xla
 
 
 def graph_of(case, layer, **options):
@@ -73,6 +74,17 @@ def test_on_a_cpu_auto_compiles_only_additive_scores_that_may_be_long(
     function = tf.function(lambda x: layer(x), autograph=False)
     graph = function.get_concrete_function(tf.TensorSpec((None, length, 3))).graph
     assert forces_xla(graph.as_graph_def()) == compiled
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(("dtype", "rows"), [("mixed_float16", 2), ("float32", 8)])
+def test_on_a_gpu_a_large_half_precision_batch_is_scored_in_quarters(dtype, rows):
+    layer = ka.MultiHeadSelfAttention(8, dtype=dtype)
+    layer.build((8, 1024, 8))
+    graph = tf.function(lambda x: layer(x), jit_compile=True, autograph=False)
+    with mock.patch.object(paths, "attend", wraps=paths.attend) as attend:
+        graph.get_concrete_function(tf.TensorSpec((8, 1024, 8)))
+    assert attend.call_args.args[1].query.shape == (rows, 8, 1024, 1)
 
 
 def test_inside_compiled_code_a_layer_adds_no_function_and_no_padding():

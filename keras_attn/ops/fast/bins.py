@@ -9,13 +9,13 @@ from keras import ops
 
 from keras_attn.ops import backend, loops, target, turns
 from keras_attn.ops.masks import clear_masked, real_lengths, real_positions
-from keras_attn.ops.sizes import even_parts, parts_needed
+from keras_attn.ops.sizes import USUAL_ROWS, even_parts, parts_needed
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
 
 LEAST_WORK = 2**25
 """Steps times the square of their width, below which the loop is not worth compiling."""
 
-_TURNS, _FEWEST_ROWS, _USUAL_ROWS = 16, 8, 32
+_TURNS, _FEWEST_ROWS = 16, 8
 _FULL = 0.75
 
 
@@ -25,7 +25,7 @@ def bins_pay(x: Tensor, mask: Tensor | None) -> bool:
     if mask is None or where.by_length or where.longest == 0 or where.export:
         return False
     compiled = where.compiled or (backend.on("jax") and not backend.has_values(x))
-    batch = _USUAL_ROWS if batch is None else batch
+    batch = USUAL_ROWS if batch is None else batch
     if not (compiled and isinstance(batch, int) and isinstance(steps, int)):
         return False
     return (

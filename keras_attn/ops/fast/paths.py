@@ -17,9 +17,9 @@ from keras_attn.ops.fast.flash import attend_flash, suits_flash
 from keras_attn.ops.fast.fused import attend_fused, suits_fused
 from keras_attn.ops.fast.xla import attend_compiled
 from keras_attn.ops.scores import dot_scores
-from keras_attn.ops.sizes import Size, larger
+from keras_attn.ops.sizes import USUAL_ROWS, Size, larger
 from keras_attn.ops.target import Target
-from keras_attn.ops.tensors import Tensor, Tensors
+from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
 
 # Measured on a CPU. Blocks compute their scores twice, which skipping keys soon makes up for.
 LIMITS = {
@@ -157,7 +157,14 @@ def _limits_in_pairs(route: Route, recipe: Recipe, operands: Operands) -> Limits
         ]
     scale = _GPU_FACTOR if route.target.gpu else 1
     row, block, most = limits.row * scale, limits.block * scale, limits.most_queries * scale
-    return Limits(row // per_pair, block // per_pair, limits.fewest_queries, min(most, 2**30))
+    limits = limits._replace(
+        row=row // per_pair, block=block // per_pair, most_queries=min(most, 2**30)
+    )
+    if not (route.target.gpu and route.target.compiled and "16" in dtype_of(operands.value)):
+        return limits
+    # Keras's scores are in half precision there. Ours are not, and whole take 1.6 times the memory.
+    row = LIMITS["scores"].row // per_pair // (operands.query.shape[0] or USUAL_ROWS)
+    return limits._replace(row=min(limits.row, row), fewest_blocks=4)
 
 
 def _blocks_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
