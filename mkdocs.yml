@@ -31,7 +31,6 @@ plugins:
             preload_modules: [keras_attn_command]
             docstring_style: null
             heading_level: 1
-            inherited_members: true
             merge_init_into_class: true
             members_order: source
             separate_signature: true

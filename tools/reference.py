@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import json
 import pkgutil
 import re
 import textwrap
@@ -62,9 +63,9 @@ def page(path: str, manual: str) -> str:
         and member.__doc__
         and re.search(rf"\b{name}\(|`{name}`", text)
     }
-    heading = path.removeprefix("keras_attn.")
-    options = f"members: {list(methods) or 'false'}\n      heading: {heading}"
-    return f"::: {path}\n    options:\n      {options}\n"
+    heading, members = path.removeprefix("keras_attn."), list(methods) or False
+    options = {"heading": heading, "members": members, "inherited_members": members}
+    return f"::: {path}\n    options: {json.dumps(options)}\n"
 
 
 def as_markdown(docstring: str) -> str:
