@@ -36,7 +36,7 @@ def planted() -> None:
     rows, labels = np.arange(count), random.integers(3, size=count)
 
     def report(name: str, model: keras.Model, x: np.ndarray, causes: np.ndarray) -> None:
-        accuracy = np.mean(model.predict(x[:tested], verbose=0).argmax(1) == labels[:tested])
+        accuracy = np.mean(np.argmax(model(x[:tested]), axis=1) == labels[:tested])
         shares = []
         for method in ("attention", "integrated_gradients"):
             best = ka.attribute(model, x[:tested], method=method).reshape(tested, -1).argmax(axis=1)
@@ -64,7 +64,9 @@ def planted() -> None:
     for name, x in ("near 0", series), ("far from 0", series + np.array([900, -50, 300, 20], "f4")):
         keras.utils.set_random_seed(0)
         scale = layers.Normalization(mean=x[tested:].mean(axis=(0, 1)), variance=np.ones(4))
-        model = trained([scale, *ENCODERS["LSTM"]()], x[tested:], labels[tested:], 4)
+        model = trained(
+            [keras.Input((30, 4)), scale, *ENCODERS["LSTM"]()], x[tested:], labels[tested:], 4
+        )
         report(f"LSTM on four channels {name}", model, x, causes)
 
 
@@ -114,12 +116,12 @@ def reviews(train: tuple, test: tuple) -> keras.Model:
 def speed(model: keras.Model, texts: list[str]) -> None:
     seconds, words = [], []
     for text in texts:
-        start = time.perf_counter()
+        start = time.process_time()
         words.append(len(ka.explain_model(model, [text])[0].tokens))
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.process_time() - start)
     print(
         f"After the first, one text of {min(words[1:])} to {max(words[1:])} words takes a median "
-        f"of {np.median(seconds[1:]):.2f} s, and at most {max(seconds[1:]):.2f} s"
+        f"of {np.median(seconds[1:]):.2f} s of CPU time, and at most {max(seconds[1:]):.2f} s"
     )
 
 
