@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import hashlib
 import io
 import math
 import random
@@ -169,7 +170,19 @@ class Tokenizer:
         import tensorflow as tf
 
         with tf.init_scope():  # It must outlive the graph that first asks for it.
-            return tensorflow_text().SentencepieceTokenizer(self.model)
+            return sentencepiece_ops(self.model)
+
+
+def sentencepiece_ops(model: bytes) -> Any:
+    """tensorflow-text's tokenizer for a serialised model. Call it outside any graph."""
+    made = tensorflow_text().SentencepieceTokenizer(model)
+    from tensorflow_text.python.ops.sentencepiece_tokenizer import gen_sentencepiece_tokenizer
+
+    # In tensorflow-text 2.20, a resource with no name dies at `set_random_seed` or `clear_session`.
+    made._model_resource._resource_handle = gen_sentencepiece_tokenizer.sentencepiece_op(
+        model=model, shared_name=hashlib.sha256(model).hexdigest()
+    )
+    return made
 
 
 @functools.lru_cache(maxsize=4)

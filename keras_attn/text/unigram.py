@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_attn.text.pretrained_tokenizer import PretrainedTokenizer
-from keras_attn.text.tokenizer import tensorflow_text
+from keras_attn.text.tokenizer import sentencepiece_ops
 
 # "x xx" and "xx x" tie. On this grid float32 sums are exact, so the tie is broken by order, as in
 # `transformers`, and not by rounding.
@@ -47,7 +47,7 @@ class UnigramTokenizer(PretrainedTokenizer):
             kind = special.get(piece, kinds.NORMAL)
             model.pieces.add(piece=piece, score=round(score / _GRID) * _GRID, type=kind)
         model.normalizer_spec.precompiled_charsmap = base64.b64decode(self.character_map)
-        return tensorflow_text().SentencepieceTokenizer(model.SerializeToString())
+        return sentencepiece_ops(model.SerializeToString())
 
     def _reordered(self, order: list[int]) -> dict[str, Any]:
         return {**super()._reordered(order), "scores": [self.scores[number] for number in order]}

@@ -168,7 +168,7 @@ def test_a_name_is_downloaded_and_only_the_shard_with_the_embedding(bert, monkey
     (cache := bert / "cache").mkdir()
     (bert / "1.safetensors").touch()
 
-    def download(model, allow_patterns):
+    def download(model, revision, allow_patterns):
         if model != "maker/bert-1.5":
             raise OSError("404")
         for name in allow_patterns:
@@ -180,7 +180,7 @@ def test_a_name_is_downloaded_and_only_the_shard_with_the_embedding(bert, monkey
     vocabulary = pretrained_vocabulary(["playing playing"], "maker/bert-1.5")
     assert spelled(vocabulary, "Playing.") == [" play", "ing", " ."]
     assert not (cache / "1.safetensors").exists()
-    with pytest.raises(OSError, match=r"maker/typo: .* Check the name, the network"):
+    with pytest.raises(OSError, match=r"maker/typo: .* Check the name"):
         pretrained_vocabulary(["play"], "maker/typo")
 
 

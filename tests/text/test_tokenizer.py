@@ -8,6 +8,7 @@ import sentencepiece
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiny_encoders import unigram
 
 from keras_attn import Tokenizer
 
@@ -95,3 +96,11 @@ def test_a_used_tokenizer_can_be_copied_pickled_and_serialised():
 def test_wrong_input_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("make", [lambda: Tokenizer.train(["good food"]), unigram])
+def test_a_used_tokenizer_outlives_a_new_seed(make):
+    tokenizer = make()
+    ids = tokenizer.encode("good")
+    keras.utils.set_random_seed(0)
+    assert tokenizer.encode("good") == ids

@@ -89,7 +89,7 @@ class AspectClassifier(Classifier):
         max_length: Texts are cut to this many tokens around the aspect, with a warning.
         encoder: As in `TextClassifier`.
         tokenizer, labels, width, dropout, token_dropout, adversarial, subwords, pretrained_sizes,
-            multi_label: As in every `Classifier`.
+            multi_label: As in `TextClassifier`.
     """
 
     takes_aspects = True

@@ -48,21 +48,8 @@ class _Name(str):
 class Classifier(TextModel):
     """`call` gives `(batch, labels)` probabilities. It is an embedding, an encoder and a head.
 
-    A subclass chooses the `Encoder`, and ends its constructor with `build`.
-
-    Args:
-        tokenizer: From `Tokenizer.train`.
-        labels: The names of the classes, in the order of the probabilities.
-        width: That of the embedding.
-        dropout: The rate on the embedding and on the text's vector.
-        token_dropout: The share of whole tokens blanked in training.
-        adversarial: Also train on each text's embeddings moved this share of their length towards
-            a higher loss. It doubles the cost of a step.
-        subwords: Add to a piece's embedding those of the shorter pieces inside it. With
-            pretrained vectors it has no effect.
-        pretrained_sizes: Set by `for_corpus(vectors=)`: the width of the vectors, and the number
-            of ids that the training texts use.
-        multi_label: A text has any number of labels, each with a sigmoid of its own.
+    A subclass chooses the `Encoder`, and ends its constructor with `build`. The other
+    arguments are described in `TextClassifier`.
 
     Attributes:
         thresholds: With `multi_label`, a variable with the probability from which a text has each

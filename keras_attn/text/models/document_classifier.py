@@ -32,7 +32,7 @@ class DocumentClassifier(Classifier):
         sentence_length: A sentence of more tokens goes on as a new sentence.
         max_length: Documents are cut to this many sentences, with a warning.
         tokenizer, labels, width, dropout, adversarial, subwords, pretrained_sizes, multi_label: As
-            in every `Classifier`.
+            in `TextClassifier`.
     """
 
     input_ranks = (3,)

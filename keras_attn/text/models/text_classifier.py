@@ -33,6 +33,18 @@ class TextClassifier(Classifier):
     """Embedding, encoder, attention, softmax. `call` takes `(batch, steps)` ids.
 
     Args:
+        tokenizer: From `Tokenizer.train`.
+        labels: The names of the classes, in the order of the probabilities.
+        width: That of the embedding.
+        dropout: The rate on the embedding and on the text's vector.
+        token_dropout: The share of whole tokens blanked in training.
+        adversarial: Also train on each text's embeddings moved this share of their length towards
+            a higher loss. It doubles the cost of a step.
+        subwords: Add to a piece's embedding those of the shorter pieces inside it. With
+            pretrained vectors it has no effect.
+        pretrained_sizes: Set by `for_corpus(vectors=)`: the width of the vectors, and the number
+            of ids that the training texts use.
+        multi_label: A text has any number of labels, each with a sigmoid of its own.
         architecture: One of
             "lstm": a BiLSTM under `AttentionPooling`;
             "structured": a BiLSTM under `StructuredSelfAttention` with `heads` hops;
@@ -46,8 +58,6 @@ class TextClassifier(Classifier):
         encoder: A name or folder for `load_pretrained`, or an encoder from it, which is copied. It
             takes the place of `architecture`, `width` and `tokenizer`, which may be None, and
             limits `max_length`. A checkpoint's head is kept if it is for these labels.
-        tokenizer, labels, width, dropout, token_dropout, adversarial, subwords, pretrained_sizes,
-            multi_label: As in every `Classifier`.
     """
 
     weight_decay = 0.05
