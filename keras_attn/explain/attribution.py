@@ -184,8 +184,11 @@ def _slopes_at(gated: Gated, target: Target, rows: np.ndarray, shares: np.ndarra
 
 def _integrated_gradients(gated: Gated, target: Target) -> Scores:
     """The trapezoid rule. Each step is checked against the output, and the worst are divided."""
-    rows: np.ndarray = np.repeat(np.arange(len(gated)), _FIRST_STEPS + 1)
-    shares: np.ndarray = np.tile(np.linspace(0, 1, _FIRST_STEPS + 1), len(gated))
+    # For a few small rows, more points in the first pass cost less than another pass.
+    is_small = gated.batch_size >= 32 * _FIRST_STEPS * len(gated)
+    points = _FIRST_STEPS * (8 if is_small else 1) + 1
+    rows: np.ndarray = np.repeat(np.arange(len(gated)), points)
+    shares: np.ndarray = np.tile(np.linspace(0, 1, points), len(gated))
     values, slopes = _slopes_at(gated, target, rows, shares)
     reached = [n for n, x in enumerate(slopes) if x.any()]
     if not reached:

@@ -18,7 +18,7 @@ from keras import ops
 
 from keras_attn.explain.batches import check_rows, is_float, is_text, string_layers
 from keras_attn.explain.taps import tapped
-from keras_attn.explain.weights import check_model
+from keras_attn.explain.weights import check_model, is_built
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import mask_of, with_mask
 from keras_attn.layers.core.sublayers import all_layers
@@ -185,10 +185,9 @@ def as_inputs(model: keras.Layer, inputs: Any) -> list[Input]:
         heard.append((layer, strings))
         return call(strings)
 
-    unbuilt = not all(layer.built for layer in all_layers(model))
     rows = slice(next((x.shape[0] for x in _declared(model)), None) or 2)
     lookups = string_layers(model)
-    if unbuilt or lookups[1:]:
+    if not is_built(model) or lookups[1:]:
         with tapped(lookups, hear), keras.StatelessScope():
             model(keras.tree.map_structure(lambda x: x[rows], inputs), training=False)
 

@@ -99,6 +99,11 @@ def check_model(model: Any) -> None:
         )
 
 
+def is_built(model: keras.Layer) -> bool:
+    """Whether a call makes no new variable. A `TextVectorization` never marks its lookup built."""
+    return all(x.built or isinstance(x, keras.layers.StringLookup) for x in _lineages(model))
+
+
 def traced_weights(model: keras.Layer, *inputs: Any) -> tuple[Any, dict[str, Any]]:
     """The outputs of a built model inside a graph, and the weights of our layers as tensors."""
     record: Record = []
@@ -109,7 +114,7 @@ def traced_weights(model: keras.Layer, *inputs: Any) -> tuple[Any, dict[str, Any
 
 def read(model: keras.Layer, inputs: Any, required: bool = True) -> Pass:
     """Run one batch. If attention is `required`, a model without any is an error."""
-    if not all(layer.built for layer in _lineages(model)):
+    if not is_built(model):
         listen(model, inputs)  # New variables get their values only after such a pass.
     lineages = _lineages(model)
     foreign = _foreign(lineages)

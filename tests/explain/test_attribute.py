@@ -93,8 +93,8 @@ def test_several_inputs_keep_their_structure_and_a_mask_gets_nothing():
 
 
 def test_steps_are_added_until_the_scores_sum_to_the_change():
-    # The output steps up within a hundredth of the path, between the first points.
-    model = Script(lambda x: ops.sigmoid(200 * (total(x) - 1.22)))
+    # The output steps up within a thousandth of the path, between the first points.
+    model = Script(lambda x: ops.sigmoid(2000 * (total(x) - 1.22)))
     assert_close(attribute(model, np.array([[1.0, 3.0]]), baseline=0), [[0.25, 0.75]], rtol=0.05)
 
 
