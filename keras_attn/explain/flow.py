@@ -127,7 +127,8 @@ def with_rollouts(maps: list[Any], flow: Flow) -> list[Any]:
 def _sources(one: Map, earlier: list[Map], flow: Flow) -> list[Map]:
     """Those of the earlier layers over the same steps that its keys come from."""
     alike = [x for x in earlier if (x.keys.shape, x.on_queries) == (one.keys.shape, one.on_queries)]
-    direct = [x for x in alike if flow.one.uses[x.use].output is one.values]
+    # A layer that gives several self-attentions is a stack of them.
+    direct = [x for x in alike if x.use == one.use or flow.one.uses[x.use].output is one.values]
     if direct or not alike:
         return direct
     found = flow.gradients(flow.keys_of(one))

@@ -51,14 +51,17 @@ def record_call(layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -
 
 
 def record_once(layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Any:
-    """For a layer known to give weights: one call, so that the output has a gradient to them."""
+    """For a layer known to give weights: its output then has a gradient to them."""
     if (record := current_record()) is None:
         return _run(layer, call, *args, **kwargs)
     with recording(None):
         result = _run(layer, call, *args, **kwargs | {ASK: True})
+        # Some layers return as many parts unasked, with None for the weights.
+        usual = None if isinstance(layer, KERAS_ATTENTION) else _run(layer, call, *args, **kwargs)
+    is_whole = kwargs.get(ASK) or (isinstance(usual, tuple | list) and len(usual) == len(result))
     weights, arguments = _weights(layer, result), dict(zip(_names(call), args, strict=False))
     record.append(Use(layer, weights, arguments | kwargs, keras.tree.flatten(result)[0]))
-    rest = [x for x in result if kwargs.get(ASK) or x is not weights]
+    rest = [x for x in result if is_whole or x is not weights]
     return tuple(rest) if rest[1:] else rest[0]
 
 
