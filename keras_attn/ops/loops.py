@@ -73,9 +73,10 @@ def switch(index: Tensor, ways: list[Callable]) -> Any:
         import jax
 
         return jax.lax.switch(index, ways)
-    import tensorflow as tf
-
-    return tf.switch_case(index, ways)
+    # Not `tf.switch_case`: XLA tries to work out each of its inputs as a constant, for minutes.
+    if len(ways) == 1:
+        return ways[0]()
+    return branch(index < 1, ways[0], lambda: switch(index - 1, ways[1:]))
 
 
 def gather(x: Tensor, places: Tensor) -> Tensor:

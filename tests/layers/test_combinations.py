@@ -276,6 +276,8 @@ def test_under_fixed_shapes_short_rows_share_a_bin(compiled):
         run = compiled(run, keras.Input((STEPS, WIDTH)), keras.Input((STEPS,), dtype="bool"))
         for batch in (drawn, full):
             assert_right(batch, *run(batch.x, batch.mask))
+        spoilt = np.where(np.arange(BATCH)[:, None, None] == 0, np.float32("nan"), drawn.x)
+        assert_close(run(spoilt, drawn.mask)[0][0][1:], drawn.expect()[0][1:], 1e-4)
     assert binned.call_count == 1
 
 

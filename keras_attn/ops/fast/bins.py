@@ -24,7 +24,8 @@ def bins_pay(x: Tensor, mask: Tensor | None) -> bool:
     where, (batch, steps, width) = target.current(), x.shape
     if mask is None or where.by_length or where.longest == 0 or where.export:
         return False
-    compiled = where.compiled or (backend.on("jax") and not backend.has_values(x))
+    # A bare `jax.grad` traces floats too, but would compile the loop at every call.
+    compiled = where.compiled or (backend.on("jax") and not backend.has_values(~mask))
     batch = USUAL_ROWS if batch is None else batch
     if not (compiled and isinstance(batch, int) and isinstance(steps, int)):
         return False
@@ -57,7 +58,9 @@ def in_bins(forward: Callable, x: Tensor, mask: Tensor, others: Tensors, width: 
         return {"y": forward(turn, parts["x"], own > 0, (own - 1) // steps, parts)}
 
     needed = parts_needed(ops.max(starts + lengths), at_once * steps)
-    full = ops.cast(ops.cast(needed, "float32") > _FULL * ops.cast(count, "float32"), "int32")
+    spoils = ops.any(ops.logical_and(mask, ~ops.all(ops.isfinite(x), -1)))  # The rest of its bin.
+    full = ops.cast(needed, "float32") > _FULL * ops.cast(count, "float32")
+    full = ops.cast(ops.logical_or(full, spoils), "int32")
     blank = {"y": ops.zeros((at_once, steps, width), dtype_of(x))}
     loop = turns.Turns(count, places, work, needed=needed * (1 - full), blank=blank)
     found = turns.map_recomputing(loop, {**others, "x": ops.reshape(x, (-1, x.shape[2]))})["y"]

@@ -156,10 +156,9 @@ def _limits_in_pairs(route: Route, recipe: Recipe, operands: Operands) -> Limits
             "sparse scores" if not all(hiding) else "causal scores" if hiding else "scores"
         ]
     scale = _GPU_FACTOR if route.target.gpu else 1
-    row, block, most = limits.row * scale, limits.block * scale, limits.most_queries * scale
-    limits = limits._replace(
-        row=row // per_pair, block=block // per_pair, most_queries=min(most, 2**30)
-    )
+    # What a pattern hides is worth skipping as soon on a GPU, with more rows at a time.
+    row = limits.row * (scale if all(hiding) else 1)
+    limits = limits._replace(row=row // per_pair, block=limits.block * scale // per_pair)
     if not (route.target.gpu and route.target.compiled and "16" in dtype_of(operands.value)):
         return limits
     # Keras's scores are in half precision there. Ours are not, and whole take 1.6 times the memory.

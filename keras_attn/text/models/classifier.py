@@ -72,6 +72,7 @@ class Classifier(TextModel):
     embedding_stddev: ClassVar[float] = 0.03
     merge_factor: ClassVar[float] = 2.0
     pretrained_encoder: ClassVar[type[Pretrained] | None] = None
+    _in_summary = False
 
     def __init__(
         self,
@@ -235,6 +236,18 @@ class Classifier(TextModel):
         if self.multi_label:
             self.label_counts.update_state(y, y_pred, sample_weight)
         return super().compute_metrics(x, y, y_pred, sample_weight)
+
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        self._in_summary = True
+        try:
+            super().summary(*args, **kwargs)
+        finally:
+            self._in_summary = False
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        # The head runs last, but saved weights have it before the encoder.
+        return sorted(super().layers, key=lambda layer: self._in_summary and layer is self.head)
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
         if self.adversarial and self.trainable_weights:
