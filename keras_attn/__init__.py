@@ -56,7 +56,7 @@ from keras_attn.training.losses import TokenAccuracy, TokenCrossentropy
 from keras_attn.training.reinforce import Reinforce
 from keras_attn.training.schedules import WarmupDecay
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CBAM",
