@@ -299,17 +299,17 @@ def test_a_file_from_before_masks_were_found_stays_as_it_was(name, tmp_path):
     assert not ignores_padding(old)
 
 
-def test_weights_from_a_model_that_found_no_mask_are_announced(tmp_path):
+def test_weights_from_a_model_that_found_no_mask_compute_what_they_did(tmp_path):
     path, old = tmp_path / "old.weights.h5", randomise(sequential(find_mask=False))
     old.save_weights(path)
-    same, new = sequential(find_mask=False), sequential()
-    same.load_weights(path)
-    assert_close(same(PADDED), old(PADDED))
-    with pytest.warns(UserWarning, match="find_mask=False"):
+    new, mended, later = sequential(), sequential(), sequential()
+    with pytest.warns(UserWarning, match="no longer looks"):
         new.load_weights(path)
-    assert_close(new(PADDED), old(ALONE))
-    new.save_weights(path)
-    sequential().load_weights(path)
+    assert_close(new(PADDED), old(PADDED))
+    mended.set_weights(new.get_weights())
+    mended.save_weights(path)
+    later.load_weights(path)
+    assert_close(later(PADDED), old(ALONE))
 
 
 @pytest.mark.parametrize(

@@ -56,18 +56,19 @@ class MaskFinder(SublayerOwner):
         names = list(store.keys())
         super().load_own_variables({x: store[x] for x in names if x != _MARK})
         self._trusts_its_caller = True  # The weights may have been trained without the mask.
-        is_old = _MARK not in names and bool(graph.calls_of(self))
-        if is_old and self._awaits_its_file:
+        if _MARK not in names and graph.calls_of(self):
+            masks = [mask for mask in found_masks(self) if mask.active]
             self.find_mask = False
-            for mask in found_masks(self):
+            for mask in masks:
                 mask.active = False
-        elif is_old and any(mask.active for mask in found_masks(self)):
-            warnings.warn(
-                f"Layer '{self.name}' finds a mask that an earlier step drops, but did not when "
-                "these weights were saved. To compute what they did then, create each keras_attn "
-                "layer of the model with `find_mask=False`.",
-                stacklevel=2,
-            )
+            if masks and not self._awaits_its_file:
+                warnings.warn(
+                    f"These weights were saved while layer '{self.name}' did not find the mask "
+                    "that an earlier step drops. So that they compute what they did, it no longer "
+                    "looks; compile again if the model has run. To use them with the mask, copy "
+                    "them into a new model with `set_weights`.",
+                    stacklevel=2,
+                )
         self._awaits_its_file = False
 
     @backend.without_autograph
