@@ -47,10 +47,10 @@ def draw_on_each_replica():
     from light_models import LABELS, TEXTS, SmallClassifier
 
     class Drawer(SmallClassifier):
-        def _build_encoder(self):
+        def build(self, input_shape=None):
             self.seeds = keras.random.SeedGenerator(0)
             self.draw, self.square = (keras.metrics.Mean(name) for name in ("draw", "square"))
-            return super()._build_encoder()
+            super().build(input_shape)
 
         def train_step(self, data):
             number = keras.random.uniform((), seed=self.seeds)
