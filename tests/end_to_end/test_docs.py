@@ -170,6 +170,7 @@ def check_command(command):
 @pytest.mark.parametrize(
     "page", [x for x in PAGES if blocks(x, "python") and x not in TUTORIALS], ids=lambda x: x.name
 )
+@pytest.mark.filterwarnings("ignore:Layer .* does not have a `quantize`")  # As the manual says.
 def test_the_python_runs(page):
     shutil.copytree(ROOT / "docs/tickets", "docs/tickets")
     ENCODER.parent.mkdir()
