@@ -193,6 +193,12 @@ def test_a_block_scores_only_the_keys_that_it_reaches(pattern, shape, texts, mos
     assert max(keys[2:]) <= most
 
 
+def test_wiring_a_grid_of_any_size_runs_no_loop(paths_taken):
+    """PyTorch infers shapes at 83 by 83 cells, where blocks would take minutes."""
+    y = ka.MultiHeadSelfAttention(1, pattern=Tiles(2))(keras.Input((None, None, 2)))
+    assert (y.shape, paths_taken) == ((None, None, None, 2), [])
+
+
 @on_tensorflow
 def test_dropout_reaches_only_what_the_pattern_shows():
     layer = ka.MultiHeadSelfAttention(1, pattern=Tiles(4) | Global(1), dropout=0.5, seed=1)

@@ -77,6 +77,8 @@ def route_for(operands: Operands, jit_compile: bool | str) -> Route:
     known = all(isinstance(size, int) for size in layout.sizes_of(operands).values())
     if not (known or where.tracing):  # JAX's symbolic sizes cannot be compared.
         return Route((), where)
+    if backend.is_shape_only(operands.query):  # PyTorch would run every turn of a loop.
+        return Route((), where)
     if where.export in ("server", "xla server"):  # A stock TF Serving has XLA turned off.
         jit_compile = where.export == "xla server" and bool(jit_compile)
     if jit_compile != "auto":
