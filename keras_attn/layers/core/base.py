@@ -1,15 +1,16 @@
 """What every layer shares: its config, symbolic calls, and checked inputs."""
 
 import inspect
+import warnings
 from typing import Any, ClassVar, Self
 
 import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.lost_masks.finder import MaskFinder
+from keras_attn.layers.core.lost_masks import callers, finder, graph
 from keras_attn.layers.core.masking import first_given, mask_of
-from keras_attn.layers.core.owner import serialize, sublayers_config
+from keras_attn.layers.core.owner import SublayerOwner, serialize, sublayers_config
 from keras_attn.layers.core.recording import gives_weights, recordable
 from keras_attn.layers.core.steps import GRIDS, SEQUENCE, Steps
 from keras_attn.layers.core.sublayers import set_symbolic_mask
@@ -17,8 +18,6 @@ from keras_attn.ops import backend, target
 from keras_attn.ops.tensors import Tensor
 
 register = keras.saving.register_keras_serializable(package="keras_attn")
-
-_ALONG_AXES = "positions_along_axes"  # Saved beside weights that were trained with those.
 
 
 def is_ours(layer: Any) -> bool:
@@ -32,12 +31,16 @@ def for_bases(arguments: dict[str, Any]) -> dict[str, Any]:
     A public layer names every argument, so that editors show it. This hands them all on.
     """
     bases = arguments["__class__"].__mro__[1:]
-    names = {"find_mask"}.union(*(getattr(base, "config_keys", ()) for base in bases))
+    names = {name for base in bases for name in getattr(base, "config_keys", ())}
     return {name: arguments[name] for name in names & arguments.keys()} | arguments["kwargs"]
 
 
-class MaskedLayer(MaskFinder):
-    """A layer that takes padding masks, implicit or given by hand.
+class MaskedLayer(SublayerOwner):
+    """A layer that takes padding masks: implicit, given by hand, or lost on the way.
+
+    Args:
+        find_mask: Look for a mask that an earlier step dropped, and raise an error if it cannot
+            be worked out. Pass False if the inputs have no padding.
 
     Attributes:
         config_keys: The arguments that this constructor and those above it name. Each is kept in
@@ -47,7 +50,7 @@ class MaskedLayer(MaskFinder):
             `attention_weights` then reads one by one.
     """
 
-    config_keys: ClassVar[tuple[str, ...]] = ()
+    config_keys: ClassVar[tuple[str, ...]] = ("find_mask",)
     keeps_mask: ClassVar[bool] = True
     lists_sublayers: ClassVar[bool] = False
     _places_a_grid = False  # Whether it was built for a grid, and `grid_positions` matters.
@@ -68,9 +71,13 @@ class MaskedLayer(MaskFinder):
         for name in vars(cls).keys() & {"prepare", "attend", "init_cache", "step", "branch"}:
             setattr(cls, name, backend.without_autograph(vars(cls)[name]))
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, *, find_mask: bool = True, **kwargs: Any) -> None:
         checks.no_call_options(self, kwargs)
         super().__init__(**kwargs)
+        self.find_mask = checks.flag("find_mask", find_mask)
+        self._trusts_its_caller = False  # Whether a user's `call` may give it no mask.
+        # When a user's constructor makes the layer, only the saved weights can tell an old file.
+        self._awaits_its_file = callers.is_loading()
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None = None) -> Tensor | None:
         return previous_mask if self.keeps_mask else None
@@ -103,26 +110,53 @@ class MaskedLayer(MaskFinder):
         }
         if "grid_positions" in cls.config_keys:  # A file without the key counted along the rows.
             config = {"grid_positions": "flat", **config}
-        return super().from_config({**config, **objects})
+        others = {key: x for key, x in config.items() if key != "find_mask"}
+        layer = super().from_config(others | objects)
+        # A file without the key holds weights that were trained on the masks that Keras delivered.
+        layer.find_mask, layer._awaits_its_file = config.get("find_mask", False), False
+        return layer
+
+    def _marks(self) -> dict[str, bool]:
+        """The ways of computing that older weights were trained without, and which are in use.
+
+        A byte beside the weights marks each one in use, since weights may come with no config.
+        """
+        return {
+            "find_mask": self.find_mask and bool(graph.calls_of(self)),
+            "positions_along_axes": self._places_a_grid and self.grid_positions == "axes",
+        }
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
-        if self._places_a_grid and self.grid_positions == "axes":
-            store[_ALONG_AXES] = ops.ones((), "int8")
+        for mark, in_use in self._marks().items():
+            if in_use:
+                store[mark] = ops.ones((), "int8")
 
     def load_own_variables(self, store: Any) -> None:
-        names = list(store.keys())
-        super().load_own_variables({name: store[name] for name in names if name != _ALONG_AXES})
-        # A layer that a user's constructor makes has no config, so its weights must tell.
-        if self._places_a_grid and _ALONG_AXES not in names:
+        marks, names = self._marks(), list(store.keys())
+        super().load_own_variables({name: store[name] for name in names if name not in marks})
+        missing = [mark for mark, in_use in marks.items() if in_use and mark not in names]
+        if "positions_along_axes" in missing:
             self.grid_positions = "flat"
+        if "find_mask" in missing:
+            self.find_mask = False
+            if finder.forget_found_masks(self) and not self._awaits_its_file:
+                warnings.warn(
+                    f"These weights were saved while layer '{self.name}' did not find the mask "
+                    "that an earlier step drops. So that they compute what they did, it no longer "
+                    "looks; compile again if the model has run. To use them with the mask, copy "
+                    "them into a new model with `set_weights`.",
+                    stacklevel=2,
+                )
+        self._trusts_its_caller = True  # The weights may have been trained without the mask.
+        self._awaits_its_file = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Keras would refuse these first, without saying how to fix the call.
         if self.call.__module__.startswith("keras_attn."):
             self._check_arguments(args, kwargs)
         with target.resolved():
-            return super().__call__(*args, **self._with_found_masks(args, kwargs))
+            return super().__call__(*args, **finder.with_found_masks(self, args, kwargs))
 
     def _check_arguments(self, args: tuple, kwargs: dict[str, Any]) -> None:
         checks.no_list_of_tensors(args)
