@@ -68,15 +68,14 @@ SCORE_LINE = re.compile(
 
 def hold_scores_at_zero(model: Any) -> None:
     """Make every attention in `model` uniform, for good."""
-    from keras_attn import CustomScore
+    from keras_attn import AttentionPooling, CustomScore, StructuredSelfAttention
     from keras_attn.layers.core.sublayers import all_layers
     from keras_attn.layers.parts.scores import DotScore
-    from keras_attn.layers.pooling import LearnedQueryAttention
 
     for layer in all_layers(model):
         if isinstance(layer, DotScore):  # It has no weights to hold.
             layer.project_query = lambda query: 0 * query[:, None]  # type: ignore[method-assign]
-        elif isinstance(layer, CustomScore | LearnedQueryAttention):
+        elif isinstance(layer, CustomScore | AttentionPooling | StructuredSelfAttention):
             layer.set_weights([0 * weight for weight in layer.get_weights()])
             layer.trainable = False
 

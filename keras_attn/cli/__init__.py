@@ -1,7 +1,6 @@
 """What the scripts in `examples/` are made of, for scripts of your own too."""
 
 from keras_attn.cli.answers import answer_rows, load_text_model, read_inputs
-from keras_attn.cli.class_scores import show_accuracy, show_classes
 from keras_attn.cli.devices import show_device
 from keras_attn.cli.flags import fail, load_series, plain_messages, read_corpus
 from keras_attn.cli.forecasting import (
@@ -19,6 +18,8 @@ from keras_attn.cli.report import (
     bleu,
     chrf,
     samples,
+    show_accuracy,
+    show_classes,
     show_samples,
     write_plot,
     write_predictions,

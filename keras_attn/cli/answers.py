@@ -8,14 +8,14 @@ from typing import Any
 
 import keras
 
-from keras_attn.cli.own_corpus import read_split
 from keras_attn.cli.report import as_line
-from keras_attn.data.reading.roles import ASPECT, FIRST, LABEL, PAIR, SOURCE, TARGET, TEXT, Request
+from keras_attn.data.readers import read_split
+from keras_attn.data.reading.roles import Request
 from keras_attn.data.reading.tables import Form
 from keras_attn.data.splits import ASPECT_MARK
 from keras_attn.text.models.text_classifier import TextClassifier
 
-_COLUMN_FLAGS = ("text", "pair", "aspect", "source")
+_COLUMN_FLAGS = ("text_column", "pair_column", "aspect_column", "source_column")
 _SEARCH_FLAGS = ("beam_size", "length_penalty", "n_best", "no_repeat_ngram")
 _ROWS_AT_ONCE = 1024  # Enough to group by length, and few enough for the bar to move.
 
@@ -47,21 +47,17 @@ def load_text_model(path: Path, *, pairs: bool | None = None) -> Any:
 def read_inputs(model: Any, args: argparse.Namespace) -> list[Any]:
     """Return every record of `args.file`, in the form that `model` takes."""
     if hasattr(model, "translate"):
-        roles = [SOURCE.at(args.text_column if args.source_column is None else args.source_column)]
-        used, answer = ["text_column", "source_column", *_SEARCH_FLAGS], TARGET
+        source = args.text_column if args.source_column is None else args.source_column
+        columns, unused = {"source": source, "target": None}, ["pair_column", "aspect_column"]
     else:
-        roles = [(FIRST if model.pairs else TEXT).at(args.text_column)]
-        roles += [PAIR.at(args.pair_column)] * model.pairs
-        roles += [ASPECT.at(args.aspect_column)] * model.takes_aspects
-        used, answer = [f"{role.name}_column" for role in roles], LABEL
-    for name in (*(f"{role}_column" for role in _COLUMN_FLAGS), *_SEARCH_FLAGS):
-        if name not in used and getattr(args, name) is not None:
-            flag = f"--{name}".replace("_", "-")
-            raise ValueError(f"{flag} is not for the kind of model in {args.model}. Leave it out.")
-    form = Form(args.encoding, args.separator, args.quote)
-    request = Request((*roles, answer), form, is_test=True, ignores_answers=True)
-    request.precedent.labels.update(getattr(model, "labels", []))
-    return read_split([args.file], request).inputs
+        roles = ["text"] + ["pair"] * model.pairs + ["aspect"] * model.takes_aspects
+        columns = {role: getattr(args, f"{role}_column") for role in roles} | {"label": None}
+        unused = [x for x in _COLUMN_FLAGS + _SEARCH_FLAGS if x.split("_")[0] not in roles]
+    if given := [name.replace("_", "-") for name in unused if getattr(args, name) is not None]:
+        raise ValueError(f"--{given[0]} is not for the kind of model in {args.model}. Omit it.")
+    request = Request(Form(args.encoding, args.separator, args.quote), columns)
+    request.ignores_answers, request.labels = True, set(getattr(model, "labels", []))
+    return read_split([args.file], request, is_test=True).inputs
 
 
 def answer_rows(model: Any, inputs: list[Any], args: argparse.Namespace) -> Iterator[list[Any]]:

@@ -1,4 +1,4 @@
-"""Two named series, cutting one into windows, and simple forecasts to compare a model with.
+"""A made-up series, cutting a series into windows, and simple forecasts to compare a model with.
 
 A series is `(steps, columns)`, and NaN is an empty cell throughout.
 """
@@ -9,15 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from keras_attn.data.corpora.downloads import corpus_file
-from keras_attn.data.series import read_series
-
 if TYPE_CHECKING:
     import pandas as pd
 
 Forecaster = Callable[[np.ndarray], np.ndarray]
 
-_ETTH1_ROWS = 14_400  # Papers use the first 20 months of 30 days.
 _LONGEST_SEASON = 400  # A year of days.
 
 
@@ -26,11 +22,6 @@ class Windows(NamedTuple):
 
     past: np.ndarray
     future: np.ndarray
-
-
-def etth1() -> "pd.DataFrame":
-    """Seven hourly readings of a power transformer (Zhou et al. 2021)."""
-    return read_series(corpus_file("etth1", "ETTh1.csv"))[:_ETTH1_ROWS]
 
 
 def made_up_series() -> "pd.DataFrame":

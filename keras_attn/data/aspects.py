@@ -1,92 +1,46 @@
-"""Reading aspect-sentiment files: SemEval's three lines a record, or a table."""
+"""The place of an aspect in its text: the mark `$T$`, or else its first mention."""
 
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from keras_attn.data.readers import read_rows
-from keras_attn.data.reading.labels import clean, collect
+from keras_attn.data.reading.labels import clean
 from keras_attn.data.reading.messages import Row, excerpt, refusal, warn, where
-from keras_attn.data.reading.roles import ASPECT, LABEL, TEXT, Request
-from keras_attn.data.reading.textfile import TextFile
-from keras_attn.data.splits import ASPECT_MARK, Split
+from keras_attn.data.splits import ASPECT_MARK
 
-_POLARITIES = {"-1": "negative", "0": "neutral", "1": "positive", "": ""}
-
-
-def read_aspects(path: Path, request: Request | None = None) -> Split:
-    """Return `(text, aspect)` pairs, with `$T$` in the aspect's place, and their labels."""
-    request = request or Request((TEXT, ASPECT, LABEL))
-    rows = read_rows(path, request, own_form=_three_line_rows)
-    texts, aspects, labels = collect(path, _marked(path, rows), request)
-    return Split(list(zip(texts, aspects, strict=True)), labels)
+_PUT_THE_MARK = f"Put {ASPECT_MARK} in the aspect's place."
 
 
 def split_at_aspect(text: str, aspect: str) -> tuple[str, str, str]:
-    """Return what stands before the aspect, the aspect, and what stands after it.
-
-    The aspect's place is the mark, or else its first mention.
-    """
+    """Return what stands before the aspect, the aspect, and what stands after it."""
     if ASPECT_MARK in text or not (text and aspect):
         before, _, after = text.partition(ASPECT_MARK)
         return before, aspect, after.replace(ASPECT_MARK, aspect)
     text, aspect = clean(text), clean(aspect)
-    places = _places(text, aspect)
-    if not places:
-        raise ValueError(
-            f"The text {excerpt(text)} does not hold its aspect, {excerpt(aspect)}. "
-            f"Put {ASPECT_MARK} in the aspect's place."
-        )
+    if not (places := _places(text, aspect)):
+        problem = f"The text {excerpt(text)} does not hold its aspect, {excerpt(aspect)}."
+        raise ValueError(f"{problem} {_PUT_THE_MARK}")
     return text[: places[0].start()], places[0].group(), text[places[0].end() :]
 
 
-def _three_line_rows(file: TextFile) -> list[Row]:
-    """Return the records of a file in SemEval's form, and none for a file in another."""
-    if [ASPECT_MARK in line for line in file.first_lines(2)] != [True, False]:
-        return []
-    rows: list[Row] = []
-    lines = enumerate(map(str.strip, file.lines()), start=1)
-    for line, text in lines:
-        if not text:
-            continue
-        aspect, label = (next(lines, (0, ""))[1] for _ in range(2))
-        if ASPECT_MARK not in text or ASPECT_MARK in aspect + label:
-            raise refusal(
-                file.path,
-                line,
-                f"this record is out of step. Give each three lines: the text with {ASPECT_MARK} "
-                "in the aspect's place, the aspect, and the polarity (blank if unknown).",
-            )
-        rows.append((line, [text, aspect, label]))
-    if all(cells[2] in _POLARITIES for _, cells in rows):
-        return [(line, [text, aspect, _POLARITIES[label]]) for line, (text, aspect, label) in rows]
-    return rows
-
-
-def _marked(path: Path, rows: Iterable[Row]) -> Iterator[Row]:
+def with_marks(path: Path, rows: Iterable[Row]) -> Iterator[Row]:
     """Put the mark in the aspect's place, in texts that still hold the aspect itself."""
     repeated = []
     for line, cells in rows:
-        text, aspect, label = map(clean, cells)
+        text, aspect = map(clean, cells[:2])
         if text and aspect and ASPECT_MARK not in text:
-            places = _places(text, aspect)
-            if not places:
+            if not (places := _places(text, aspect)):
                 problem = f"the text does not hold its aspect, {excerpt(aspect)}."
-                raise refusal(path, line, f"{problem} Put {ASPECT_MARK} in the aspect's place.")
-            if len(places) > 1:
-                repeated.append(line)
-            text = text[: places[0].start()] + ASPECT_MARK + text[places[0].end() :]
-        yield line, [text, aspect, label]
+                raise refusal(path, line, f"{problem} {_PUT_THE_MARK}")
+            repeated += [line] * (len(places) > 1)
+            cells[0] = text[: places[0].start()] + ASPECT_MARK + text[places[0].end() :]
+        yield line, cells
     if repeated:
-        warn(
-            path,
-            f"{len(repeated):,} texts hold their aspect more than once ({where(repeated)}). "
-            f"The first is taken; put {ASPECT_MARK} in the place of the one that is meant.",
-        )
+        doubt = f"{len(repeated):,} texts hold their aspect more than once ({where(repeated)})"
+        warn(path, f"{doubt}, so the first is taken. {_PUT_THE_MARK}")
 
 
 def _places(text: str, aspect: str) -> list[re.Match[str]]:
     """Find `rice` as a word rather than in `price`; but Chinese has no word boundaries."""
-    anywhere = re.escape(aspect)
-    as_word = list(re.finditer(rf"(?<!\w){anywhere}(?!\w)", text, re.IGNORECASE))
-    return as_word or list(re.finditer(anywhere, text, re.IGNORECASE))
+    as_word = list(re.finditer(rf"(?<!\w){re.escape(aspect)}(?!\w)", text, re.IGNORECASE))
+    return as_word or list(re.finditer(re.escape(aspect), text, re.IGNORECASE))

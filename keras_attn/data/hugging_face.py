@@ -2,17 +2,15 @@
 
 import json
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from keras_attn.data.reading.messages import need
+
 
 def need_libraries(*libraries: str) -> None:
-    """Refuse to go on without these, which the `pretrained` extra installs."""
     for library in libraries:
-        if not find_spec(library):
-            cure = "pip install 'keras-attn[pretrained]'"
-            raise ImportError(f"Reading a Hugging Face model needs {library}: {cure}")
+        need(library, "pretrained", "Reading a Hugging Face model")
 
 
 def model_folder(model: str | Path, files: list[str], revision: str | None = None) -> Path:

@@ -1,25 +1,25 @@
 """Reading users' files of texts, whose form is told by their content."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from keras_attn.data.aspects import with_marks
 from keras_attn.data.reading.columns import wanted_cells
-from keras_attn.data.reading.headers import header_rank
 from keras_attn.data.reading.labels import collect
 from keras_attn.data.reading.messages import Row
-from keras_attn.data.reading.roles import SOURCE, TARGET, Columns, Request, labelled_roles
-from keras_attn.data.reading.tables import Form, read_table, read_text
-from keras_attn.data.reading.text_forms import read_folder, rows_of_no_table
-from keras_attn.data.reading.textfile import TextFile
+from keras_attn.data.reading.roles import Request
+from keras_attn.data.reading.tables import Form, read_table
+from keras_attn.data.reading.text_forms import aligned_rows, folder_rows, rows_of_no_table
+from keras_attn.data.splits import Split
 
 
 def read_labelled(
     path: str | os.PathLike[str],
     *,
     text_column: str | int | None = None,
-    label_column: Columns | None = None,
+    label_column: str | int | Sequence[str | int] | None = None,
     pair_column: str | int | None = None,
     label_separator: str | None = None,
     encoding: str | None = None,
@@ -51,9 +51,10 @@ def read_labelled(
         >>> keras_attn.read_labelled("reviews.csv")
         (['Hot and fresh', 'Cold'], ['good', 'bad'])
     """
-    roles = labelled_roles(text_column, pair_column, label_column)
-    request = Request(roles, Form(encoding, separator, quote), label_separator=label_separator)
-    texts, labels = read_columns(Path(path).expanduser(), request)
+    pair = {} if pair_column is None else {"pair": pair_column}
+    columns = {"text": text_column, **pair, "label": label_column}
+    request = Request(Form(encoding, separator, quote), columns, label_separator)
+    texts, labels = read_split([Path(path).expanduser()], request)
     return texts, labels
 
 
@@ -83,52 +84,21 @@ def read_pairs(
         >>> keras_attn.read_pairs("pairs.csv")
         (['A dog'], ['Ein Hund'])
     """
-    roles = (SOURCE.at(source_column), TARGET.at(target_column))
-    request, first = Request(roles, Form(encoding, separator, quote)), Path(path).expanduser()
-    if target_path is None:
-        sources, targets = read_columns(first, request)
-    else:
-        sources, targets = read_aligned(first, Path(target_path).expanduser(), request)
+    columns = {"source": source_column, "target": target_column}
+    paths = [Path(x).expanduser() for x in (path, target_path) if x is not None]
+    sources, targets = read_split(paths, Request(Form(encoding, separator, quote), columns))
     return sources, targets
 
 
-def read_columns(path: Path, request: Request) -> tuple[list[Any], list[Any]]:
-    """Return the inputs, as tuples if each has two parts, and the answers."""
-    is_folder = path.is_dir() and request.is_text_and_label
-    rows = (read_folder if is_folder else read_rows)(path, request)
-    *inputs, answers = collect(path, rows, request)
-    return list(zip(*inputs, strict=True)) if inputs[1:] else inputs[0], answers
-
-
-def read_rows(
-    path: Path, request: Request, own_form: Callable[[TextFile], Iterable[Row]] = lambda _: []
-) -> Iterable[Row]:
-    """Return a file's records, with a raw cell for each role. `own_form` gets the first try."""
-    table = read_table(path, request.form, lambda top: header_rank(top, request))
-    if table.file:
-        rows = own_form(table.file) or rows_of_no_table(table.file, table.separator, request)
-        if rows is not None:
-            return rows
-    return wanted_cells(path, table, request)
-
-
-def read_aligned(source_path: Path, target_path: Path, request: Request) -> list[list[str]]:
-    """Return the lines of two files in which line n of one translates line n of the other."""
-    if any(role.chosen is not None for role in request.roles):
-        raise ValueError(
-            "Two aligned files have no columns to choose. Give one file, or no column."
-        )
-    files = [read_text(path, request.form) for path in (source_path, target_path)]
-    sources, targets = ([line.strip() for line in file.lines()] for file in files)
-    # Blank lines at the end may be an editor's, or an empty last record.
-    shorter, longer = sorted((sources, targets), key=len)
-    if any(longer[len(shorter) :]):
-        raise ValueError(
-            f"{source_path} has {len(sources):,} lines but {target_path} has {len(targets):,}. "
-            "Aligned files need one line each for every pair: find the line that is lost or split."
-        )
-    pairs = [list(pair) for pair in zip(sources, targets, strict=False)]
-    while pairs and not any(pairs[-1]):
-        pairs.pop()
-    rows = (row for row in enumerate(pairs, start=1) if request.is_test or any(row[1]))
-    return collect(source_path, rows, request)
+def read_split(paths: list[Path], request: Request, *, is_test: bool = False) -> Split:
+    """Read one file or folder, or two aligned files. A test file keeps every record."""
+    path, request.is_test = paths[0], is_test
+    if paths[1:]:
+        rows: Iterable[Row] = aligned_rows(paths, request)
+    elif path.is_dir() and request.is_text_and_label:
+        rows = folder_rows(path, request)
+    else:
+        table = read_table(path, request.form, request.rank)
+        rows = rows_of_no_table(path, table, request) if table.lines else []
+        rows = rows or wanted_cells(path, table, request)
+    return collect(path, with_marks(path, rows) if "aspect" in request.names else rows, request)

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keras_attn.data.reading import numbers
-from keras_attn.data.reading.headers import columns_named
-from keras_attn.data.reading.layout import mostly, series_rows, values_rank
-from keras_attn.data.reading.messages import excerpt, listing, refusal, some, warn
+from keras_attn.data.reading.messages import excerpt, listing, need, refusal, some, warn
+from keras_attn.data.reading.roles import columns_named
 from keras_attn.data.reading.tables import Form, read_table
 
 if TYPE_CHECKING:
@@ -52,60 +50,33 @@ def read_series(
         >>> keras_attn.read_series("sales.csv")["sales"].tolist()
         [2.0, 3.0, nan, 1.5]
     """
-    try:
-        import pandas as pd
-    except ImportError as error:
-        raise ImportError("read_series needs pandas: pip install 'keras-attn[examples]'") from error
-    from keras_attn.data.reading import clocks
+    need("pandas", "examples", "read_series")
+    from keras_attn.data.reading import layout, numbers, times
 
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ','. Received: {decimal!r}")
     path = Path(path).expanduser()
-    table = read_table(path, Form(encoding, separator, quote), values_rank, as_shown=False)
-    names, rows = series_rows(path, table)
-    cells = pd.DataFrame([row[1] for row in rows], [row[0] for row in rows], names, object)
-    is_filled = cells.ne("").any(axis=1)
+    table = read_table(path, Form(encoding, separator, quote), layout.rank, as_shown=False)
+    cells = layout.series_cells(path, table)
+    names, steps = list(cells), cells[cells.ne("").any(axis=1)]
     chosen = time_column if time_column in (None, "none") else _name(path, time_column, names)
-    not_readings, times = clocks.find_times(path, cells[is_filled], chosen, date_format)
-    if times is not None:
-        cells = cells[is_filled]
+    not_readings, when = times.find_times(path, steps, chosen, date_format)
+    if when is not None:
+        cells = steps
     elif len(names) == 1 and not table.has_header:  # Here a blank line is an empty cell.
         cells = cells.reindex(range(cells.index[0], cells.index[-1] + 1), fill_value="")
 
     others = [name for name in names if name not in not_readings]
-    wanted = [_name(path, column, names) for column in _listed(columns)]
-    if not wanted:
-        wanted = [name for name in others if _holds_numbers(cells[name])]
-        left_out = some([excerpt(x) for x in others if x not in wanted and cells[x].any()])
-        if not wanted:
+    if not (wanted := list({_name(path, x, names): None for x in _listed(columns)})):
+        if not (wanted := [name for name in others if layout.holds_numbers(cells[name])]):
             raise refusal(path, None, f"no column of {listing(names)} holds readings. Add one.")
-        if left_out:
-            warn(path, f"left out the columns that hold no numbers: {left_out}.")
-    marks = [str(mark) for mark in _listed(missing)]
-    readings = _readings(path, cells[wanted], decimal, marks, table.separator)
-    if times is None:
+        if left_out := [excerpt(x) for x in others if x not in wanted and cells[x].any()]:
+            warn(path, f"left out the columns that hold no numbers: {some(left_out)}.")
+    codes = list(map(str, _listed(missing)))
+    readings = numbers.read_numbers(path, cells[wanted], decimal, codes, table.separator)
+    if when is None:
         return readings.reset_index(drop=True)
-    return clocks.on_steps(path, readings, times, cells[others])
-
-
-def _holds_numbers(cells: "pd.Series") -> bool:
-    """Among the distinct cells, a much-used mark such as `<0.5` does not hide the numbers."""
-    spread = cells.iloc[:: len(cells) // 2000 + 1]
-    return any(mostly(numbers.is_number, x) for x in (spread, cells.unique()[:2000]))
-
-
-def _readings(
-    path: Path, cells: "pd.DataFrame", decimal: str | None, missing: list[str], separator: str
-) -> "pd.DataFrame":
-    columns = {name: cells[name].to_dict() for name in cells}
-    shown = {x: {decimal} if decimal else numbers.marks_shown(columns[x]) for x in columns}
-    elsewhere, readings = set().union(*shown.values()), {}
-    for name, column in columns.items():
-        mark = "".join(shown[name]) or numbers.decimal_mark(path, column, elsewhere, separator)
-        readings[name] = numbers.read_numbers(path, name, column, mark, missing)
-        if not any(x == "none" or numbers.is_number(x) for x in missing):
-            numbers.refuse_codes(path, name, list(column), readings[name])
-    return type(cells)(readings, cells.index)
+    return times.on_steps(path, readings, when, cells[others])
 
 
 def _name(path: Path, column: str | int | None, names: list[str]) -> str:

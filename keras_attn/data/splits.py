@@ -67,7 +67,7 @@ def split_validation(rows: Split, *, keep_classes: bool) -> tuple[Split, Split]:
 
 def labels_of(output: str | list[str]) -> list[str]:
     """Return a row's labels, whether it has one or a list."""
-    return [output] if isinstance(output, str) else output
+    return output if isinstance(output, list) else [output]
 
 
 def select(rows: Split, indices: list[int]) -> Split:

@@ -1,4 +1,4 @@
-from keras_attn.cli.class_scores import show_accuracy, show_classes
+from keras_attn.cli import show_accuracy, show_classes
 
 
 def printed(capsys, predictions, expected):

@@ -1,18 +1,15 @@
 import gc
 import hashlib
-import io
+import http.client
 import stat
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
-import pooch
 import pytest
 
-from keras_attn.data.corpora import downloads
-from keras_attn.data.corpora.downloads import data_folder
+from keras_attn.data.corpora import loaders
 
-# pooch leaves its socket to the collector when a download fails.
+# urllib leaves the socket of a refused request to the collector.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 
 CONTENT = b"0123456789" * 20_000
@@ -49,20 +46,19 @@ def host(monkeypatch):
 @pytest.fixture
 def path(tmp_path, monkeypatch):
     monkeypatch.setenv("KERAS_ATTN_DATA", str(tmp_path))
-    monkeypatch.setattr(downloads, "REGISTRY", tmp_path / "registry.txt")
+    monkeypatch.setattr(loaders, "REGISTRY", tmp_path / "registry.txt")
     return tmp_path / "corpus" / "train.csv"
 
 
 def fetch(url):
-    downloads.REGISTRY.write_text(f"corpus/train.csv {SHA256} {url}")
-    return downloads.corpus_file("corpus", "train.csv")
+    loaders.REGISTRY.write_text(f"corpus/train.csv {SHA256} {url}")
+    return loaders.corpus_file("corpus/train.csv")
 
 
-def test_a_file_downloads_once_for_every_user(host, path, monkeypatch):
-    monkeypatch.setattr(pooch.get_logger().handlers[0], "stream", log := io.StringIO())
+def test_a_file_loaders_once_for_every_user(host, path, capsys):
     assert fetch(f"{host}/whole").read_bytes() == CONTENT
     assert path.stat().st_mode & stat.S_IROTH
-    assert f"from '{host}/whole'" in log.getvalue()
+    assert f"Downloading {host}/whole" in capsys.readouterr().err
     assert fetch(f"{host}/gone") == path
 
 
@@ -75,11 +71,10 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(host, path,
 
 
 def test_ctrl_c_leaves_nothing(host, path, monkeypatch):
-    def interrupt(self, url, file, _):
-        Path(file).write_bytes(b"half")
+    def interrupt(self):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(pooch.HTTPDownloader, "__call__", interrupt)
+    monkeypatch.setattr(http.client.HTTPResponse, "read", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fetch(f"{host}/whole")
     assert list(path.parent.iterdir()) == []
@@ -93,9 +88,9 @@ def test_a_wrong_file_in_the_cache_is_refused_and_kept(host, path):
     assert path.read_text() == "mine"
 
 
-def test_the_cache_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_without_a_chosen_folder_the_users_cache_is_read(path, tmp_path, monkeypatch):
     monkeypatch.setenv("KERAS_ATTN_DATA", "")
-    assert data_folder() == tmp_path / "keras_attn"
-    monkeypatch.setenv("KERAS_ATTN_DATA", str(tmp_path / "mine"))
-    assert data_folder() == tmp_path / "mine"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (cached := tmp_path / "keras_attn/corpus/train.csv").parent.mkdir(parents=True)
+    cached.write_bytes(CONTENT)
+    assert fetch("nowhere") == cached

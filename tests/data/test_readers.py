@@ -5,6 +5,7 @@ import datetime
 import gzip
 import json
 import sys
+import zipfile
 
 import openpyxl
 import pandas as pd
@@ -145,6 +146,16 @@ def test_a_guessed_encoding_is_right_and_reported(save, text, encoding):
     with pytest.warns(UserWarning, match=f"read as {encoding}.*encoding=") as caught:
         assert read_labelled(path) == ([text], ["a"])
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("others", "strays"),
+    [(["café"], 1), (["很好吃", "очень хороший"], 1), (["très bien", "déjà vu", "Größe"], 9)],
+)
+def test_utf8_with_stray_bytes_is_refused_and_not_garbled(save, others, strays):
+    content = "".join(f"{text},a\n" for text in ["text,label\nplain", *others]).encode()
+    with pytest.raises(ValueError, match=f"line {len(others) + 3}: this is not UTF-8"):
+        read_labelled(save(content + b"it\x92s good,b\n" * strays))
 
 
 def test_a_named_encoding_overrides_the_guess(save):
@@ -381,6 +392,14 @@ def test_a_row_as_long_as_a_book_is_read_and_the_limit_of_csv_stays(save):
 def test_a_huge_row_is_refused(save, piece):
     with pytest.raises(ValueError, match="line 2: a row is longer than the limit of 5,000,000"):
         read_labelled(save(b'text,label\n"' + piece * 6))
+
+
+def test_a_huge_cell_is_refused_before_its_workbook_is_loaded(save, monkeypatch):
+    with zipfile.ZipFile(path := save(b""), "w") as archive:  # openpyxl would call it damaged.
+        archive.writestr("xl/sharedStrings.xml", f"<t>{'a' * 900}</t>")
+    monkeypatch.setattr(messages, "MAX_ROW_CHARACTERS", 100)
+    with pytest.raises(ValueError, match="a row is longer than the limit"):
+        read_labelled(path)
 
 
 def test_an_array_on_one_line_may_be_longer_than_a_row(save):

@@ -337,6 +337,11 @@ def test_what_cannot_be_read_with_confidence_is_refused(read, content, message):
         read(content)
 
 
+def test_the_options_also_settle_packed_dates_and_may_name_an_empty_column(read):
+    assert_holds(read(counted([240130, 240131, 240201]), date_format="%y%m%d"), x=[1, 2, 3])
+    assert_holds(read("a,b\n,1\n,2\n", columns=["b", "a", "b"]), b=[1, 2], a=[NAN, NAN])
+
+
 def test_without_pandas_the_extra_is_named(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(ImportError, match=r"keras-attn\[examples\]"):

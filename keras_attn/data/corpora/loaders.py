@@ -1,19 +1,24 @@
 """Named corpora: published ones, which download once, and built-in ones, which need no network."""
 
 import csv
+import hashlib
+import http.client
+import io
+import os
+import sys
+import urllib.request
 import zipfile
 from collections.abc import Callable
-from pathlib import PurePosixPath
+from pathlib import Path
 
-from keras_attn.data.aspects import read_aspects
-from keras_attn.data.corpora.dates import date_pairs
-from keras_attn.data.corpora.docstrings import docstring_paragraphs, whole_docstrings
-from keras_attn.data.corpora.downloads import corpus_file
-from keras_attn.data.corpora.opinions import opinion_rows
+from keras_attn.atomic_files import replacing
+from keras_attn.data.corpora import generated
+from keras_attn.data.readers import read_split
+from keras_attn.data.reading.roles import Request
+from keras_attn.data.reading.tables import Form
 from keras_attn.data.splits import Corpus, Split, hold_out, split_validation
 
-_TREC_LABELS = ("description", "entity", "abbreviation", "human", "location", "number")
-_WAIMAI_LABELS = ("negative", "positive")
+REGISTRY = Path(__file__).with_name("registry.txt")
 
 
 def load_corpus(name: str) -> Corpus:
@@ -42,6 +47,30 @@ def load_corpus(name: str) -> Corpus:
     return loaders[name]()
 
 
+def corpus_file(name: str) -> Path:
+    """Return the path of a file in the registry. Only a whole, right file is cached."""
+    entries = {name: rest for name, *rest in map(str.split, REGISTRY.read_text().splitlines())}
+    cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or "~/.cache"
+    path = Path(os.environ.get("KERAS_ATTN_DATA") or f"{cache}/keras_attn", name).expanduser()
+    checksum, url = entries[name]
+    if path.exists():
+        if hashlib.sha256(path.read_bytes()).hexdigest() != checksum:
+            raise ValueError(f"{path} has the wrong checksum. Delete it, or replace it with {url}")
+        return path
+    print(f"Downloading {url}", file=sys.stderr)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # `keras.utils.get_file` has no time limit.
+        with urllib.request.urlopen(url, timeout=30) as response, replacing(path) as file:
+            file.write(content := response.read())
+            if hashlib.sha256(content).hexdigest() != checksum:
+                raise OSError("its checksum is wrong")
+    except (OSError, http.client.HTTPException) as error:
+        cure = f"Fetch {url} another way and save it as {path}, or set KERAS_ATTN_DATA to a folder"
+        raise OSError(f"Could not download {name} ({error}). {cure} with {name}.") from None
+    return path
+
+
 def _with_test(train: Split, test: Split) -> Corpus:
     return Corpus(*split_validation(train, keep_classes=True), test)
 
@@ -55,105 +84,88 @@ def _parallel(rows: Split, bleu_tokenizer: str) -> Corpus:
     return Corpus(*split_validation(rest, keep_classes=False), test, bleu_tokenizer)
 
 
+def _text(name: str, encoding: str = "utf-8") -> str:
+    return corpus_file(name).read_text(encoding)
+
+
 def _lines(text: str) -> list[str]:
     # Not `splitlines`, which also breaks at U+0085 and U+2028.
     return [line.strip() for line in text.removesuffix("\n").split("\n")]
 
 
-def _csv_columns(corpus: str, name: str, text: str, label: str) -> Split:
-    with corpus_file(corpus, name).open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file))
-    return Split([row[text].strip() for row in rows], [row[label] for row in rows])
+def _tab_columns(text: str) -> list[list[str]]:
+    rows = (map(str.strip, line.split("\t")) for line in _lines(text))
+    return list(map(list, zip(*rows, strict=False)))
 
 
-def _banking77() -> Corpus:
-    names = ("train.csv", "test.csv")
-    return _with_test(*(_csv_columns("banking77", name, "text", "category") for name in names))
+def _banking77(part: str) -> Split:
+    _, *rows = csv.reader(io.StringIO(_text(f"banking77/{part}.csv")))
+    return Split([text.strip() for text, _ in rows], [label for _, label in rows])
 
 
-def _waimai() -> Corpus:
-    texts, digits = _csv_columns("waimai", "waimai_10k.csv", "review", "label")
-    return _labelled(Split(texts, [_WAIMAI_LABELS[int(digit)] for digit in digits]))
+def _waimai() -> Split:
+    _, *rows = csv.reader(io.StringIO(_text("waimai/waimai_10k.csv")))
+    names = {"0": "negative", "1": "positive"}
+    return Split([text.strip() for _, text in rows], [names[label] for label, _ in rows])
 
 
-def _trec() -> Corpus:
-    def read(name: str) -> Split:
-        lines = _lines(corpus_file("trec", name).read_text("latin-1"))
-        return Split([line[2:] for line in lines], [_TREC_LABELS[int(line[0])] for line in lines])
-
-    return _with_test(read("TREC.train.all"), read("TREC.test.all"))
+def _trec(part: str) -> Split:
+    names = ("description", "entity", "abbreviation", "human", "location", "number")
+    lines = _lines(_text(f"trec/TREC.{part}.all", "latin-1"))
+    return Split([line[2:] for line in lines], [names[int(line[0])] for line in lines])
 
 
-def _polarity() -> Corpus:
-    train, test = Split([], []), Split([], [])
-    with zipfile.ZipFile(corpus_file("polarity", "movie_reviews.zip")) as archive:
-        for path in map(PurePosixPath, sorted(archive.namelist())):
-            if path.suffix == ".txt":
-                split = test if path.name.startswith("cv9") else train
-                split.inputs.append("\n".join(_lines(archive.read(str(path)).decode())))
-                split.outputs.append(path.parent.name)
-    return _with_test(train, test)
+def _polarity(part: str) -> Split:
+    with zipfile.ZipFile(corpus_file("polarity/movie_reviews.zip")) as archive:
+        names = sorted(name for name in archive.namelist() if name.endswith(".txt"))
+        names = [name for name in names if ("/cv9" in name) == (part == "test")]
+        texts = ["\n".join(_lines(archive.read(name).decode())) for name in names]
+    return Split(texts, [name.split("/")[-2] for name in names])
 
 
-def _goemotions() -> Corpus:
-    emotions = _lines(corpus_file("goemotions", "labels.txt").read_text("utf-8"))
-
-    def read(part: str) -> Split:
-        rows = _tab_rows("goemotions", f"{part}.tsv")
-        labels = [[emotions[int(number)] for number in row[1].split(",")] for row in rows]
-        return Split([row[0].strip() for row in rows], labels)
-
-    return Corpus(read("train"), read("dev"), read("test"))
+def _goemotions(part: str) -> Split:
+    names = _lines(_text("goemotions/labels.txt"))
+    texts, numbers, *_ = _tab_columns(_text(f"goemotions/{part}.tsv"))
+    return Split(texts, [[names[int(x)] for x in row.split(",")] for row in numbers])
 
 
-def _sick() -> Corpus:
-    def read(part: str) -> Split:
-        _, *rows = _tab_rows("sick", f"SICK_{part}.txt")
-        pairs = [(row[1].strip(), row[2].strip()) for row in rows]
-        return Split(pairs, [row[4].lower() for row in rows])
-
-    return Corpus(read("train"), read("trial"), read("test_annotated"))
+def _sick(part: str) -> Split:
+    _, firsts, seconds, _, labels = (x[1:] for x in _tab_columns(_text(f"sick/SICK_{part}.txt")))
+    return Split(list(zip(firsts, seconds, strict=True)), list(map(str.lower, labels)))
 
 
-def _tab_rows(corpus: str, name: str) -> list[list[str]]:
-    return [line.split("\t") for line in _lines(corpus_file(corpus, name).read_text("utf-8"))]
+def _semeval14(part: str) -> Split:
+    request = Request(Form(), dict.fromkeys(["text", "aspect", "label"]))
+    return read_split([corpus_file(f"semeval14/Restaurants_{part}.xml.seg")], request)
 
 
-def _semeval14() -> Corpus:
-    names = ("Restaurants_Train.xml.seg", "Restaurants_Test_Gold.xml.seg")
-    return _with_test(*(read_aspects(corpus_file("semeval14", name)) for name in names))
+def _multi30k(part: str) -> Split:
+    return Split(*(_lines(_text(f"multi30k/{part}.lc.norm.tok.{x}")) for x in ("en", "de")))
 
 
-def _multi30k() -> Corpus:
-    def read(part: str, language: str) -> list[str]:
-        return _lines(corpus_file("multi30k", f"{part}.lc.norm.tok.{language}").read_text("utf-8"))
-
-    parts = ("train", "val", "test_2016_flickr")
-    train, valid, test = (Split(read(part, "en"), read(part, "de")) for part in parts)
-    return Corpus(train, valid, test, bleu_tokenizer="none")
-
-
-def _tatoeba() -> Corpus:
-    with zipfile.ZipFile(corpus_file("tatoeba", "cmn-eng.zip")) as archive:
-        rows = [line.split("\t") for line in _lines(archive.read("cmn.txt").decode())]
-    return _parallel(Split([row[0] for row in rows], [row[1] for row in rows]), "zh")
+def _tatoeba() -> Split:
+    with zipfile.ZipFile(corpus_file("tatoeba/cmn-eng.zip")) as archive:
+        return Split(*_tab_columns(archive.read("cmn.txt").decode())[:2])
 
 
 LOADERS: dict[str, dict[str, Callable[[], Corpus]]] = {
     "classify": {
-        "docstrings": lambda: _labelled(docstring_paragraphs()),
-        "modules": lambda: _labelled(whole_docstrings()),
-        "banking77": _banking77,
-        "trec": _trec,
-        "waimai": _waimai,
-        "polarity": _polarity,
-        "goemotions": _goemotions,
-        "sick": _sick,
+        "docstrings": lambda: _labelled(generated.docstrings(whole=False)),
+        "modules": lambda: _labelled(generated.docstrings(whole=True)),
+        "banking77": lambda: _with_test(_banking77("train"), _banking77("test")),
+        "trec": lambda: _with_test(_trec("train"), _trec("test")),
+        "waimai": lambda: _labelled(_waimai()),
+        "polarity": lambda: _with_test(_polarity("train"), _polarity("test")),
+        "goemotions": lambda: Corpus(*map(_goemotions, ("train", "dev", "test"))),
+        "sick": lambda: Corpus(*map(_sick, ("train", "trial", "test_annotated"))),
     },
     "translate": {
-        "dates": lambda: _parallel(date_pairs(), "13a"),
-        "multi30k": _multi30k,
-        "tatoeba": _tatoeba,
+        "dates": lambda: _parallel(generated.dates(), "13a"),
+        "multi30k": lambda: Corpus(*map(_multi30k, ("train", "val", "test_2016_flickr")), "none"),
+        "tatoeba": lambda: _parallel(_tatoeba(), "zh"),
     },
-    "aspect": {"opinions": lambda: _labelled(opinion_rows()), "semeval14": _semeval14},
+    "aspect": {
+        "opinions": lambda: _labelled(generated.opinions()),
+        "semeval14": lambda: _with_test(_semeval14("Train"), _semeval14("Test_Gold")),
+    },
 }

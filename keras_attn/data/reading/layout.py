@@ -8,12 +8,13 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from keras_attn.data.reading import messages
-from keras_attn.data.reading.headers import filled
 from keras_attn.data.reading.messages import Row, excerpt, refusal, warn
 from keras_attn.data.reading.numbers import is_missing, is_number
 from keras_attn.data.reading.roles import name_key
-from keras_attn.data.reading.tables import Table
+from keras_attn.data.reading.tables import Table, filled, reach
 
 _CALENDAR = (
     "year/yr/jahr/année/año/年 quarter/qtr month/mnth/mo/monat/mois/mes/月 week/woche/周 "
@@ -46,7 +47,13 @@ def mostly(test: Callable[[str], Any], cells: Iterable[str]) -> bool:
     return any(results) and 2 * sum(results) >= len(results)
 
 
-def values_rank(top: list[Row]) -> tuple[int, ...]:
+def holds_numbers(cells: pd.Series) -> bool:
+    """Among the distinct cells, a much-used mark such as `<0.5` does not hide the numbers."""
+    spread = cells.iloc[:: len(cells) // 2000 + 1]
+    return mostly(is_number, spread) or mostly(is_number, cells.unique()[:2000])
+
+
+def rank(top: list[Row]) -> tuple[int, ...]:
     """The best separator lays bare the most numbers and dates."""
     first, *rows = [cells for _, cells in top] or [[]]
     # Under a single name, 1,5 is one number, unless what stands first counts the rows.
@@ -59,21 +66,18 @@ def values_rank(top: list[Row]) -> tuple[int, ...]:
     return (1, count) if count > 1 else ()
 
 
-def series_rows(path: Path, table: Table) -> tuple[list[str], list[Row]]:
-    """Return the names of the columns, and the rows of data, all of that width."""
+def series_cells(path: Path, table: Table) -> pd.DataFrame:
+    """Return the cells of the rows of data, under their names and beside their places."""
     rows = [(place, list(map(_clean, cells))) for place, cells in table.rows]
     width = max((len(cells) for _, cells in rows), default=0)
-    for _, cells in rows:
-        cells += [""] * (width - len(cells))
+    rows = [(place, cells + [""] * (width - len(cells))) for place, cells in rows]
     sample = [cells for _, cells in rows[: messages.SAMPLE_ROWS] if any(map(_is_value, cells))]
-    sample = sample[len(sample) // 3 :]  # Past any titles.
-    body = [i for i in range(width) if mostly(_is_value, (cells[i] for cells in sample))]
-    dated = [i for i in body if mostly(is_date, (cells[i] for cells in sample))]
-    if not body:
-        problem = "found no rows of numbers. Give a header and a row for each step. If no comma,"
-        cure = f"semicolon or tab separates the columns, give {messages.SEPARATOR_OPTION}."
-        raise refusal(path, None, f"{problem} {cure}")
+    columns = list(zip(*sample[len(sample) // 3 :], strict=True))  # Past any titles.
+    if not (body := [i for i, column in enumerate(columns) if mostly(_is_value, column)]):
+        problem = "found no rows of numbers. Give a header and a row for each step."
+        raise refusal(path, None, f"{problem} {messages.GIVE_SEPARATOR}")
 
+    dated = [i for i in body if mostly(is_date, columns[i])]
     start, end = _extent([cells for _, cells in rows], body, dated)
     start = 1 if table.has_header else start
     if not dated:
@@ -85,13 +89,13 @@ def series_rows(path: Path, table: Table) -> tuple[list[str], list[Row]]:
     place, names = header or (None, [""] * width)
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise refusal(path, place, f"two columns are named {excerpt(twice[0])}. Rename one.")
-    data = [row for row in rows[start:end] if not (header and row[1] == names)]
-    named = max((i + 1 for i, name in enumerate(names) if name), default=width)
-    for place, cells in data if table.separator else ():  # In a sheet, that is a note.
-        if any(cells[named:]):
-            raise messages.too_many_fields(path, place, len(cells), named)
-    names = [name or f"column {i + 1}" for i, name in enumerate(names[:named])]
-    return names, [(place, cells[:named]) for place, cells in data]
+    data = {place: cells for place, cells in rows[start:end] if not (header and cells == names)}
+    named = reach(names) or width
+    # In a sheet no separator can shift a cell, so a note beside the table is harmless.
+    if table.separator and (wide := [place for place in data if any(data[place][named:])]):
+        raise refusal(path, wide[0], messages.TOO_MANY_FIELDS.format(width, named))
+    names = [name or f"column {i + 1}" for i, name in enumerate(names)]
+    return pd.DataFrame(list(data.values()), list(data), names, object).iloc[:, :named]
 
 
 def _extent(rows: list[list[str]], body: list[int], dated: list[int]) -> tuple[int, int]:

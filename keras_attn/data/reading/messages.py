@@ -4,6 +4,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 MAX_FILE_BYTES = 2_000_000_000
@@ -12,14 +13,18 @@ MAX_COLUMNS = 20_000
 TOP_ROWS = 200  # These show the separator and the sheet.
 SAMPLE_ROWS = 1000  # These show what each column holds.
 
-SEPARATOR_OPTION, QUOTE_OPTION = "separator= (--separator)", "quote= (--quote)"
-
+GIVE_SEPARATOR = "If no comma, semicolon or tab parts the columns, give separator= (--separator)."
 TOO_LARGE = f"it holds more than the limit of {MAX_FILE_BYTES:,} bytes. Give a part of it."
 TOO_LONG = (
     f"a row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
     "Put each record on a line of its own, close any open quote, or split the text."
 )
 TOO_WIDE = f"there are more columns than the limit of {MAX_COLUMNS:,}. Keep those that you need."
+TOO_MANY_FIELDS = (
+    "too many fields: {} where the table has {} columns. Put double quotes around a cell that "
+    "holds the separator, or name every column in a header. If the file has another separator or "
+    "quote, give separator= (--separator) or quote= (--quote)."
+)
 
 # A line's number, or words such as "record 3" where there are no lines. A row has cells there.
 Place = int | str
@@ -27,21 +32,10 @@ Row = tuple[Place, list[str]]
 # How well a table's first rows suit a reader: nothing, or a level from 1 and what breaks ties.
 Rank = Callable[[list[Row]], tuple[int, ...]]
 
-_DATA_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
-
-def is_filled(cells: list[str]) -> bool:
-    """Whether a row counts. One empty cell does: it is an empty text in a table of one column."""
-    return cells == [""] or any(map(str.strip, cells))
-
-
-def too_many_fields(path: Path, place: Place, found: int, expected: int) -> ValueError:
-    problem = (
-        f"too many fields: {found} where the table has {expected} columns. Put double quotes "
-        "around a cell that holds the separator, or name every column in a header. If the file "
-        f"has another separator or quote, give {SEPARATOR_OPTION} or {QUOTE_OPTION}."
-    )
-    return refusal(path, place, problem)
+def need(library: str, extra: str, job: str) -> None:
+    if not find_spec(library):
+        raise ImportError(f"{job} needs {library}: pip install 'keras-attn[{extra}]'")
 
 
 def refusal(path: Path, place: Place | None, problem: str) -> ValueError:
@@ -52,7 +46,7 @@ def refusal(path: Path, place: Place | None, problem: str) -> ValueError:
 def warn(path: Path, message: str) -> None:
     """Warn from the caller's own line, however deep in the readers this is."""
     level, frame = 1, inspect.currentframe()
-    while frame and frame.f_code.co_filename.startswith(_DATA_PACKAGE):
+    while frame and frame.f_code.co_filename.startswith(f"{Path(__file__).parents[1]}{os.sep}"):
         level, frame = level + 1, frame.f_back
     warnings.warn(f"{path}: {message}", stacklevel=level)
 
@@ -61,20 +55,13 @@ def where(places: Sequence[Place]) -> str:
     return some(places) if isinstance(places[0], str) else f"line {some(places)}"
 
 
-def counted(rows: Sequence[Place]) -> str:
-    return "1 row" if len(rows) == 1 else f"{len(rows):,} rows"
-
-
 def some(items: Sequence[object], most: int = 5) -> str:
-    """List the first few items."""
     return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
 
 
 def excerpt(text: str) -> str:
-    """Quote the start of a text."""
     return repr(text if len(text) <= 40 else text[:40] + "...")
 
 
 def listing(names: Sequence[str], positions: Sequence[int] | None = None) -> str:
-    """List columns by position and name."""
     return some([f"{i}: {excerpt(names[i])}" for i in positions or range(len(names))], most=12)

@@ -2,14 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from keras_attn.data.reading.messages import Place, excerpt, refusal
+from keras_attn.data.reading.messages import excerpt, refusal
 
-MISSING_OPTION = "missing= (--missing)"
 _MISSING = re.compile(r"[-.?*:–—]*|#?n[./]?a\.?|nan|nat|null|none|missing|#[\w/]+[!?]", re.I)
 # A sign, the digits with their marks, and a unit. Accountants write -5 as (5) or 5-.
 _NUMBER = re.compile(
@@ -23,8 +22,6 @@ _GRAMMARS = {
 }
 _CODE = re.compile(r"-?9{2,}(\.9+)?|-(1|9|9\.9+|\d0{2,}|(\d)\3{2,}|3276[78])|32767|65535")
 
-Column = dict[Place, str]
-
 
 def is_missing(cell: str) -> bool:
     return bool(_MISSING.fullmatch(cell))
@@ -34,37 +31,59 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
-def marks_shown(column: Column) -> set[str]:
+def read_numbers(
+    path: Path, cells: pd.DataFrame, decimal: str | None, missing: list[str], separator: str
+) -> pd.DataFrame:
+    """Return the values of the cells, with NaN for each that is missing."""
+    shown = {name: decimal or _mark_shown(cells[name]) for name in cells}
+    elsewhere, readings = set(shown.values()) - {""}, {}
+    for name, column in cells.items():
+        mark = shown[name] or _likely_mark(path, column.drop_duplicates(), elsewhere, separator)
+        readings[name] = _values(path, column, mark, missing)
+        if not any(x == "none" or is_number(x) for x in missing):
+            _refuse_codes(path, readings[name])
+    return pd.DataFrame(readings)
+
+
+def _parse(cell: str) -> dict[str, tuple[float, str]]:
+    """Return a cell's value and unit under each decimal mark that makes it a number."""
+    if not (found := _NUMBER.fullmatch(cell.lower())) or (found[1] == "(") != (found[5] == ")"):
+        return {}
+    opening, minus, digits, unit, closing = found.groups()
+    sign = -1 if minus or closing or opening == "-" else 1
+    marks = [mark for mark in ".," if _GRAMMARS[mark].fullmatch(digits)]
+    values = {x: float(re.sub(rf"[^-+\de\{x}]", "", digits).replace(",", ".")) for x in marks}
+    return {mark: (sign * value, unit) for mark, value in values.items() if value != np.inf}
+
+
+def _mark_shown(column: pd.Series) -> str:
     """Return the decimal mark that a column shows beyond doubt, as `0.418` and `1.234,5` do."""
-    votes = Counter(marks[0] for x in set(column.values()) if len(marks := _marks(x)) == 1)
-    return {mark for mark, _ in votes.most_common(1)}
+    votes = Counter(mark for x in map(_parse, column.unique()) if len(x) == 1 for mark in x)
+    return max(votes, key=votes.__getitem__, default="")
 
 
-def decimal_mark(path: Path, column: Column, elsewhere: set[str], separator: str) -> str:
+def _likely_mark(path: Path, column: pd.Series, elsewhere: set[str], separator: str) -> str:
     """Return the decimal mark of a column that shows none. `1.234` has two readings."""
-    place, cell = next(((at, x) for at, x in column.items() if _is_doubtful(x)), (None, ""))
+    marked = column[column.str.contains("[.,]")].items()
+    place, cell = next(((at, x) for at, x in marked if len({*_parse(x).values()}) > 1), (0, ""))
     mark, other = ",." if "," in cell else ".,"
     if not cell or (mark == "." and separator in ("", ",") and "," not in elsewhere):
         return "."
     # No program writes 987 beside 1.050, with decimals that are both cut and padded.
-    plain = [x for x in column.values() if is_number(x) and mark not in x]
-    is_grouped = plain and any(re.search(rf"\{mark}\d\d0", x) for x in column.values())
+    has_plain = any(is_number(x) and mark not in x for x in column)
+    is_grouped = has_plain and column.str.contains(rf"\{mark}\d\d0").any()
     # Those who write 1,5 separate cells by semicolons, and the others by commas or tabs.
-    usual = {(",", ";"): ",", (",", ","): ".", (".", "\t"): "."}.get((mark, separator))
-    signs = (elsewhere | {other} if is_grouped else elsewhere) or set(usual or "")
+    usual = {(",", ";"): ",", (",", ","): ".", (".", "\t"): "."}.get((mark, separator), "")
+    signs = (elsewhere | {other} if is_grouped else elsewhere) or set(usual)
     if len(signs) != 1:
         cure = f"Give {mark} as decimal= (--decimal) for the first, or {other} for the second."
-        problem = f"{excerpt(cell)} could have a decimal mark or a thousands mark."
-        raise refusal(path, place, f"{problem} {cure}")
+        raise refusal(path, place, f"{excerpt(cell)} could have decimals or thousands. {cure}")
     return next(iter(signs))
 
 
-def read_numbers(
-    path: Path, name: str, column: Column, decimal: str, missing: Collection[str]
-) -> np.ndarray:
-    """Return a column's values, with NaN for each that is missing."""
-    parsed = {cell: _parse(cell, decimal) for cell in dict.fromkeys(column.values())}
-    codes = {x[0] for mark in missing if (x := _parse(mark, ".") or _parse(mark, ","))}
+def _values(path: Path, column: pd.Series, decimal: str, missing: list[str]) -> pd.Series:
+    parsed = {cell: _parse(cell).get(decimal) for cell in column.unique()}
+    codes = {next(iter(found.values()))[0] for found in map(_parse, missing) if found}
     unit = Counter(x[1] for x in parsed.values() if x).most_common(1)
     values = {}
     for cell, found in parsed.items():
@@ -73,44 +92,21 @@ def read_numbers(
         elif found and found[1] == unit[0][0]:
             values[cell] = found[0]
         else:
-            problem = f"{excerpt(name)} holds {excerpt(cell)}, which is no number like the others."
-            cure = f"Correct it, give it as {MISSING_OPTION}, or choose columns= (--columns)."
-            raise refusal(
-                path, next(at for at in column if column[at] == cell), f"{problem} {cure}"
-            )
-    return np.array([values[cell] for cell in column.values()])
+            problem = f"{excerpt(column.name)} holds {excerpt(cell)}, no number like the others."
+            cure = "Correct it, give it as missing= (--missing), or choose columns= (--columns)."
+            raise refusal(path, column.eq(cell).idxmax(), f"{problem} {cure}")
+    return column.map(values).astype(float)
 
 
-def refuse_codes(path: Path, name: str, places: list[Place], values: np.ndarray) -> None:
+def _refuse_codes(path: Path, values: pd.Series) -> None:
     """Stop at a value such as -200 or 9999 that stands far from all the column's others."""
-    distinct = np.unique(values[~np.isnan(values)])
+    if len(distinct := np.unique(values.dropna())) < 3:
+        return
     for value, rest in ((distinct[0], distinct[1:]), (distinct[-1], distinct[:-1])):
-        code, at = f"{value:.10g}", np.flatnonzero(values == value)
-        if len(rest) < 2 or not _CODE.fullmatch(code):
-            continue
-        is_far = np.abs(rest - value).min() > np.ptp(rest) * (1 if len(at) > 1 else 3)
-        is_the_only_negative = len(at) > 1 and value < 0 <= rest[0] and rest[0] - value > 1
-        if is_far or is_the_only_negative:
-            problem = f"{excerpt(name)} holds {code}, which is likely a code for a missing reading."
-            cure = f"If it is, give {code} as {MISSING_OPTION}. If it is a reading, give none."
-            raise refusal(path, places[at[0]], f"{problem} {cure}")
-
-
-def _parse(cell: str, decimal: str) -> tuple[float, str] | None:
-    """Return a cell's value and its unit, if it is a number with this decimal mark."""
-    if not (found := _NUMBER.fullmatch(cell.lower())):
-        return None
-    opening, minus, digits, unit, closing = found.groups()
-    if not _GRAMMARS[decimal].fullmatch(digits) or (opening == "(") != (closing == ")"):
-        return None
-    value = float(re.sub(rf"[^-+\de\{decimal}]", "", digits).replace(",", "."))
-    is_negative = minus or closing or opening == "-"
-    return (-value if is_negative else value, unit) if np.isfinite(value) else None
-
-
-def _marks(cell: str) -> list[str]:
-    return [mark for mark in ".," if _parse(cell, mark)]
-
-
-def _is_doubtful(cell: str) -> bool:
-    return ("." in cell or "," in cell) and len({_parse(cell, x) for x in ".,"} - {None}) > 1
+        code, places = f"{value:.10g}", values.index[values == value]
+        is_far = np.abs(rest - value).min() > np.ptp(rest) * (1 if len(places) > 1 else 3)
+        is_the_only_negative = len(places) > 1 and value < 0 <= rest[0] and rest[0] - value > 1
+        if _CODE.fullmatch(code) and (is_far or is_the_only_negative):
+            problem = f"{excerpt(values.name)} holds {code}, likely a code for a missing reading."
+            cure = f"If it is, give {code} as missing= (--missing). If it is a reading, give none."
+            raise refusal(path, places[0], f"{problem} {cure}")

@@ -1,74 +1,91 @@
-"""Texts that are not in a table: fastText's lines, bare sentences, and a folder for each class."""
+"""Texts that are in no table: fastText, SemEval, bare sentences, aligned files, class folders."""
 
 import re
-from collections.abc import Iterable, Iterator
-from itertools import groupby, islice
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 
-from keras_attn.data.reading import delimited
-from keras_attn.data.reading.headers import find_header
-from keras_attn.data.reading.messages import SEPARATOR_OPTION, Row, refusal, some, warn
-from keras_attn.data.reading.records import as_cell
+from keras_attn.data.reading import delimited, textfile
+from keras_attn.data.reading.messages import TOP_ROWS, Row, refusal, some, warn
 from keras_attn.data.reading.roles import Request
-from keras_attn.data.reading.textfile import NAME_THE_ENCODING, TextFile, open_text
+from keras_attn.data.reading.tables import Table, as_cell
+from keras_attn.data.reading.textfile import read_bytes
+from keras_attn.data.splits import ASPECT_MARK
 
 # fastText's own scripts write ` , ` after the label.
 _LABEL = re.compile(r"(?<!\S)__label__(\S*)(?: , )?")
 _TAG = re.compile(r"[BIES]-[^,;]+|[^a-z,;]+|[,;]")
+_POLARITIES = {"-1": "negative", "0": "neutral", "1": "positive", "": ""}
 _SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
+_OPTION = "separator= (--separator)"
 
 
-def rows_of_no_table(file: TextFile, separator: str, request: Request) -> Iterable[Row] | None:
-    """Return the records of a text file, or None if `separator` does make a table of it."""
-    lines, given = file.first_lines(200), request.form.separator
-    if not (given and given in lines[0]):
+def rows_of_no_table(path: Path, table: Table, request: Request) -> list[Row]:
+    """Return the records of a text file, or none if its separator does make a table of it."""
+    lines, form = textfile.first_lines(table.lines, TOP_ROWS), request.form
+    if "aspect" in request.names and [ASPECT_MARK in x for x in lines[:2]] == [True, False]:
+        return _semeval(path, table.lines)
+    if not (form.separator and form.separator in lines[0]):
         if request.is_text_and_label and _LABEL.search(lines[0]):
-            return _fasttext(file)
-        if all(role.chosen is None for role in request.roles) and _is_conll(file):
+            return list(_fasttext(path, table.lines))
+        if all(role.chosen is None for role in request.roles) and _is_conll(table.lines):
             problem = "this is token tagging, with a token and its tag on each line, as in CoNLL."
             cure = "Give whole texts, or choose the columns if each word is a text."
-            raise refusal(file.path, None, f"{problem} {cure}")
+            raise refusal(path, None, f"{problem} {cure}")
 
-    top, precedent = delimited.sample(file, separator, request.form.quote), request.precedent
-    share, is_guess = delimited.evenness(top), not given and separator != "\t"
+    top = delimited.sample(table.lines, table.separator, form.quote)
+    share, is_guess = delimited.evenness(top), not form.separator and table.separator != "\t"
     is_prose = not any(re.search(r"\D[,;]\S|[,;][^\s\d]", line) for line in lines[1:] or lines)
     if not request.is_test:
-        precedent.is_spaced = is_prose and separator in ",;"
-    if find_header(top, request) is not None:
-        return None
-    if request.is_test and request.input_count == 1:  # Many bare sentences hold a comma.
-        has_labels = any(x.strip() in precedent.labels for _, cells in top for x in cells)
-        is_table = request.is_guided or (precedent.is_spaced if request.is_parallel else has_labels)
+        request.is_spaced = is_prose and table.separator in ",;"
+    if request.find_header(top) is not None:
+        return []
+    if request.is_test and len(request.inputs) == 1:  # Many bare sentences hold a comma.
+        has_labels = any(x.strip() in request.labels for _, cells in top for x in cells)
+        is_table = request.is_guided or (request.is_spaced if request.is_parallel else has_labels)
         if share < (0.9 if is_guess else 0.3) or (is_guess and is_prose and not is_table):
             if share >= 0.5:
-                cure = f"If it is a table, give {SEPARATOR_OPTION}."
-                warn(file.path, f"found no header, so each whole line is one text. {cure}")
-            texts = "".join(file.lines()).rstrip().split("\n")  # Blank lines keep their place.
+                doubt = "found no header, so each whole line is one text."
+                warn(path, f"{doubt} If it is a table, give {_OPTION}.")
+            texts = "".join(table.lines).rstrip().split("\n")  # Blank lines keep their place.
             return [(n, [x] + [""] * len(request.answers)) for n, x in enumerate(texts, start=1)]
-    if not given and share < 1 and {line.count("@") for line in lines} == {1}:
-        problem = "every line has one @. If it separates the columns, give it as"
-        raise refusal(file.path, None, f"{problem} {SEPARATOR_OPTION}.")
-    by_comma = delimited.evenness(delimited.sample(file, ",", request.form.quote))
-    if is_guess and separator == ";" and share == by_comma:
-        problem = "the separator could be a comma or a semicolon. Add a first line sep=, or sep=;"
-        raise refusal(file.path, 1, f"{problem} or give {SEPARATOR_OPTION}.")
-    return None
+    if not form.separator and share < 1 and {line.count("@") for line in lines} == {1}:
+        raise refusal(path, None, f"every line has one @. If it parts columns, give {_OPTION}.")
+    by_comma = delimited.evenness(delimited.sample(table.lines, ",", form.quote))
+    if is_guess and table.separator == ";" and share == by_comma:
+        problem = "the separator could be a comma or a semicolon."
+        raise refusal(path, 1, f"{problem} Add a first line sep=, or sep=; or give {_OPTION}.")
+    return []
 
 
-def _fasttext(file: TextFile) -> Iterator[Row]:
-    for line, text in enumerate(file.lines(), start=1):
+def _fasttext(path: Path, lines: Sequence[str]) -> Iterator[Row]:
+    for line, text in enumerate(lines, start=1):
         labels = _LABEL.findall(text)
         if labels and re.search("[,;]", labels[0]):
             problem = "a separator follows the label. Put a space there, or give the file a header."
-            raise refusal(file.path, line, problem)
+            raise refusal(path, line, problem)
         if text.strip():
             yield line, [_LABEL.sub("", text), as_cell(labels) if labels[1:] else "".join(labels)]
 
 
-def _is_conll(file: TextFile) -> bool:
+def _semeval(path: Path, lines: Sequence[str]) -> list[Row]:
+    rows: list[Row] = []
+    numbered = enumerate(map(str.strip, lines), start=1)
+    for line, text in ((line, text) for line, text in numbered if text):
+        aspect, label = (next(numbered, (0, ""))[1] for _ in range(2))
+        if ASPECT_MARK not in text or ASPECT_MARK in aspect + label:
+            cure = f"the text with {ASPECT_MARK}, the aspect, and the polarity (blank if unknown)."
+            raise refusal(path, line, f"this record is out of step. Give each three lines: {cure}")
+        rows.append((line, [text, aspect, label]))
+    if all(cells[2] in _POLARITIES for _, cells in rows):
+        return [(line, [text, aspect, _POLARITIES[label]]) for line, (text, aspect, label) in rows]
+    return rows
+
+
+def _is_conll(lines: Sequence[str]) -> bool:
     """Whether each line is one token and its tags, in sentences that blank lines part."""
-    lines = (text[:200].split() for text in islice(file.lines(), 200) if text[:2] != "# ")
-    blocks = [list(block) for is_filled, block in groupby(lines, bool) if is_filled]
+    words = (text[:200].split() for text in lines[:TOP_ROWS] if text[:2] != "# ")
+    blocks = [list(block) for is_filled, block in groupby(words, bool) if is_filled]
     rows = [row for block in blocks for row in block][1:]  # The first may be a header.
     tags = {row[-1] for row in rows}
     is_bio = "O" in tags and any(tag.startswith(("B-", "I-")) for tag in tags)
@@ -78,30 +95,32 @@ def _is_conll(file: TextFile) -> bool:
     return is_even and (is_bio or (has_tags and sentences >= 3))
 
 
-def read_folder(folder: Path, request: Request) -> Iterator[Row]:
+def aligned_rows(paths: list[Path], request: Request) -> list[Row]:
+    """Return the lines of two files in which line n of one translates line n of the other."""
+    if any(role.chosen is not None for role in request.roles):
+        raise ValueError("Two aligned files have no columns. Give one file, or choose no column.")
+    files = (textfile.read_lines(x, read_bytes(x), request.form.encoding) for x in paths)
+    sources, targets = (list(map(str.strip, lines)) for lines in files)
+    # Blank lines at the end may be an editor's, or an empty last record.
+    if any(sources[len(targets) :] + targets[len(sources) :]):
+        problem = f"{paths[0]} has {len(sources):,} lines but {paths[1]} has {len(targets):,}."
+        raise ValueError(f"{problem} Each pair needs a line in both: find the one lost or split.")
+    pairs = [list(pair) for pair in zip(sources, targets, strict=False)]
+    while pairs and not any(pairs[-1]):
+        pairs.pop()
+    return [(n, pair) for n, pair in enumerate(pairs, start=1) if request.is_test or any(pair)]
+
+
+def folder_rows(folder: Path, request: Request) -> Iterator[Row]:
     """Yield each file's name, with its text and label, in the order of the names."""
-    guessed = []
-    for name in _text_files(folder, request):
-        file = open_text(folder / name, request.form.encoding)
-        guessed += [f"{name} as {file.encoding}"] * file.guessed
-        yield str(name), ["".join(file.lines()), name.parts[0] if name.parts[1:] else ""]
-    if guessed:
-        doubt = f"{len(guessed):,} files are not UTF-8. Read {some(guessed)}."
-        warn(folder, f"{doubt} If wrong, {NAME_THE_ENCODING}")
-
-
-def _text_files(folder: Path, request: Request) -> list[Path]:
-    """Return the texts' paths within the folder."""
     # Each class is listed on its own because `rglob` does not enter linked folders.
     paths = (path for x in folder.iterdir() for path in (x.rglob("*") if x.is_dir() else [x]))
     names = sorted(path.relative_to(folder) for path in paths if path.is_file())
     names = [name for name in names if not re.search(r"/(\.|__MACOSX/)", f"/{name.as_posix()}")]
     inside = [name for name in names if len(name.parts) > 1]
-    classes = {name.parts[0].lower() for name in inside}
-    if "train" in classes and classes <= _SPLIT_NAMES:
+    if {"train"} <= {name.parts[0].lower() for name in inside} <= _SPLIT_NAMES:
         problem = f"this holds splits, not classes. Give one of them, such as {folder / 'train'}."
         raise refusal(folder, None, problem)
-
     # Beside class folders, a loose file is a README. Without them, it is an unlabelled text.
     texts = [name for name in inside or names if name.suffix.lower() == ".txt"]
     if not inside and not (request.is_test and texts):
@@ -109,4 +128,14 @@ def _text_files(folder: Path, request: Request) -> list[Path]:
         raise refusal(folder, None, problem)
     if others := [name for name in inside if texts and name.suffix.lower() != ".txt"]:
         warn(folder, f"skipped {len(others):,} files that do not end in .txt: {some(others)}.")
-    return texts or inside
+
+    guessed = []
+    for name in texts or inside:
+        raw = read_bytes(folder / name)
+        encoding, is_guess = textfile.find_encoding(raw, request.form.encoding)
+        guessed += [f"{name} as {encoding}"] * is_guess
+        text = "".join(textfile.decode(folder / name, raw, encoding))
+        yield str(name), [text, name.parts[0] if inside else ""]
+    if guessed:
+        doubt = f"{len(guessed):,} files are not UTF-8. Read {some(guessed)}."
+        warn(folder, f"{doubt} If wrong, {textfile.NAME_THE_ENCODING}")

@@ -1,5 +1,6 @@
 """Word vectors in the text form that GloVe, word2vec and fastText write."""
 
+import io
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_attn.data.reading.messages import excerpt, refusal, some, warn
-from keras_attn.data.reading.textfile import open_text
+from keras_attn.data.reading.textfile import find_encoding, open_bytes
 
 # Only these two part the fields: published files have words that are other kinds of space.
 _WORD = re.compile(r"[ \t]*([^ \t]+)")
@@ -56,9 +57,12 @@ def read_vector_file(path: Path, wanted: Callable[[str, int], bool]) -> dict[str
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
-    file = open_text(path, "utf-8")  # Detecting another would load gigabytes.
-    lines = enumerate((text.rstrip(" \t\n\x1a") for text in file.lines("replace")), start=1)
-    return ((number, text) for number, text in lines if text)
+    with open_bytes(path) as file:
+        encoding, _ = find_encoding(file.read(4), "utf-8")  # To detect one would load gigabytes.
+        file.seek(0)
+        with io.TextIOWrapper(file, encoding, "replace") as lines:
+            texts = (line.rstrip(" \t\n\0\x1a") for line in lines)
+            yield from ((number, text) for number, text in enumerate(texts, start=1) if text)
 
 
 def _fields(line: str) -> list[str]:
