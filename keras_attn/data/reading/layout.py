@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from keras_attn.data.reading import messages
+from keras_attn.data.reading.delimited import evenness
 from keras_attn.data.reading.messages import Row, excerpt, refusal, warn
 from keras_attn.data.reading.numbers import is_missing, is_number
 from keras_attn.data.reading.roles import name_key
@@ -63,7 +64,7 @@ def rank(top: list[Row]) -> tuple[int, ...]:
             return ()
     cells = (_clean(cell) for cell in chain(first, *rows) if not re.search("[;\t|]", cell))
     count = sum(map(_is_value, cells))
-    return (1, count) if count > 1 else ()
+    return (1, count, evenness(top) == 1) if count > 1 else ()
 
 
 def series_cells(path: Path, table: Table) -> pd.DataFrame:
