@@ -2,7 +2,7 @@
 
 import argparse
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import keras
 
 from keras_attn.cli.report import as_line
 from keras_attn.data.readers import read_split
-from keras_attn.data.reading.roles import Request
+from keras_attn.data.reading.columns import Request
 from keras_attn.data.reading.tables import Form
 from keras_attn.data.splits import ASPECT_MARK
 from keras_attn.text.models.text_classifier import TextClassifier
@@ -23,9 +23,7 @@ _ROWS_AT_ONCE = 1024  # Enough to group by length, and few enough for the bar to
 def load_text_model(path: Path, *, pairs: bool | None = None) -> Any:
     """Return the model in a `.keras` file or a run's folder, or a classifier from Hugging Face.
 
-    Args:
-        path: The file or the folder, or the name on Hugging Face.
-        pairs: As in `TextClassifier.from_pretrained`.
+    `pairs` is as in `TextClassifier.from_pretrained`.
     """
     path = path / "model.keras" if (path / "model.keras").is_file() else path
     # A slip in `runs/tickets` must not be sent out as a name.
@@ -62,30 +60,25 @@ def read_inputs(model: Any, args: argparse.Namespace) -> list[Any]:
 
 def answer_rows(model: Any, inputs: list[Any], args: argparse.Namespace) -> Iterator[list[Any]]:
     """Yield a header, then each input beside its answer, under a progress bar."""
-    if hasattr(model, "translate"):
-        search = {x: getattr(args, x) for x in _SEARCH_FLAGS if getattr(args, x) is not None}
+    search = {x: getattr(args, x) for x in _SEARCH_FLAGS if getattr(args, x) is not None}
+    if translates := hasattr(model, "translate"):
         yield ["source", "translation", "score"]
-        yield from _in_parts(lambda part: _translations(model, part, search), inputs)
     else:
         second = ["aspect"] * model.takes_aspects + ["text_pair"] * model.pairs
         answer = ["labels"] if model.multi_label else ["label", "probability"]
         yield ["text", *second, *answer, *(f"p({label})" for label in model.labels)]
-        yield from _in_parts(lambda part: _classes(model, part), inputs)
-
-
-def _in_parts(rows_of: Callable, inputs: list[Any]) -> Iterator[list[Any]]:
     bar, doubts = keras.utils.Progbar(len(inputs), unit_name="text"), []
     bar.update(0)
     for start in range(0, len(inputs), _ROWS_AT_ONCE):
         part = inputs[start : start + _ROWS_AT_ONCE]
         with warnings.catch_warnings(record=True) as caught:
-            rows = list(rows_of(part))
-        doubts += [(start, warning.message) for warning in caught]
+            rows = list(_translations(model, part, search) if translates else _classes(model, part))
+        doubts += [f"from record {start + 1:,}: {warning.message}" for warning in caught]
         yield from rows
         bar.add(len(part))
     if doubts:  # Each part would repeat the warning of texts that are cut.
         others = f" {len(doubts) - 1:,} more warnings followed." if doubts[1:] else ""
-        warnings.warn(f"from record {doubts[0][0] + 1:,}: {doubts[0][1]}{others}", stacklevel=2)
+        warnings.warn(doubts[0] + others, stacklevel=2)
 
 
 def _classes(model: Any, inputs: list[Any]) -> Iterator[list[Any]]:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, NoReturn
 from keras_attn.cli.forecasting import made_up_series
 from keras_attn.data.corpora.loaders import corpus_file, load_corpus
 from keras_attn.data.readers import read_split
-from keras_attn.data.reading.messages import excerpt, refusal, some, warn
-from keras_attn.data.reading.roles import Request
+from keras_attn.data.reading.columns import Request
+from keras_attn.data.reading.files import excerpt, refusal, some, warn
 from keras_attn.data.reading.tables import Form
 from keras_attn.data.series import read_series
 from keras_attn.data.splits import Corpus, Split, labels_of, select, split_validation

@@ -1,7 +1,4 @@
-"""A made-up series, cutting a series into windows, and simple forecasts to compare a model with.
-
-A series is `(steps, columns)`, and NaN is an empty cell throughout.
-"""
+"""Windows of a series `(steps, columns)`, and simple forecasts. NaN is an empty cell."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,8 +10,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Forecaster = Callable[[np.ndarray], np.ndarray]
-
-_LONGEST_SEASON = 400  # A year of days.
 
 
 class Windows(NamedTuple):
@@ -54,8 +49,10 @@ def cut_windows(
 
 def find_season(series: np.ndarray, longest: int) -> int:
     """The lag at which the series comes back nearest to itself, or 1 if it never turns back."""
-    lags = range(1, min(longest, _LONGEST_SEASON) + 2)
-    gap = {lag: _mean_square(series[lag:] - series[:-lag]) for lag in lags}
+    lags, gap = range(1, min(longest, 400) + 2), {}  # A year of days, at most.
+    for lag in lags:
+        squares = np.square(series[lag:] - series[:-lag])
+        gap[lag] = np.inf if np.isnan(squares).all() else np.nanmean(squares)
     dips = [lag for lag in lags[1:-1] if gap[lag - 1] > gap[lag] <= gap[lag + 1]]
     # Noise has dips too, but shallow ones.
     dips = [lag for lag in dips if gap[lag] < 0.65 * max(map(gap.__getitem__, range(1, lag)))]
@@ -97,9 +94,7 @@ def errors(
 
 def forecast_rows(table: "pd.DataFrame", future: np.ndarray) -> Iterator[list[Any]]:
     """A header, then each row of `future` after its time, which goes on from those of `table`."""
-    import pandas as pd
-
-    index, is_dated = table.index, isinstance(table.index, pd.DatetimeIndex)
+    index, is_dated = table.index, table.index.dtype.kind == "M"
     step = index.freq if is_dated else index[-1] - index[-2]
     has_hours = is_dated and not index.is_normalized
     yield [index.name or "step", *table.columns]
@@ -110,8 +105,3 @@ def forecast_rows(table: "pd.DataFrame", future: np.ndarray) -> Iterator[list[An
 
 def _level(past: np.ndarray) -> np.ndarray:
     return np.nansum(past, 1, keepdims=True) / np.isfinite(past).sum(1, keepdims=True).clip(1)
-
-
-def _mean_square(x: np.ndarray) -> float:
-    known = x[np.isfinite(x)]
-    return float(np.mean(known**2)) if known.size else np.inf

@@ -21,15 +21,12 @@ from keras_attn.text.training.cluster import read_place
 class Run(Outputs):
     """Where a text model trains, what it resumes from, and its `Outputs`.
 
-    Make it before anything else uses TensorFlow.
+    Make it before anything else uses TensorFlow. `checkpoint` is the path for `fit(checkpoint=)`,
+    and `is_chief` says whether this is the process that writes results.
 
     Args:
         parser, args: The script's parser, and what it parsed.
         corpus: The data, which a resumed run must not change.
-
-    Attributes:
-        checkpoint: The path for `fit(checkpoint=)`.
-        is_chief: Whether this is the process that writes results.
     """
 
     def __init__(
@@ -62,10 +59,7 @@ class Run(Outputs):
             self._stop("To go on from the last whole epoch, repeat the command with --resume.")
 
     def saved_model(self) -> Any:
-        """The model of the run that is resumed, not yet compiled; or None for a new run.
-
-        A model made anew might differ from it, as after an upgrade. Call this inside `scope`.
-        """
+        """Inside `scope`: the resumed run's own model, not yet compiled; or None for a new run."""
         if not self._saved:
             return None
         with self._saved.as_file() as file:
@@ -94,22 +88,17 @@ class Run(Outputs):
         problem = super()._problem() if self.is_chief else ""
         return workers.from_chief(self._strategy, problem.encode(errors="replace")).decode()
 
-    def _prepare(self, *others: str) -> str:
-        """Make the checkpoint's folder ready for `fit` too."""
-        if problem := super()._prepare(self.checkpoint.parent.name, *others):
+    def _prepare(self, *names: str) -> str:
+        if problem := super()._prepare(*names, "checkpoint"):
             return problem
-        settings, resume = self._settings, self._args.resume
-        record = self.checkpoint.with_name("flags.json")
-        if not self.checkpoint.exists():
-            if resume:
-                say(f"{self.folder} has no checkpoint yet, so training starts from the beginning.")
-        elif not resume:
-            self._set_aside("run's checkpoint", (self.checkpoint.parent.name,))
+        settings, record = self._settings, self.checkpoint.with_name("flags.json")
+        if not self._args.resume:
+            self._set_aside("run's checkpoint", ["checkpoint"] if self.checkpoint.exists() else [])
+        elif not self.checkpoint.exists():
+            say(f"{self.folder} has no checkpoint yet, so training starts from the beginning.")
         elif record.exists() and (changes := _changes(json.loads(record.read_bytes()), settings)):
-            return (
-                f"cannot resume the run in {self.folder}: {'; '.join(changes)}. Give the same "
-                "flags and data as before, or leave out --resume to start anew."
-            )
+            cure = "Give the same flags and data as before, or leave out --resume to start anew."
+            return f"cannot resume the run in {self.folder}: {changes}. {cure}"
         else:
             say(f"Resuming from {self.checkpoint}, with the model that is saved there.")
             return ""
@@ -122,27 +111,18 @@ class Run(Outputs):
 def _settings(args: argparse.Namespace, corpus: Corpus) -> dict[str, Any]:
     """All that steers training. Data counts by its content, wherever its files now are."""
     ignored = {"out", "resume", "task", "length_penalty", "data", *DATA_FLAGS}
-    flags = {
-        f"--{name}".replace("_", "-"): value
-        for name, value in vars(args).items()
-        if name not in ignored
-    }
+    flags = {f"--{x}".replace("_", "-"): vars(args)[x] for x in vars(args) if x not in ignored}
     splits = {"the training data": corpus.train, "the validation data": corpus.valid}
     data = {name: checkpoints.digest(rows) for name, rows in splits.items()}
     return json.loads(json.dumps({**flags, **data}, default=str))
 
 
-def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    names = checkpoints.changes(before, now)
-    if "--epochs" in names and (now["--epochs"] or 0) > (before["--epochs"] or 0):
-        names.remove("--epochs")  # A run may be lengthened, and `fit` checks that it is.
-    return [
-        f"{name} was {_shown(before[name])} and is now {_shown(now.get(name))}"
-        if name.startswith("--")
-        else f"{name} has changed"
-        for name in names
-    ]
-
-
-def _shown(value: Any) -> str:
-    return "not given" if value is None else str(value)
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
+    changes = []
+    for name in checkpoints.changes(before, now):
+        old, new = ("not given" if x.get(name) is None else x[name] for x in (before, now))
+        # A run may be lengthened, and `fit` checks that it is.
+        if name != "--epochs" or (now[name] or 0) <= (before[name] or 0):
+            change = f"was {old} and is now {new}" if name.startswith("--") else "has changed"
+            changes.append(f"{name} {change}")
+    return "; ".join(changes)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from keras_attn.data.reading.files import Row, excerpt, refusal, warn, where
 from keras_attn.data.reading.labels import clean
-from keras_attn.data.reading.messages import Row, excerpt, refusal, warn, where
 from keras_attn.data.splits import ASPECT_MARK
 
 _PUT_THE_MARK = f"Put {ASPECT_MARK} in the aspect's place."

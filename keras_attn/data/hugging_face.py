@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from keras_attn.data.reading.messages import need
+from keras_attn.data.reading.files import need
 
 
 def need_libraries(*libraries: str) -> None:
@@ -25,11 +25,9 @@ def model_folder(model: str | Path, files: list[str], revision: str | None = Non
     try:
         return Path(snapshot_download(str(model), revision=revision, allow_patterns=files))
     except Exception as error:  # Each HTTP library that it has used raises errors of its own.
-        raise OSError(
-            f"{model}: there is no such file or folder, and the download from Hugging Face failed "
-            f"({' '.join(str(error).split())}). Check the name and any revision, the network and "
-            "the free space on disk, then try again. Files that arrived whole are kept."
-        ) from error
+        problem = "there is no such file or folder, and the download from Hugging Face failed"
+        cure = "Check the name and any revision, the network and the space on disk, then try again."
+        raise OSError(f"{model}: {problem} ({' '.join(str(error).split())}). {cure}") from error
 
 
 def read_tokenizer(path: Path) -> Any:

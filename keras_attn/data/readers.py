@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from keras_attn.data.aspects import with_marks
-from keras_attn.data.reading.columns import wanted_cells
+from keras_attn.data.reading.columns import Request, wanted_cells
+from keras_attn.data.reading.files import Row
 from keras_attn.data.reading.labels import collect
-from keras_attn.data.reading.messages import Row
-from keras_attn.data.reading.roles import Request
 from keras_attn.data.reading.tables import Form, read_table
 from keras_attn.data.reading.text_forms import aligned_rows, folder_rows, rows_of_no_table
 from keras_attn.data.splits import Split
@@ -28,8 +27,9 @@ def read_labelled(
 ) -> tuple[list[Any], list[Any]]:
     """Read `(texts, labels)` from CSV, TSV, JSON, xlsx, Parquet, fastText or class folders.
 
-    Files may be gzipped. Cells are stripped and accents composed. Labels that differ only in
-    case, spacing or a final `.` or `.0` are one class. Guesses and skipped rows give warnings.
+    Cells are stripped and accents composed. Labels that differ only in case, spacing or a final
+    `.` or `.0` are one class. A guess or a skipped row gives a warning, and a file that is empty,
+    malformed or ambiguous a `ValueError` with the fix.
 
     Args:
         path: A file, or a folder that holds a folder of `.txt` files for each class.
@@ -42,9 +42,6 @@ def read_labelled(
         encoding: By default it is detected.
         separator: The text between cells, such as `"|||"`. By default it is found.
         quote: The character around cells, or `"none"` if quotes are only text. By default `"`.
-
-    Raises:
-        ValueError: The file is empty, malformed or ambiguous. The message gives the fix.
 
     Example:
         >>> _ = Path("reviews.csv").write_text("text,label\\nHot and fresh,good\\nCold,bad")
@@ -70,14 +67,11 @@ def read_pairs(
 ) -> tuple[list[str], list[str]]:
     """Read `(sources, targets)` from CSV, TSV, JSON, xlsx, Parquet, or two line-aligned files.
 
-    Cells, warnings and errors are as in `read_labelled`.
-
     Args:
         path: A table of pairs; or, with `target_path`, the sources, one to a line.
         target_path: The targets, one to a line.
-        source_column: A name, or a position from 0. By default it is found by its name or order.
-        target_column: The same, for the targets.
-        encoding, separator, quote: As in `read_labelled`.
+        source_column, target_column: Names, or positions from 0. By default they are found.
+        encoding, separator, quote: As in `read_labelled`, whose cleaning and errors apply too.
 
     Example:
         >>> _ = Path("pairs.csv").write_text("source,target\\nA dog,Ein Hund")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keras_attn.data.reading.messages import excerpt, listing, need, refusal, some, warn
-from keras_attn.data.reading.roles import columns_named
+from keras_attn.data.reading.columns import columns_named
+from keras_attn.data.reading.files import excerpt, listing, need, refusal, some, warn
 from keras_attn.data.reading.tables import Form, read_table
 
 if TYPE_CHECKING:
@@ -36,14 +36,11 @@ def read_series(
         decimal: `"."` or `","`. By default it is found for each column.
         missing: Codes for a missing reading, such as `-200`, beside the usual `NA`, `?` and `.`.
             A likely code is refused unless this gives a number, or is `"none"`.
-        encoding, separator, quote: As in `read_labelled`.
+        encoding, separator, quote: As in `read_labelled`, whose errors apply too.
 
     Returns:
         A `DataFrame` of floats with a row for each step, oldest first, and NaN for each missing
         reading. Its index holds the times, or counts from 0 if the file has none.
-
-    Raises:
-        ValueError: The file is malformed or ambiguous. The message gives the line and the fix.
 
     Example:
         >>> _ = Path("sales.csv").write_text("day;sales\\n6.3.24;1,5\\n3.3.24;2\\n4.3.24;3")

@@ -2,25 +2,19 @@
 
 import random
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 ASPECT_MARK = "$T$"
 
 
 class Split(NamedTuple):
-    """Inputs and their expected outputs.
-
-    An input is a text, a pair of texts, or `(text, aspect)`. An output is a string, or a list of
-    labels.
-    """
+    """Inputs (texts, pairs of texts, or `(text, aspect)`), and a string or labels for each."""
 
     inputs: list[Any]
     outputs: list[Any]
 
 
-@dataclass(frozen=True)
-class Corpus:
+class Corpus(NamedTuple):
     """Training, validation and test rows, and sacrebleu's name for how to tokenise outputs."""
 
     train: Split
@@ -37,7 +31,8 @@ def hold_out(rows: Split, size: int, *, keep_classes: bool) -> tuple[Split, Spli
     """
     groups = defaultdict(list)
     for index, item in enumerate(rows.inputs):
-        groups[_whole_text(item)].append(index)
+        text = item if isinstance(item, str) else item[0].replace(ASPECT_MARK, item[1])
+        groups[" ".join(text.casefold().split())].append(index)
     shuffled = list(groups.values())
     random.Random(0).shuffle(shuffled)
 
@@ -66,15 +61,8 @@ def split_validation(rows: Split, *, keep_classes: bool) -> tuple[Split, Split]:
 
 
 def labels_of(output: str | list[str]) -> list[str]:
-    """Return a row's labels, whether it has one or a list."""
     return output if isinstance(output, list) else [output]
 
 
 def select(rows: Split, indices: list[int]) -> Split:
-    """Return the rows at `indices`."""
     return Split([rows.inputs[i] for i in indices], [rows.outputs[i] for i in indices])
-
-
-def _whole_text(item: str | tuple[str, str]) -> str:
-    text = item if isinstance(item, str) else item[0].replace(ASPECT_MARK, item[1])
-    return " ".join(text.casefold().split())

@@ -71,6 +71,17 @@ def test_a_missing_library_is_named_before_training(monkeypatch, capsys):
     assert "needs sacrebleu: pip install 'keras-attn[examples]'" in capsys.readouterr().err
 
 
+def test_the_names_for_scripts_stay():
+    """Users' copies of the scripts import these."""
+    names = """
+        Corpus Outputs Run Split Windows accuracy answer_rows bleu chrf cut_windows errors fail
+        find_season forecast_rows linear_model load_series load_text_model model_folder
+        plain_messages read_corpus read_inputs read_tokenizer repeat_season samples script_parser
+        show_accuracy show_classes show_device show_samples write_plot write_predictions
+    """
+    assert cli.__all__ == names.split()
+
+
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda x: x.name)
 def test_a_script_uses_only_public_names(script):
     for node in ast.walk(ast.parse(script.read_bytes())):

@@ -10,13 +10,14 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from exporting import with_random_weights
-from light_models import TOKENIZER
+from light_models import TOKENIZER, SmallClassifier
 from tiny_encoders import tiny_encoder, write_checkpoint
 
 from keras_attn import AspectClassifier, RecurrentTranslator, TextClassifier
 from keras_attn.cli import answers
-from keras_attn.cli.spreadsheets import as_text
+from keras_attn.cli.outputs import as_text
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "predict.py"
 
@@ -35,7 +36,9 @@ def predict(tmp_path, monkeypatch):
             return list(csv.reader(file))
 
     monkeypatch.chdir(tmp_path)
-    return run
+    tf.config.run_functions_eagerly(True)  # Tracing a model would take most of the time.
+    yield run
+    tf.config.run_functions_eagerly(False)
 
 
 def saved(kind, *corpus):
@@ -95,7 +98,7 @@ def test_a_hugging_face_classifier_takes_the_place_of_a_run(predict, monkeypatch
 
 
 def test_a_mistake_is_named_and_overwrites_nothing(predict, capsys):
-    saved(TextClassifier, ["a", "b"], ["up", "down"])
+    SmallClassifier().save("model.keras")
     keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]).save("other.keras")
     Path("answers.csv").write_text("earlier")
     for content, flags, model, message in [
@@ -121,7 +124,7 @@ def test_ctrl_c_keeps_the_finished_rows_and_a_rerun_the_earlier_answers(predict,
             raise KeyboardInterrupt
         return classes(model, inputs)
 
-    saved(TextClassifier, ["a", "b"], ["up", "down"])
+    SmallClassifier().save("model.keras")
     classes = answers._classes
     monkeypatch.setattr(answers, "_ROWS_AT_ONCE", 2)
     monkeypatch.setattr(answers, "_classes", interrupt)

@@ -4,8 +4,9 @@ from collections import defaultdict
 
 import pytest
 
+from keras_attn.data.corpora import generated
 from keras_attn.data.corpora.loaders import load_corpus
-from keras_attn.data.splits import Split, split_validation
+from keras_attn.data.splits import Split, labels_of, split_validation
 
 needs_data = pytest.mark.skipif(
     not os.path.isdir(os.environ.get("KERAS_ATTN_DATA", "")),
@@ -53,7 +54,8 @@ def test_docstrings_are_paragraphs_of_nine_packages():
     assert len(set(corpus.train.inputs)) == len(corpus.train.inputs) > 2000
 
 
-def test_modules_are_documents_with_a_sentence_to_a_line():
+def test_modules_are_documents_with_a_sentence_to_a_line(monkeypatch):
+    monkeypatch.setattr(generated, "_PACKAGES", "http urllib")
     corpus = load_corpus("modules")
     assert_disjoint(corpus)
     assert all("\n" in text for text in corpus.train.inputs)
@@ -96,6 +98,8 @@ def test_an_unknown_name_lists_the_known():
         ("trec", [4952, 500, 500], 6),
         ("waimai", [10250, 539, 1198], 2),
         ("polarity", [1620, 180, 200], 2),
+        ("goemotions", [43410, 5426, 5427], 28),
+        ("sick", [4500, 500, 4927], 3),
         ("semeval14", [3247, 361, 1120], 3),
         ("multi30k", [29000, 1014, 1000], None),
         ("tatoeba", [20075, 1000, 1000], None),
@@ -105,7 +109,7 @@ def test_published_corpora_have_their_sizes(name, sizes, classes):
     corpus = load_corpus(name)
     splits = (corpus.train, corpus.valid, corpus.test)
     assert [len(s.inputs) for s in splits] == [len(s.outputs) for s in splits] == sizes
-    assert classes in (None, len(set(corpus.train.outputs)))
+    assert classes in (None, len({x for row in corpus.train.outputs for x in labels_of(row)}))
 
 
 @needs_data

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from keras_attn.data.readers import read_labelled, read_pairs
-from keras_attn.data.reading import messages
+from keras_attn.data.reading import files
 
 TEXTS = ["very good, truly", "bad film", "fine work"]
 LABELS = ["pos", "neg", "pos"]
@@ -388,25 +388,27 @@ def test_a_row_as_long_as_a_book_is_read_and_the_limit_of_csv_stays(save):
     assert csv.field_size_limit() == limit < len(book)
 
 
-@pytest.mark.parametrize("piece", [b"a" * 10**6, b"a" * (10**6 - 1) + b"\n"], ids=["line", "cell"])
-def test_a_huge_row_is_refused(save, piece):
+@pytest.mark.parametrize("piece", ["a" * 100, "a" * 99 + "\n"], ids=["line", "cell"])
+def test_a_huge_row_is_refused(save, piece, monkeypatch):
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 500)
     with pytest.raises(ValueError, match="line 2: a row is longer than the limit of 5,000,000"):
-        read_labelled(save(b'text,label\n"' + piece * 6))
+        read_labelled(save('text,label\n"' + piece * 6))
 
 
 def test_a_huge_cell_is_refused_before_its_workbook_is_loaded(save, monkeypatch):
     with zipfile.ZipFile(path := save(b""), "w") as archive:  # openpyxl would call it damaged.
         archive.writestr("xl/sharedStrings.xml", f"<t>{'a' * 900}</t>")
-    monkeypatch.setattr(messages, "MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 100)
     with pytest.raises(ValueError, match="a row is longer than the limit"):
         read_labelled(path)
 
 
-def test_an_array_on_one_line_may_be_longer_than_a_row(save):
-    record = {"text": "a" * 2_000_000, "label": "x"}
+def test_an_array_on_one_line_may_be_longer_than_a_row(save, monkeypatch):
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 500)
+    record = {"text": "a" * 200, "label": "x"}
     assert read_labelled(save(json.dumps([record] * 3)))[1] == ["x"] * 3
     with pytest.raises(ValueError, match="record 2: a row is longer than the limit"):
-        read_labelled(save(json.dumps([record, {"text": "a" * 6_000_000, "label": "x"}])))
+        read_labelled(save(json.dumps([record, {"text": "a" * 600, "label": "x"}])))
 
 
 @pytest.mark.parametrize("separator", ",\t")
@@ -424,6 +426,6 @@ def test_too_large_a_file_is_refused_however_well_it_is_packed(save, save_book, 
     packed = {"plain": plain, "gzip": gzip.compress(plain), "parquet": parquet}
     path = save_book(data=rows) if form == "xlsx" else save(packed[form])
     assert len(read_labelled(path)[0]) == 10
-    monkeypatch.setattr(messages, "MAX_FILE_BYTES", 40_000)
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 40_000)
     with pytest.raises(ValueError, match="more than the limit"):
         read_labelled(path)

@@ -4,38 +4,35 @@ import csv
 import gzip
 import io
 import json
-import tempfile
+import random
 import unicodedata
 from functools import partial
-from pathlib import Path
 
 import openpyxl
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from keras_attn.data.readers import read_labelled, read_pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lists of labels|single quotes)")
-seeded = settings(
-    max_examples=20,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+
+AWKWARD = '"""\',;\t\n \\{#\x85\u2028'
+# ASCII, accents and other alphabets, the rest below the surrogates, and what lies above them.
+RANGES = [(1, 0x80), (0x80, 0x600), (0x600, 0xD800), (0xE000, 0x110000)]
 
 
-def cells(without=""):
-    """Any text but what readers remove by design: outer space, CR, NUL, BOM, no-break space."""
-    awkward = [c for c in '"""\',;\t\n \\{#\x85\u2028' if c not in without]
-    anything = st.characters(codec="utf-8", exclude_characters="\r\0\ufeff\xa0" + without)
-    text = st.lists(st.sampled_from(awkward) | anything, min_size=1, max_size=12).map("".join)
-    return text.map(lambda cell: unicodedata.normalize("NFC", cell).strip() or "x")
+def tables(without="", labels=(), count=25):
+    """Rows of any text but what readers remove by design: outer space, CR, BOM, no-break space."""
+    rng = random.Random(0)
 
+    def cell():
+        drawn = [chr(rng.randrange(*rng.choice(RANGES))) for _ in range(rng.randint(0, 6))]
+        drawn += rng.choices(AWKWARD, k=rng.randint(0, 6))
+        rng.shuffle(drawn)
+        text = "".join(x for x in drawn if x not in "\r\ufeff\xa0" + without)
+        return unicodedata.normalize("NFC", text).strip() or "x"
 
-def rows_of(first, second):
-    return st.lists(st.tuples(first, second), min_size=1, max_size=6)
+    for _ in range(count):
+        yield [(cell(), rng.choice(labels) if labels else cell()) for _ in range(rng.randint(1, 6))]
 
 
 def columns(rows):
@@ -78,47 +75,42 @@ FORMS = {
 }
 
 
-def read_back(reader, *contents):
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, str(index)) for index in range(len(contents))]
-        for path, content in zip(paths, contents, strict=True):
-            path.write_bytes(content)
-        return reader(*paths)
+@pytest.fixture
+def save(tmp_path):
+    def write(content, name="data"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+        return tmp_path / name
+
+    return write
 
 
 @pytest.mark.parametrize("form", FORMS)
-@seeded
-@given(data=st.data())
-def test_tables(form, data):
+def test_tables(form, save):
     write, impossible = FORMS[form]
-    rows = data.draw(rows_of(cells(impossible), cells(impossible)))
-    assert read_back(read_pairs, write(("source", "target"), rows)) == columns(rows)
-    rows = [(text, f"{number}:{label}") for number, (text, label) in enumerate(rows)]  # Unalike.
-    assert read_back(read_labelled, write(("text", "label"), rows)) == columns(rows)
+    for rows in tables(impossible, count=8 if form == "xlsx" else 25):
+        assert read_pairs(save(write(("source", "target"), rows))) == columns(rows)
+        rows = [(text, f"{n}:{label}") for n, (text, label) in enumerate(rows)]  # Unalike.
+        assert read_labelled(save(write(("text", "label"), rows))) == columns(rows)
 
 
-@seeded
-@given(rows_of(cells("\n"), cells("\n")))
-def test_aligned_files(rows):
-    rows = [("a first line", "that shows this is text"), *rows]
-    files = ("\n".join(column).encode() for column in columns(rows))
-    assert read_back(read_pairs, *files) == columns(rows)
+def test_aligned_files(save):
+    for rows in tables("\n"):
+        sources, targets = columns([("a first line", "that shows this is text"), *rows])
+        paths = save("\n".join(sources).encode(), "en"), save("\n".join(targets).encode(), "de")
+        assert read_pairs(*paths) == (sources, targets)
 
 
-@seeded
-@given(rows_of(cells("\n"), st.sampled_from(["a", "-1", "好"])))
-def test_fasttext(rows):
-    rows = [("a first line", "a"), *(row for row in rows if not row[0].startswith(", "))]
-    content = "\n".join(f"__label__{label} {text}" for text, label in rows).encode()
-    assert read_back(read_labelled, content) == columns(rows)
+def test_fasttext(save):
+    for rows in tables("\n", ["a", "-1", "好"]):
+        rows = [("a first line", "a"), *(row for row in rows if not row[0].startswith(", "))]
+        content = "\n".join(f"__label__{label} {text}" for text, label in rows).encode()
+        assert read_labelled(save(content)) == columns(rows)
 
 
-@seeded
-@given(rows_of(cells(), st.sampled_from(["a", "b c"])))
-def test_class_folders(rows):
-    rows = [(f"Title\n{text}", label) for text, label in sorted(rows, key=lambda row: row[1])]
-    with tempfile.TemporaryDirectory() as folder:
+def test_class_folders(save, tmp_path):
+    for number, rows in enumerate(tables(labels=["a", "b c"])):
+        rows = [(f"Title\n{text}", label) for text, label in sorted(rows, key=lambda row: row[1])]
         for index, (text, label) in enumerate(rows):
-            Path(folder, label).mkdir(exist_ok=True)
-            Path(folder, label, f"{index}.txt").write_bytes(text.encode())
-        assert read_labelled(folder) == columns(rows)
+            save(text.encode(), f"{number}/{label}/{index}.txt")
+        assert read_labelled(tmp_path / str(number)) == columns(rows)

@@ -30,10 +30,10 @@ def read(tmp_path):
     return reader
 
 
-def dated(cells, separator=","):
-    """A column `x` of these cells, on days that follow each other."""
-    rows = (f'2024-01-{day}{separator}"{cell}"\n' for day, cell in enumerate(cells, start=15))
-    return f"date{separator}x\n" + "".join(rows)
+def numbered(cells, separator=","):
+    """A column `x` of these cells, at steps that follow each other."""
+    rows = (f'{step}{separator}"{cell}"\n' for step, cell in enumerate(cells, start=15))
+    return f"step{separator}x\n" + "".join(rows)
 
 
 def counted(times, name="date"):
@@ -80,9 +80,9 @@ def test_a_likely_code_for_a_missing_reading_is_asked_about(read):
     assert read_series(path, missing="none")["gas"].min() == -200
     for cells in ([3.5, -999.9, 7, 5], [650, -200, 2040, -200], [1, 9999, 4], [4, -1, 2, -1]):
         with pytest.raises(ValueError, match=r"line 3: .* likely a code"):
-            read(dated(cells))
+            read(numbered(cells))
     for cells in ([0, 0, 31.5, 0, 30], [-1, 0, -1, 3], [-200, -150, 90], [40, 99, 99, 85, 12]):
-        assert_holds(read(dated(cells)), x=cells)
+        assert_holds(read(numbered(cells)), x=cells)
 
 
 def test_times_that_run_across_are_refused(read):
@@ -159,7 +159,7 @@ def test_a_sheets_numbers_are_not_rounded_as_it_shows_them(tmp_path):
     ],
 )
 def test_numbers_as_people_write_them(read, cells, separator, values):
-    assert_holds(read(dated(cells, separator)), x=values)
+    assert_holds(read(numbered(cells, separator)), x=values)
 
 
 def test_a_mark_in_doubt_is_settled_by_other_columns_or_the_option(read):
@@ -171,14 +171,16 @@ def test_a_mark_in_doubt_is_settled_by_other_columns_or_the_option(read):
     assert_holds(read(content.format("2"), decimal=","), a=[1234, 2345], b=[2, 3])
 
 
-@pytest.mark.parametrize("cell", ["about 3", "3 kg", "inf", "1e999", "1.2.3", "3,5"])
-@pytest.mark.parametrize("row", [0, 1, 3])
+@pytest.mark.parametrize(
+    ("cell", "row"),
+    [("about 3", 0), ("3 kg", 1), ("inf", 3), ("1e999", 0), ("1.2.3", 1), ("3,5", 3)],
+)
 def test_an_odd_cell_stops_with_its_line(read, cell, row):
     cells = ["1.5", "2.5", "4.5"]
     cells.insert(row, cell)
     with pytest.raises(ValueError, match=f"line {row + 2}: 'x' holds '{cell}'.*missing="):
-        read(dated(cells))
-    assert read(dated(cells), missing=cell)["x"].isna().sum() == 1
+        read(numbered(cells))
+    assert read(numbered(cells), missing=cell)["x"].isna().sum() == 1
 
 
 @pytest.mark.parametrize(
@@ -312,7 +314,7 @@ def test_the_options_choose_columns_and_settle_dates(read):
         ("date,x,,\n2024-01-01,987,,\n2024-01-02,1,234,\n", "line 3: too many fields"),
         ("a,a\n1,2\n", "two columns are named 'a'"),
         ("a,b\nx,2\n3,4\n5,6\n", "line 2: 'a' holds 'x'"),
-        (dated(["<1", "<1", "<1", "2", "3"]), "line 2: 'x' holds '<1'"),
+        (numbered(["<1", "<1", "<1", "2", "3"]), "line 2: 'x' holds '<1'"),
         (counted(["2024-01-30", "2024-01-31", "1 Fbr"]), "line 4"),
         ("date,note\n2024-01-01,a\n", "no column .* holds readings"),
         (

@@ -11,8 +11,7 @@ import pytest
 import tokenizers
 from safetensors.numpy import save_file
 
-from keras_attn.data.vectors.model_embeddings import read_embedding
-from keras_attn.data.vectors.vector_files import read_vector_file
+from keras_attn.data.vectors import read_embedding, read_vector_file
 from keras_attn.text import vocabulary as vectors
 from keras_attn.text.tokenizer import RESERVED, text_pieces
 from keras_attn.text.vocabulary import pretrained_vocabulary

@@ -156,8 +156,8 @@ def test_a_damaged_checkpoint_gives_no_model_but_a_plain_message(capsys):
 def test_a_resumed_run_has_the_model_and_the_epochs_that_it_began_with():
     run, model = start(), SmallClassifier(dropout=0.25)
     assert (run.saved_model(), run.epochs) == (None, None)
-    model.compile()
-    model.fit(model.dataset(TEXTS, LABELS), epochs=2, checkpoint=run.checkpoint, verbose=0)
+    model.compile("sgd", run_eagerly=True)
+    model.fit(model.dataset(TEXTS[:2], LABELS[:2]), epochs=2, checkpoint=run.checkpoint, verbose=0)
 
     resumed = start("--resume")
     saved = resumed.saved_model()

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from keras_attn.data.reading.messages import need
+from keras_attn.data.reading.files import need
 from keras_attn.data.splits import ASPECT_MARK, Split
 
 # Every supported Python has these, also where a distribution ships tkinter and IDLE apart.

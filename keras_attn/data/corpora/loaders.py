@@ -14,7 +14,7 @@ from pathlib import Path
 from keras_attn.atomic_files import replacing
 from keras_attn.data.corpora import generated
 from keras_attn.data.readers import read_split
-from keras_attn.data.reading.roles import Request
+from keras_attn.data.reading.columns import Request
 from keras_attn.data.reading.tables import Form
 from keras_attn.data.splits import Corpus, Split, hold_out, split_validation
 
@@ -22,19 +22,15 @@ REGISTRY = Path(__file__).with_name("registry.txt")
 
 
 def load_corpus(name: str) -> Corpus:
-    """Return a named corpus, with the same splits on every run.
+    """Return a corpus's `train`, `valid` and `test`, each with the lists `inputs` and `outputs`.
 
-    Published corpora are cached in the folder that `KERAS_ATTN_DATA` names, or else in the
-    user's cache folder.
+    The splits never vary. Downloads are kept in `KERAS_ATTN_DATA`, or else in the user's cache.
 
     Args:
         name: To classify: `docstrings`, `modules`, `banking77`, `trec`, `waimai`, `polarity`;
             `goemotions`, where an output is a list of labels; `sick`, where an input is a pair.
             To translate: `dates`, `multi30k`, `tatoeba`. For aspect sentiment, where an input is
             a pair `(text, aspect)` with `$T$` in the aspect's place: `opinions`, `semeval14`.
-
-    Returns:
-        The splits `train`, `valid` and `test`, each a pair of lists: `inputs` and `outputs`.
 
     Example:
         >>> inputs, labels = keras_attn.load_corpus("opinions").test

@@ -1,31 +1,178 @@
-"""From a table's rows to the cells of each role, by its header or else by its content."""
+"""Which column of a table of texts plays which role: by its name, or else by its content."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from statistics import mean, mode
+from typing import Any, NamedTuple
 
-from keras_attn.data.reading import messages
-from keras_attn.data.reading.delimited import is_row
-from keras_attn.data.reading.messages import GIVE_SEPARATOR, Row, excerpt, listing, refusal, warn
-from keras_attn.data.reading.roles import INDEX_NAMES, SYNONYMS, Request, Role, name_key
-from keras_attn.data.reading.tables import Table, filled, reach
+from keras_attn.data.reading import files
+from keras_attn.data.reading.files import GIVE_SEPARATOR, Row, excerpt, listing, refusal, warn
+from keras_attn.data.reading.tables import Form, Table, filled, is_row, reach
 
+_SYNONYMS = {
+    "text": "texts review reviews reviewtext sentence sentences content message tweet tweettext "
+    "comment commenttext question query utterance body document description phrase headline "
+    "input texte texto 文本 评论 内容 句子",
+    "pair": "textpair text2 textb sentence2 sentenceb question2 hypothesis second",
+    "aspect": "aspectterm term entity",
+    "label": "labels labelname labeltext category categories class classname sentiment polarity "
+    "intent topic tag target kategorie catégorie categoría 标签 类别 分类",
+    "source": "src sources sourcetext sourcesentence input inputtext original text sentence 原文",
+    "target": "tgt trg targets targettext targetsentence output outputtext translation translated "
+    "reference 译文",
+}
+_FIRST_OF_A_PAIR = "text1 texta sentence1 sentencea question1 premise first"
+# Without `id`, `hi` and `he`, which far more often mean something else.
+_LANGUAGE_NAMES = (
+    "arabic/ar czech/cs danish/da german/de/deu/ger/deutsch greek/el spanish/es/spa/español "
+    "english/en/eng/englisch/anglais/inglés/英文 finnish/fi french/fr/fra/français hebrew hindi "
+    "hungarian/hu indonesian italian/it/ita japanese/ja/jpn korean/ko/kor dutch/nl polish/pl "
+    "portuguese/pt/por romanian/ro russian/ru/rus swedish/sv thai/th turkish/tr ukrainian/uk "
+    "vietnamese/vi chinese/zh/cmn/zho/中文"
+)
+_LANGUAGES = {name: names for names in _LANGUAGE_NAMES.split() for name in names.split("/")}
+INDEX_NAMES = {"id", "idx", "index", "no", "nr", "row", "unnamed0"}
+_HEADER_ROWS = 30  # It is looked for this far down, past titles and export details.
 # A column's position for each role. None is an answer column that a test file lacks.
 Positions = list[int | None]
+
+
+class Role(NamedTuple):
+    """A column that a reader wants. `chosen` is the user's name or position for it."""
+
+    name: str
+    chosen: Any = None
+
+    @property
+    def option(self) -> str:
+        return f"{self.name}_column= (--{self.name}-column)"
+
+
+class Request:
+    """What to read: the user's choice, or None, for each role. The last role is the answer."""
+
+    is_test = False  # Every record is kept, and the answers may be absent.
+    ignores_answers = False  # They only help to tell which column is which.
+
+    def __init__(self, form: Form, columns: dict, label_separator: str | None = None) -> None:
+        self.form, self.label_separator = form, label_separator
+        *self.inputs, (answer, chosen) = (Role(*column) for column in columns.items())
+        is_list = answer == "label" and isinstance(chosen, list | tuple) and chosen
+        self.answers = [Role(answer, column) for column in (chosen if is_list else [chosen])]
+        for name, at in self.roles:
+            if not (at is None or isinstance(at, str) or (type(at) is int and at >= 0)):
+                wanted = "a name, or a position from 0"
+                raise ValueError(f"{name}_column must be {wanted}. Received: {at!r}")
+        if not isinstance(label_separator, str | None) or label_separator == "":
+            problem = "label_separator must be text such as ','."
+            raise ValueError(f"{problem} Received: {label_separator!r}")
+        self.is_parallel = answer == "target"
+        self.is_text_and_label = [role.name for role in self.roles] == ["text", "label"]
+        self.is_guided = any(isinstance(role.chosen, int) for role in self.roles)
+        self.takes_lists = label_separator is not None or len(self.answers) > 1
+
+        # What the training file showed settles doubts about the files that go with it.
+        self.known_keys: dict[str, str] = {}  # Of each role's column.
+        self.labels: set[str] = set()
+        self.label_columns: list[str] = []  # Their names, as written.
+        self.has_marks: bool | None = None  # Those columns hold yes or no, and not names.
+        self.is_spaced = False  # A space follows its commas, as in prose.
+
+    @property
+    def roles(self) -> list[Role]:
+        return self.inputs + self.answers
+
+    @property
+    def names(self) -> list[str]:
+        return [role.name for role in (*self.inputs, self.answers[0])]
+
+    def remember(self, names: list[str]) -> None:
+        """Note each role's column, for later files. A number could as well be a label there."""
+        self.label_columns = self.label_columns or [x.strip() for x in names[len(self.inputs) :]]
+        for role, key in zip(self.roles, map(_column_key, names), strict=True):
+            if key and not key.isdecimal():
+                self.known_keys.setdefault(role.name, key)
+
+    def named_columns(self, cells: Sequence[str]) -> list[list[int]]:
+        """Return, for each role, the positions in a would-be header that name it."""
+        keys, found = list(map(_column_key, cells)), []
+        for name, chosen in self.roles:
+            is_first = name == "text" and "pair" in self.names
+            synonyms = f"{_SYNONYMS[name]} {_FIRST_OF_A_PAIR if is_first else ''}".split()
+            choices = ([name], [self.known_keys.get(name)], synonyms)
+            matches = ([i for i, key in enumerate(keys) if key in names] for names in choices)
+            best: list[int] = next(filter(None, matches), [])
+            found.append(columns_named(chosen, cells) if isinstance(chosen, str) else best)
+        languages = [i for i, key in enumerate(keys) if key in _LANGUAGES.values()]
+        if self.is_parallel and len({keys[i] for i in languages}) > 1:
+            free = [i for i in languages if i not in found[0] + found[1]]
+            is_settled = len(free) == found.count([])
+            return [positions or ([free.pop(0)] if is_settled else free) for positions in found]
+        return found
+
+    def find_header(self, top: list[Row]) -> int | None:
+        """Return the index of the first row that names every role, or else of one naming some."""
+        for index, (_, cells) in enumerate(top[:_HEADER_ROWS]):
+            named = self.named_columns(cells)
+            if all(named) and len(set(chain(*named))) >= len(named):
+                # Two words such as `question, topic` further down can well be data.
+                is_data = filled(top[0][1]) > 1 and any(_recurs(top, cells, x[0]) for x in named)
+                if index == 0 or not is_data:
+                    return index
+        # Rows of one cell above wider ones are titles.
+        index = next((i for i, row in enumerate(top[:_HEADER_ROWS]) if filled(row[1]) > 1), 0)
+        cells = top[index][1] if top else []
+        named, first = self.named_columns(cells), self.inputs[0]
+        # A label can be a word such as `question`, but then it recurs or stands beside a sentence.
+        if not named[-1] and first.chosen is None and any(len(x.split()) > 2 for x in cells):
+            named[0] = [at for at in named[0] if name_key(cells[at]) == first.name]
+        is_named = any(not _recurs(top, cells, at) for at in chain(*named))
+        is_pandas_default = list(filter(None, cells)) == list(map(str, range(filled(cells))))
+        return index if is_named or (is_pandas_default and filled(cells) > 1) else None
+
+    def rank(self, top: list[Row]) -> tuple[int, ...]:
+        """A header is better if it names every role, and then the higher and the wider it is."""
+        if (index := self.find_header(top)) is None:
+            return ()
+        line, names = top[index]
+        return 1 + all(self.named_columns(names)), -int(line), len(names)
+
+
+def name_key(name: str) -> str:
+    """Return what is left of a column's name without case, spacing and punctuation."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name[:100]).casefold()))
+
+
+def columns_named(name: str, cells: Sequence[str]) -> list[int]:
+    """Return the positions of a name as it is written, or else of one like it."""
+    exact = [i for i, cell in enumerate(cells) if cell.strip() == name.strip()]
+    return exact or [i for i, cell in enumerate(cells) if name_key(cell) == name_key(name) != ""]
+
+
+def _column_key(name: str) -> str:
+    """As `name_key`, but one key for all names of a language. `It.` is a sentence, not Italian."""
+    key = name_key(name)
+    return _LANGUAGES.get(key, key) if name.strip().isalpha() else key
+
+
+def _recurs(top: list[Row], cells: list[str], at: int) -> bool:
+    """Whether a cell's value is also in another row of its column."""
+    return any(other[at : at + 1] == [cells[at]] and other != cells for _, other in top)
 
 
 def wanted_cells(path: Path, table: Table, request: Request) -> Iterator[Row]:
     """Yield a cell for each role. Settling the columns may add the role of a second text."""
     rows = (row for row in table.rows if table.has_header or is_row(row[1]))
-    if not (sample := list(islice(rows, messages.SAMPLE_ROWS))):
+    if not (sample := list(islice(rows, files.SAMPLE_ROWS))):
         return
     # A row has `width` cells, of which the first `named` are columns, and the rest hold spills.
     if (index := 0 if table.has_header else request.find_header(sample)) is None:
         width = mode([len(cells) for _, cells in sample if len(cells) > 1] or [1])
         fitting = [row for row in sample if not table.separator or len(row[1]) <= width]
-        positions = _columns_by_content(path, fitting, request)
+        positions = _positions(path, None, fitting, request)
         header = _unknown_header(path, fitting, positions, request)
         sample = [row for row in sample if row is not header]
         usual = sorted(reach(cells) for _, cells in fitting)[len(fitting) * 3 // 4]
@@ -35,7 +182,8 @@ def wanted_cells(path: Path, table: Table, request: Request) -> Iterator[Row]:
         if any(filled(cells) > 1 for _, cells in above):
             warn(path, f"line {header[0]} is the header, so the rows above it are skipped.")
         _look_for_pairs(header[1], sample, request)
-        positions = _columns_by_name(path, header, sample, request)
+        positions = _positions(path, header, sample, request)
+        request.remember(["" if at is None else header[1][at] for at in positions])
         named = max(reach(header[1]), *((at or 0) + 1 for at in positions))
         # A column with no name holds no spill if nearly every row fills it, with no space first.
         if filled([x[named][:1] for _, x in sample if x[named:]]) > max(1, 0.9 * len(sample)):
@@ -55,7 +203,7 @@ def wanted_cells(path: Path, table: Table, request: Request) -> Iterator[Row]:
             # If the last column is one we ignore, a cell could have shifted into it unseen.
             hides_shift = is_wide and named - 1 not in positions
             if hides_shift or (spills and (is_wide or not ends_with_text)):
-                raise refusal(path, line, messages.TOO_MANY_FIELDS.format(len(cells), named))
+                raise refusal(path, line, files.TOO_MANY_FIELDS.format(len(cells), named))
             if spills:
                 cells[named - 1] = table.separator.join(cells[named - 1 : reach(cells)])
                 oddities["joined a text that spills into unnamed columns, at"].append(line)
@@ -63,101 +211,79 @@ def wanted_cells(path: Path, table: Table, request: Request) -> Iterator[Row]:
                 oddities["found a stray separator at"].append(line)
         yield line, ["" if at is None or at >= len(cells) else cells[at] for at in positions]
     for oddity, lines in oddities.items():
-        warn(path, f"{oddity} {messages.where(lines)}.")
+        warn(path, f"{oddity} {files.where(lines)}.")
 
 
 def _look_for_pairs(names: list[str], sample: list[Row], request: Request) -> None:
     """The first file settles whether texts come in pairs."""
     is_open = request.inputs == [Role("text")] and not (request.is_test or request.labels)
-    if is_open and any(name_key(name) in SYNONYMS["pair"].split() for name in names):
+    if is_open and any(name_key(name) in _SYNONYMS["pair"].split() for name in names):
         paired = Request(request.form, dict.fromkeys(["text", "pair", "label"]))
         first, second, _ = paired.named_columns(names)
         if first and len(second) == 1 and any(_column(sample, second[0])):
             request.inputs = paired.inputs
 
 
-def _columns_by_name(path: Path, header: Row, sample: list[Row], request: Request) -> Positions:
-    """Return the columns under a header. One unnamed role takes the one column left over."""
-    line, names = header
-    named, roles = request.named_columns(names), request.roles
-    positions = _chosen_columns(path, header, named, request)
-    wanted = request.inputs if request.ignores_answers else roles
-    for index, role in enumerate(wanted):
-        if positions[index] is None and (free := [x for x in named[index] if x not in positions]):
-            if len(free) > 1:
-                problem = f"several columns could be the {role.name}: {listing(names, free)}."
-                raise refusal(path, line, f"{problem} Choose one with {role.option}.")
-            positions[index] = free[0]
-
-    unplaced = [index for index in _unplaced(positions, request) if index < len(wanted)]
-    taken = [*positions, *named[-1] * request.ignores_answers]
-    spare = [i for i, x in enumerate(names) if i not in taken and _is_data(x, _column(sample, i))]
-    if len(unplaced) == len(spare) == 1:
-        role, positions[unplaced[0]] = roles[unplaced[0]], spare[0]
-        guess = f"no column is named {role.name}, so {excerpt(names[spare[0]])} is taken for it."
-        warn(path, f"{guess} To be sure of the column, give {role.option}.")
-    _require(path, header, positions, request)
-    request.remember(["" if at is None else names[at] for at in positions])
-    return positions
-
-
-def _columns_by_content(path: Path, sample: list[Row], request: Request) -> Positions:
-    """Return the columns of a table with no header, or with one in words that we do not know."""
-    line, first = widest = max(sample, key=lambda row: len(row[1]))
-    positions = _chosen_columns(path, widest, [[] for _ in request.roles], request)
-    columns = {i: _column(sample, i) for i in range(len(first)) if i not in positions}
-    spare, unplaced = [i for i in columns if any(columns[i])], _unplaced(positions, request)
-    if len(spare) > len(unplaced):
-        spare = [i for i in spare if not _is_bookkeeping(columns[i])]
-    if len(spare) > len(unplaced):  # What a few rows spill is no column.
-        spare = [i for i in spare if filled(columns[i]) > len(sample) / 4]
-    order: Sequence[int] | None = spare
-    if len(unplaced) == len(spare) == 2 and not request.is_parallel:
-        left, right = (columns[i] for i in spare)
-        order = spare if _is_text(left, right) else spare[::-1] if _is_text(right, left) else None
-    if order is None or 0 < len(unplaced) < len(spare):
-        options = " and ".join(Role(name).option for name in request.names)
-        problem = f"cannot tell which column is which: {listing(first)}."
-        cure = f"Give the file a header with the names {', '.join(request.names)}, or give"
-        raise refusal(path, line, f"{problem} {cure} {options}. {GIVE_SEPARATOR}")
-    for index, position in zip(unplaced, order, strict=False):
-        positions[index] = position
-    _require(path, widest, positions, request)
-    return positions
-
-
-def _unplaced(positions: Positions, request: Request) -> list[int]:
-    """Return the indices of the roles whose columns are still to be guessed."""
-    guessable = positions[: len(request.inputs)] if request.answers[1:] else positions
-    return [index for index, at in enumerate(guessable) if at is None]
-
-
-def _chosen_columns(path: Path, header: Row, named: list[list[int]], request: Request) -> Positions:
-    """Return the columns that the user chose."""
-    line, names = header
-    positions: Positions = []
-    for role, found in zip(request.roles, named, strict=True):
+def _positions(path: Path, header: Row | None, sample: list[Row], request: Request) -> Positions:
+    """Give each role the column that the user chose, or that has its name, or that is left."""
+    line, names = header or max(sample, key=lambda row: len(row[1]))
+    roles, named = request.roles, request.named_columns(names if header else [])
+    wanted = request.inputs if header and request.ignores_answers else roles
+    positions: Positions = [None] * len(roles)
+    # The user's choices come first.
+    for index, role in sorted(enumerate(wanted), key=lambda x: x[1].chosen is None):
+        found = named[index]
         if isinstance(role.chosen, int):
             found = [role.chosen] if role.chosen < len(names) else []
+        free = [at for at in found if at not in positions]
         is_absent = not found and request.is_test and role in request.answers
-        if role.chosen is None or is_absent:
-            positions.append(None)
-        elif len(found) == 1 and found[0] not in positions:
-            positions.append(found[0])
-        else:
+        if role.chosen is not None and not is_absent and not len(found) == len(free) == 1:
             problem = f"{role.chosen!r} is not one column of its own among {listing(names)}."
             raise refusal(path, line, f"{problem} Give {role.option} one of these.")
+        if len(free) > 1:
+            problem = f"several columns could be the {role.name}: {listing(names, free)}."
+            raise refusal(path, line, f"{problem} Choose one with {role.option}.")
+        positions[index] = free[0] if free else None
+
+    guessable = request.inputs if request.answers[1:] else wanted
+    unplaced = [index for index in range(len(guessable)) if positions[index] is None]
+    taken = [*positions, *named[-1] * request.ignores_answers]
+    spare = {at: _column(sample, at) for at in range(len(names)) if at not in taken}
+    if header:
+        left = [at for at in spare if _is_data(names[at], spare[at])]
+        if len(unplaced) == len(left) == 1:
+            role, positions[unplaced[0]] = roles[unplaced[0]], left[0]
+            doubt = f"no column is named {role.name}, so {excerpt(names[left[0]])} is taken for it."
+            warn(path, f"{doubt} To be sure of the column, give {role.option}.")
+    elif (order := _by_content(spare, len(unplaced), request.is_parallel)) is None:
+        options = " and ".join(Role(name).option for name in request.names)
+        problem = f"cannot tell which column is which: {listing(names)}."
+        cure = f"Give the file a header with the names {', '.join(request.names)}, or give"
+        raise refusal(path, line, f"{problem} {cure} {options}. {GIVE_SEPARATOR}")
+    else:
+        for index, at in zip(unplaced, order, strict=False):
+            positions[index] = at
+
+    lacking = [role for role, at in zip(roles, positions, strict=True) if at is None]
+    if lacking and not (request.is_test and lacking == request.answers):
+        role = lacking[0]
+        problem = f"found no {role.name if role.chosen is None else repr(role.chosen)} column among"
+        cure = f"Add it, or choose one with {role.option}. {GIVE_SEPARATOR}"
+        raise refusal(path, line, f"{problem} {listing(names)}. {cure}")
     return positions
 
 
-def _require(path: Path, header: Row, positions: Positions, request: Request) -> None:
-    """A test file may lack its answers, but then all of them."""
-    lacking = [role for role, at in zip(request.roles, positions, strict=True) if at is None]
-    if lacking and not (request.is_test and lacking == request.answers):
-        name, chosen = role = lacking[0]
-        problem = f"found no {name if chosen is None else repr(chosen)} column among"
-        cure = f"Add it, or choose one with {role.option}. {GIVE_SEPARATOR}"
-        raise refusal(path, header[0], f"{problem} {listing(header[1])}. {cure}")
+def _by_content(columns: dict[int, list[str]], wanted: int, is_parallel: bool) -> list[int] | None:
+    """Return unnamed columns in the order of their roles, or None if that cannot be told."""
+    spare = [at for at in columns if any(columns[at])]
+    if len(spare) > wanted:
+        spare = [at for at in spare if not _is_bookkeeping(columns[at])]
+    if len(spare) > wanted:  # What a few rows spill is no column.
+        spare = [at for at in spare if filled(columns[at]) > len(columns[at]) / 4]
+    if wanted == len(spare) == 2 and not is_parallel:
+        orders = (spare, spare[::-1])
+        return next((x for x in orders if _is_text(columns[x[0]], columns[x[1]])), None)
+    return None if 0 < wanted < len(spare) else spare
 
 
 def _is_text(texts: list[str], labels: list[str]) -> bool:

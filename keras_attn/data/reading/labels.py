@@ -10,9 +10,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from keras_attn.data.reading import messages
-from keras_attn.data.reading.messages import Row, excerpt, refusal, some, warn
-from keras_attn.data.reading.roles import Request
+from keras_attn.data.reading import files
+from keras_attn.data.reading.columns import Request
+from keras_attn.data.reading.files import Row, excerpt, refusal, some, warn
 from keras_attn.data.reading.tables import Several, as_cell
 from keras_attn.data.splits import Split, labels_of
 
@@ -50,7 +50,7 @@ def collect(path: Path, raw_rows: Iterable[Row], request: Request) -> Split:
     if places := [place for place, cells in gaps if has_answers or not all(cells[:count])]:
         which = "1 row that lacks" if len(places) == 1 else f"{len(places):,} rows that lack"
         outcome = "kept" if request.is_test else "skipped"
-        warn(path, f"{outcome} {which} a {names} ({messages.where(places)}).")
+        warn(path, f"{outcome} {which} a {names} ({files.where(places)}).")
     if request.form.quote is None and all(re.fullmatch("(?s)'.*'", x[0]) for _, x in rows):
         warn(path, "every text is in single quotes. To remove them, give ' as quote= (--quote).")
     if not (request.is_test or has_answers):
@@ -60,9 +60,9 @@ def collect(path: Path, raw_rows: Iterable[Row], request: Request) -> Split:
     return Split(inputs, answers)
 
 
-def _cleaned(path: Path, place: messages.Place, raw: list[str], request: Request) -> list[str]:
-    if sum(map(len, raw)) > messages.MAX_ROW_CHARACTERS:
-        raise refusal(path, place, messages.TOO_LONG)
+def _cleaned(path: Path, place: files.Place, raw: list[str], request: Request) -> list[str]:
+    if sum(map(len, raw)) > files.MAX_ROW_CHARACTERS:
+        raise refusal(path, place, files.TOO_LONG)
     if Several in map(type, raw):
         name = request.roles[list(map(type, raw)).index(Several)].name
         if name != request.names[-1] or not (request.label_separator or request.ignores_answers):

@@ -10,36 +10,29 @@ from typing import Any
 
 import pandas as pd
 
-from keras_attn.data.reading import messages
-from keras_attn.data.reading.delimited import evenness
-from keras_attn.data.reading.messages import Row, excerpt, refusal, warn
+from keras_attn.data.reading import files
+from keras_attn.data.reading.columns import name_key
+from keras_attn.data.reading.files import Row, excerpt, refusal, warn
 from keras_attn.data.reading.numbers import is_missing, is_number
-from keras_attn.data.reading.roles import name_key
-from keras_attn.data.reading.tables import Table, filled, reach
+from keras_attn.data.reading.tables import Table, evenness, filled, reach
 
 _CALENDAR = (
     "year/yr/jahr/année/año/年 quarter/qtr month/mnth/mo/monat/mois/mes/月 week/woche/周 "
     "day/dy/tag/jour/día/日 hour/hr/stunde minute weekday/dayofweek"
 )
 CALENDAR = {name: x.split("/")[0] for x in _CALENDAR.split() for name in x.split("/")}
-_TIME_NAMES = (
-    "date time datetime timestamp ds t step period datum zeit uhrzeit fecha heure 日期 时间"
-)
-TIME_NAMES = set(_TIME_NAMES.split())
+_TIME = "date time datetime timestamp ds t step period datum zeit uhrzeit fecha heure 日期 时间"
+TIME_NAMES = set(_TIME.split())
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 # Enough to tell a column of dates from one of numbers or words.
-_DATE = re.compile(
+is_date = re.compile(
     r"([a-z]+,? )?(\d{1,4}([-/]|\. ?)\d\d?\3\d{1,4}(?<!\.\d{3})\b|\d{4}([-/]\d\d?\b|年| ?-?[qmw]\d)"
     rf"|\d\d?[-/]\d{{4}}\b|q\d\W*\d{{4}}|(\d+\w*\W+)?{_MONTH}\W*\d|\d+\W*{_MONTH}"
     r"|(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d((\d\d){0,3}$|\D))|\d{4}-\d\d-\d\dT",
     re.IGNORECASE,
-)
+).match
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|mean|average|avg|合计|总计)\b", re.I)
-
-
-def is_date(cell: str) -> bool:
-    return bool(_DATE.match(cell))
 
 
 def mostly(test: Callable[[str], Any], cells: Iterable[str]) -> bool:
@@ -72,11 +65,11 @@ def series_cells(path: Path, table: Table) -> pd.DataFrame:
     rows = [(place, list(map(_clean, cells))) for place, cells in table.rows]
     width = max((len(cells) for _, cells in rows), default=0)
     rows = [(place, cells + [""] * (width - len(cells))) for place, cells in rows]
-    sample = [cells for _, cells in rows[: messages.SAMPLE_ROWS] if any(map(_is_value, cells))]
+    sample = [cells for _, cells in rows[: files.SAMPLE_ROWS] if any(map(_is_value, cells))]
     columns = list(zip(*sample[len(sample) // 3 :], strict=True))  # Past any titles.
     if not (body := [i for i, column in enumerate(columns) if mostly(_is_value, column)]):
         problem = "found no rows of numbers. Give a header and a row for each step."
-        raise refusal(path, None, f"{problem} {messages.GIVE_SEPARATOR}")
+        raise refusal(path, None, f"{problem} {files.GIVE_SEPARATOR}")
 
     dated = [i for i in body if mostly(is_date, columns[i])]
     start, end = _extent([cells for _, cells in rows], body, dated)
@@ -85,7 +78,7 @@ def series_cells(path: Path, table: Table) -> pd.DataFrame:
         _refuse_times_across(path, rows[: start + 1])
     header = rows[0] if table.has_header else _header(rows[:start], body)
     if skipped := [row[0] for row in rows[:start] + rows[end:] if any(row[1]) and row != header]:
-        warn(path, f"skipped {messages.where(skipped)}, as neither the header nor a step.")
+        warn(path, f"skipped {files.where(skipped)}, as neither the header nor a step.")
 
     place, names = header or (None, [""] * width)
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
@@ -94,7 +87,7 @@ def series_cells(path: Path, table: Table) -> pd.DataFrame:
     named = reach(names) or width
     # In a sheet no separator can shift a cell, so a note beside the table is harmless.
     if table.separator and (wide := [place for place in data if any(data[place][named:])]):
-        raise refusal(path, wide[0], messages.TOO_MANY_FIELDS.format(width, named))
+        raise refusal(path, wide[0], files.TOO_MANY_FIELDS.format(width, named))
     names = [name or f"column {i + 1}" for i, name in enumerate(names)]
     return pd.DataFrame(list(data.values()), list(data), names, object).iloc[:, :named]
 
@@ -110,7 +103,7 @@ def _extent(rows: list[list[str]], body: list[int], dated: list[int]) -> tuple[i
         """A mistyped date has a digit, which the name of a total or a note seldom has."""
         has_time = not dated or re.search(r"\d", cells[key])
         is_total = any(map(_TOTAL.match, cells))
-        return is_date(cells[key]) or bool(has_value(cells) and has_time and not is_total)
+        return bool(is_date(cells[key]) or (has_value(cells) and has_time and not is_total))
 
     whole = (i for i, x in enumerate(rows) if is_key(x[key]) and filled(x) >= min(2, len(body)))
     start = next(whole, 0)
@@ -140,15 +133,15 @@ def _names_time(cells: list[str]) -> bool:
 def _refuse_times_across(path: Path, top: list[Row]) -> None:
     for place, cells in top:
         years = [int(cell) for cell in cells if re.fullmatch(r"(19|20)\d\d", cell)]
-        count = sum(is_date(x) or bool(re.fullmatch(_MONTH, x, re.IGNORECASE)) for x in cells)
+        count = sum(bool(is_date(x) or re.fullmatch(_MONTH, x, re.IGNORECASE)) for x in cells)
         count += len(years) * (len({b - a for a, b in pairwise(years)} - {0}) == 1)
-        if count > max(2, sum(map(bool, cells)) / 3):
+        if count > max(2, filled(cells) / 3):
             cure = "Transpose the table, so that each row is a time and each column a series."
             raise refusal(path, place, f"the times run across the columns. {cure}")
 
 
 def _is_value(cell: str) -> bool:
-    return is_number(cell) or is_date(cell)
+    return bool(is_number(cell) or is_date(cell))
 
 
 def _clean(cell: str) -> str:

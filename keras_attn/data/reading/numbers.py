@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from keras_attn.data.reading.messages import excerpt, refusal
+from keras_attn.data.reading.files import excerpt, refusal
 
 _MISSING = re.compile(r"[-.?*:–—]*|#?n[./]?a\.?|nan|nat|null|none|missing|#[\w/]+[!?]", re.I)
 # A sign, the digits with their marks, and a unit. Accountants write -5 as (5) or 5-.
@@ -21,20 +21,12 @@ _GRAMMARS = {
     for mark, group in ((".", "[,' ’]"), (",", "[.' ’]"))
 }
 _CODE = re.compile(r"-?9{2,}(\.9+)?|-(1|9|9\.9+|\d0{2,}|(\d)\3{2,}|3276[78])|32767|65535")
-
-
-def is_missing(cell: str) -> bool:
-    return bool(_MISSING.fullmatch(cell))
-
-
-def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
+is_missing, is_number = _MISSING.fullmatch, _NUMBER.fullmatch
 
 
 def read_numbers(
     path: Path, cells: pd.DataFrame, decimal: str | None, missing: list[str], separator: str
 ) -> pd.DataFrame:
-    """Return the values of the cells, with NaN for each that is missing."""
     shown = {name: decimal or _mark_shown(cells[name]) for name in cells}
     elsewhere, readings = set(shown.values()) - {""}, {}
     for name, column in cells.items():

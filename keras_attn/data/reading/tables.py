@@ -1,24 +1,32 @@
 """The one table reader: any form of file, told by its content, as rows of text cells."""
 
+import csv
 import datetime
 import io
 import json
 import re
 import warnings
 import zipfile
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from keras_attn.data.reading import delimited, messages
-from keras_attn.data.reading.messages import Place, Rank, Row, excerpt, refusal
-from keras_attn.data.reading.textfile import first_lines, read_bytes, read_lines
+from keras_attn.data.reading import files
+from keras_attn.data.reading.files import Place, Rank, Row, excerpt, refusal, warn
 
+_SEP_LINE = re.compile(r'"?sep=(.)"?[,; ]*\n?', re.IGNORECASE)
+_ALIGNED_NUMBERS = re.compile(r"[-+\d.eE ]*(\.\d+ |\d  )[-+\d.eE ]*")
+_NO_RECORD = re.compile(rf"\s*|```\w*\n?|{_SEP_LINE.pattern}", re.IGNORECASE)
+_OPEN_QUOTE = (
+    "a cell opens with a quote that does not close at the cell's end. Put quotes around the whole "
+    'cell, and double those inside it: "a ""big"" cat". If quotes are only text in this file, give '
+    "none as quote= (--quote)."
+)
 _JSON_OPENING = re.compile(r'(\[\s*)?\{\s*(["\'].*?["\']\s*:|\}?$)|\[$|\[\s*".*\],?$')
 _REMARKS = ("//", "#", "```")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _GIVE_RECORDS = "Give an object on each line, or an array of them, like to_json(orient='records')."
 # Numbers stay as they are written, so that 1.50 is not 1.5. NaN is Python's missing value.
 _JSON = json.JSONDecoder(
@@ -63,30 +71,135 @@ class Several(str):
 
 def read_table(path: Path, form: Form, rank: Rank, *, as_shown: bool = True) -> Table:
     """`rank` chooses among separators or sheets. `as_shown` rounds numbers as a sheet does."""
-    raw = read_bytes(path)
+    raw = files.read_bytes(path)
     if raw.startswith(b"PK\x03\x04"):
-        return Table(_best_sheet(path, _sheets(path, io.BytesIO(raw), as_shown), rank))
+        return Table(_best_sheet(path, io.BytesIO(raw), rank, as_shown))
     if raw.startswith(b"PAR1\x15"):
         return Table(_record_rows(path, _parquet(path, io.BytesIO(raw))), has_header=True)
-    lines = read_lines(path, raw, form.encoding)
-    if not (top := first_lines(lines, 5)):
+    lines = files.read_lines(path, raw, form.encoding)
+    if not (top := files.first_lines(lines, 5)):
         raise refusal(path, None, "the file is empty. Export it again.")
     first = next((line for line in top if not line.startswith(_REMARKS)), "")
     # In a TSV whose texts are JSON, a tab and the label come after the object.
     is_json = _JSON_OPENING.match(first) and ("\t" not in first or first.endswith(("}", "]")))
     if is_json and first.startswith("["):
-        items = _parse_json(path, re.sub("(?m)^(//|```).*", "", "".join(lines)))
-        return Table(_record_rows(path, _numbered(items)), has_header=True)
-    if len(longest := max(lines, key=len)) > messages.MAX_ROW_CHARACTERS + 1:
-        raise refusal(path, lines.index(longest) + 1, messages.TOO_LONG)
+        array = _parse_json(path, re.sub("(?m)^(//|```).*", "", "".join(lines)))
+        return Table(_record_rows(path, _numbered(array)), has_header=True)
+    if len(longest := max(lines, key=len)) > files.MAX_ROW_CHARACTERS + 1:
+        raise refusal(path, lines.index(longest) + 1, files.TOO_LONG)
     if is_json:
-        return Table(_record_rows(path, _json_lines(path, lines)), has_header=True)
-    separator = form.separator or delimited.find_separator(lines, form.quote, rank)
-    return Table(delimited.rows(path, lines, separator, form.quote), False, lines, separator)
+        texts = enumerate((line.strip().removesuffix(",") for line in lines), start=1)
+        items = ((n, _parse_json(path, x, n)) for n, x in texts if x and not x.startswith(_REMARKS))
+        return Table(_record_rows(path, items), has_header=True)
+    separator = form.separator or _find_separator(lines, form.quote, rank)
+    return Table(_csv_rows(path, lines, separator, form.quote), False, lines, separator)
+
+
+def _csv_rows(path: Path, lines: list[str], separator: str, quote: str | None) -> Iterator[Row]:
+    if quote is None:
+        quote = '"' if separator in ",;" or _uses_quotes(path, lines, separator) else ""
+    for line, raw, cells in _records(lines, separator, quote):
+        if cells is None:
+            is_long = sum(map(len, raw)) > files.MAX_ROW_CHARACTERS
+            raise refusal(path, line, files.TOO_LONG if is_long else _OPEN_QUOTE)
+        if len(cells) > files.MAX_COLUMNS:
+            raise refusal(path, line, files.TOO_WIDE)
+        yield line, cells
+
+
+def _find_separator(lines: Sequence[str], quote: str | None, rank: Rank) -> str:
+    """Return the separator that ranks highest, or else that cuts the rows most evenly.
+
+    CleverCSV and pandas know no header, so they cut a lone column of `1,5` or `well, yes` in two.
+    """
+    if declared := _SEP_LINE.fullmatch(lines[0]):
+        return declared[1]
+
+    def merit(separator: str) -> tuple[float, ...]:
+        top = sample(lines, separator, quote)
+        share = evenness(top)
+        return rank(top) or (0, separator == "\t" and share >= 0.5, share * (share >= 0.3))
+
+    is_aligned = _ALIGNED_NUMBERS.fullmatch(files.first_lines(lines, files.TOP_ROWS)[-1][:1000])
+    # In a tie the tab wins, which leaves commas in the text.
+    return max("\t;,|" + " " * bool(is_aligned), key=merit)
+
+
+def sample(lines: Sequence[str], separator: str, quote: str | None) -> list[Row]:
+    """Return the first rows as this separator cuts them, whatever is wrong with them."""
+    records = islice(_records(lines, separator, '"' if quote is None else quote), files.TOP_ROWS)
+    cut = ((line, cells or raw[0].rstrip("\n").split(separator)) for line, raw, cells in records)
+    return [(line, cells[: files.MAX_COLUMNS]) for line, cells in cut if is_row(cells)]
+
+
+def is_row(cells: list[str]) -> bool:
+    """Whether a row counts. One empty cell does: it is an empty text in a table of one column."""
+    return any(map(str.strip, cells)) or cells == [""]
+
+
+def evenness(top: list[Row]) -> float:
+    """Return the share of the rows that have the commonest width above one cell."""
+    widths = Counter(len(cells) for _, cells in top if len(cells) > 1)
+    return max(widths.values(), default=0) / max(len(top), 1)
+
+
+def _records(
+    lines: Sequence[str], separator: str, quote: str
+) -> Iterator[tuple[int, Sequence[str], list[str] | None]]:
+    """Yield each record's line number, raw lines, and cells (None if it does not parse)."""
+    opens_quote = re.compile(f"(?:^|{re.escape(separator)}) *{re.escape(quote)}").search
+    # `csv` takes one character, so NUL, which no line holds, stands for a longer separator.
+    mark = "\0" if separator[1:] else separator
+    marked = (line.replace(separator, mark) for line in lines)
+    options: dict = {"quotechar": quote or None, "skipinitialspace": True, "strict": True}
+    reader = csv.reader(marked, delimiter=mark, **options)
+    while (start := reader.line_num) < len(lines):
+        text, limit = lines[start], csv.field_size_limit(files.MAX_ROW_CHARACTERS)
+        try:
+            cells = next(reader)
+        except csv.Error:
+            cells = None
+        finally:
+            csv.field_size_limit(limit)  # It is the whole process's.
+        if not (quote and quote in text and opens_quote(text)):
+            # Unlike `csv`, this keeps the space after a comma that belongs to a text.
+            cells = text.rstrip("\n").split(None if separator == " " else separator)
+        elif cells and mark != separator:
+            cells = [cell.replace(mark, separator) for cell in cells]
+        if not _NO_RECORD.fullmatch(text):
+            yield start + 1, lines[start : reader.line_num], cells
+
+
+def _uses_quotes(path: Path, lines: Sequence[str], separator: str) -> bool:
+    """Whether quotes are syntax, as spreadsheets write them, or text, as corpora have them."""
+    uses = defaultdict(list)
+    for line, raw, cells in _records(lines, separator, '"'):
+        uses["text" if cells is None else _use_of_quotes(raw, cells, separator)].append(line)
+    syntax, text = uses["syntax"], uses["text"]
+    if syntax and text:
+        doubt = f"line {syntax[0]} quotes a cell, but line {text[0]} has a bare quote"
+        warn(path, f'{doubt}. The commoner use is followed. Give " or none as quote= (--quote).')
+    if syntax or text:
+        return len(syntax) >= len(text)
+    # A program that quotes without need does so in every row, the header perhaps aside.
+    return not (uses["needless"] and uses["none"][1:])
+
+
+def _use_of_quotes(raw: Sequence[str], cells: list[str], separator: str) -> str:
+    if '"' not in raw[0]:
+        return "none" if len(cells) > 1 else ""
+    ends_are_rows = min(raw[0].count(separator), raw[-1].count(separator)) >= max(1, len(cells) - 1)
+    if ends_are_rows and (len(raw) > 1 or len(cells) == 1):  # As syntax, it would swallow rows.
+        return "text"
+    pieces = raw[0].split(separator)
+    if len(raw) > 1 or len(pieces) != len(cells):
+        return "syntax"
+    if starts := [x.lstrip(" ")[0] for x, cell in zip(pieces, cells, strict=True) if '"' in cell]:
+        return "syntax" if '"' in starts else "text"
+    return "" if re.search("[,;]", raw[0]) else "needless"  # Excel quotes commas even in a TSV.
 
 
 def as_cell(value: Any) -> str:
-    """Return the value of a record's field as text."""
     if isinstance(value, list | dict):
         return Several(json.dumps(value, ensure_ascii=False, default=as_cell))
     if isinstance(value, bytes):
@@ -95,21 +208,21 @@ def as_cell(value: Any) -> str:
         return ""
     text = json.dumps(value) if isinstance(value, bool) else str(value)
     # Half an emoji, from a text cut short, cannot be encoded later.
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 def _record_rows(path: Path, items: Iterable[tuple[Place, Any]]) -> Iterator[Row]:
     """Yield the names of the fields, and then each record's cells. Case is no part of a name."""
     records = ((place, _fields(path, place, item)) for place, item in items if item != {})
-    if not (sample := list(islice(records, messages.SAMPLE_ROWS))):
+    if not (top := list(islice(records, files.SAMPLE_ROWS))):
         return
-    known = {key.casefold() for key in sample[0][1]}
-    later = {key.casefold(): key for _, record in sample for key in record}
-    keys = [*sample[0][1], *(key for folded, key in later.items() if folded not in known)]
-    if len(keys) > messages.MAX_COLUMNS:
-        raise refusal(path, None, messages.TOO_WIDE)
-    yield sample[0][0], keys
-    for place, record in chain(sample, records):
+    known = {key.casefold() for key in top[0][1]}
+    later = {key.casefold(): key for _, record in top for key in record}
+    keys = [*top[0][1], *(key for folded, key in later.items() if folded not in known)]
+    if len(keys) > files.MAX_COLUMNS:
+        raise refusal(path, None, files.TOO_WIDE)
+    yield top[0][0], keys
+    for place, record in chain(top, records):
         if list(record) != keys:
             folded = {key.casefold(): value for key, value in record.items()}
             record = {key: record.get(key, folded.get(key.casefold())) for key in keys}
@@ -131,12 +244,6 @@ def _numbered(records: Iterable[Any]) -> Iterator[tuple[Place, Any]]:
     return ((f"record {number}", record) for number, record in enumerate(records, start=1))
 
 
-def _json_lines(path: Path, lines: list[str]) -> Iterator[tuple[Place, Any]]:
-    for line, text in enumerate((x.strip().removesuffix(",") for x in lines), start=1):
-        if text and not text.startswith(_REMARKS):
-            yield line, _parse_json(path, text, line)
-
-
 def _parse_json(path: Path, text: str, line: int | None = None) -> Any:
     """Parse the object on one `line`, or else a whole file's array."""
     try:
@@ -148,61 +255,54 @@ def _parse_json(path: Path, text: str, line: int | None = None) -> Any:
 
 
 def _parquet(path: Path, file: io.BytesIO) -> Iterator[tuple[Place, Any]]:
-    messages.need("pyarrow", "parquet", f"{path}: reading Parquet")
+    files.need("pyarrow", "parquet", f"{path}: reading Parquet")
     from pyarrow import ArrowException, parquet
 
     try:
         table = parquet.ParquetFile(file)
         groups = map(table.metadata.row_group, range(table.num_row_groups))
-        if sum(group.total_byte_size for group in groups) > messages.MAX_FILE_BYTES:
-            raise refusal(path, None, messages.TOO_LARGE)
+        if sum(group.total_byte_size for group in groups) > files.MAX_FILE_BYTES:
+            raise refusal(path, None, files.TOO_LARGE)
         yield from _numbered(row for batch in table.iter_batches(256) for row in batch.to_pylist())
     except (ArrowException, OSError) as error:
         problem = f"this Parquet file is damaged ({error}). Copy or save it again."
         raise refusal(path, None, problem) from None
 
 
-def _best_sheet(path: Path, sheets: dict[str, list[Row]], rank: Rank) -> list[Row]:
-    levels = {title: rank(rows[: messages.TOP_ROWS])[:1] for title, rows in sheets.items() if rows}
-    titles = [title for title in levels if levels[title] == max(levels.values())]
-    if len(titles) > 1:
-        problem = f"the data could be in any of the sheets {titles}. Save one in a file of its own."
-        raise refusal(path, None, problem)
-    return sheets[titles[0]] if titles else []
-
-
-def _sheets(path: Path, file: io.BytesIO, as_shown: bool) -> dict[str, list[Row]]:
-    """Return the rows of each visible sheet. pandas would lose their numbers' formats."""
+def _best_sheet(path: Path, file: io.BytesIO, rank: Rank, as_shown: bool) -> list[Row]:
+    """Return the one visible sheet that holds the data. pandas would lose its numbers' formats."""
     from openpyxl import load_workbook
 
     try:
         if not (problem := _past_a_limit(zipfile.ZipFile(file))):
             with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions.
-                sheets = load_workbook(file, read_only=True, data_only=True).worksheets
-                visible = (sheet for sheet in sheets if sheet.sheet_state == "visible")
-                return {sheet.title: list(_sheet_rows(sheet, as_shown)) for sheet in visible}
+                book = load_workbook(file, read_only=True, data_only=True)
+                visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+                sheets = {sheet.title: _sheet_rows(sheet, as_shown) for sheet in visible}
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise.
-        cure = "Unpack it, or save it again as xlsx or CSV."
-        problem = f"this is a zip archive or a damaged workbook ({error!r}). {cure}"
-    raise refusal(path, None, problem)
+        problem = f"this is a zip archive or a damaged workbook ({error!r}). Save it again as CSV."
+    if problem:
+        raise refusal(path, None, problem)
+    levels = {title: rank(rows[: files.TOP_ROWS])[:1] for title, rows in sheets.items() if rows}
+    if len(titles := [title for title in levels if levels[title] == max(levels.values())]) > 1:
+        raise refusal(path, None, f"the data could be in any of the sheets {titles}. Keep one.")
+    return sheets[titles[0]] if titles else []
 
 
 def _past_a_limit(archive: zipfile.ZipFile) -> str | None:
     """Look for too much XML, or for a long stretch with no tag, before openpyxl loads it whole."""
-    if sum(part.file_size for part in archive.infolist()) > messages.MAX_FILE_BYTES:
-        return messages.TOO_LARGE
-    size = 4 * messages.MAX_ROW_CHARACTERS
+    if sum(part.file_size for part in archive.infolist()) > files.MAX_FILE_BYTES:
+        return files.TOO_LARGE
+    size = 4 * files.MAX_ROW_CHARACTERS
     parts = (archive.open(name) for name in archive.namelist() if name.endswith(".xml"))
     blocks = (block for part in parts for block in iter(partial(part.read, size), b""))
-    return messages.TOO_LONG if any(len(x) == size and b"<" not in x for x in blocks) else None
+    return files.TOO_LONG if any(len(x) == size and b"<" not in x for x in blocks) else None
 
 
-def _sheet_rows(sheet: Any, as_shown: bool) -> Iterator[Row]:
+def _sheet_rows(sheet: Any, as_shown: bool) -> list[Row]:
     sheet.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
-    for number, row in enumerate(sheet.iter_rows(), start=1):
-        cells = [_sheet_cell(cell, as_shown) for cell in row]
-        if length := reach(cells):
-            yield number, cells[:length]
+    rows = enumerate(([_sheet_cell(x, as_shown) for x in row] for row in sheet.iter_rows()), 1)
+    return [(number, cells[:length]) for number, cells in rows if (length := reach(cells))]
 
 
 def _sheet_cell(cell: Any, as_shown: bool) -> str:

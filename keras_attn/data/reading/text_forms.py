@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from keras_attn.data.reading import delimited, textfile
-from keras_attn.data.reading.messages import TOP_ROWS, Row, refusal, some, warn
-from keras_attn.data.reading.roles import Request
-from keras_attn.data.reading.tables import Table, as_cell
-from keras_attn.data.reading.textfile import read_bytes
+from keras_attn.data.reading import files
+from keras_attn.data.reading.columns import Request
+from keras_attn.data.reading.files import TOP_ROWS, Row, read_bytes, refusal, some, warn
+from keras_attn.data.reading.tables import Table, as_cell, evenness, sample
 from keras_attn.data.splits import ASPECT_MARK
 
 # fastText's own scripts write ` , ` after the label.
@@ -22,7 +21,7 @@ _OPTION = "separator= (--separator)"
 
 def rows_of_no_table(path: Path, table: Table, request: Request) -> list[Row]:
     """Return the records of a text file, or none if its separator does make a table of it."""
-    lines, form = textfile.first_lines(table.lines, TOP_ROWS), request.form
+    lines, form = files.first_lines(table.lines, TOP_ROWS), request.form
     if "aspect" in request.names and [ASPECT_MARK in x for x in lines[:2]] == [True, False]:
         return _semeval(path, table.lines)
     if not (form.separator and form.separator in lines[0]):
@@ -33,8 +32,8 @@ def rows_of_no_table(path: Path, table: Table, request: Request) -> list[Row]:
             cure = "Give whole texts, or choose the columns if each word is a text."
             raise refusal(path, None, f"{problem} {cure}")
 
-    top = delimited.sample(table.lines, table.separator, form.quote)
-    share, is_guess = delimited.evenness(top), not form.separator and table.separator != "\t"
+    top = sample(table.lines, table.separator, form.quote)
+    share, is_guess = evenness(top), not form.separator and table.separator != "\t"
     is_prose = not any(re.search(r"\D[,;]\S|[,;][^\s\d]", line) for line in lines[1:] or lines)
     if not request.is_test:
         request.is_spaced = is_prose and table.separator in ",;"
@@ -51,7 +50,7 @@ def rows_of_no_table(path: Path, table: Table, request: Request) -> list[Row]:
             return [(n, [x] + [""] * len(request.answers)) for n, x in enumerate(texts, start=1)]
     if not form.separator and share < 1 and {line.count("@") for line in lines} == {1}:
         raise refusal(path, None, f"every line has one @. If it parts columns, give {_OPTION}.")
-    by_comma = delimited.evenness(delimited.sample(table.lines, ",", form.quote))
+    by_comma = evenness(sample(table.lines, ",", form.quote))
     if is_guess and table.separator == ";" and share == by_comma:
         problem = "the separator could be a comma or a semicolon."
         raise refusal(path, 1, f"{problem} Add a first line sep=, or sep=; or give {_OPTION}.")
@@ -99,8 +98,8 @@ def aligned_rows(paths: list[Path], request: Request) -> list[Row]:
     """Return the lines of two files in which line n of one translates line n of the other."""
     if any(role.chosen is not None for role in request.roles):
         raise ValueError("Two aligned files have no columns. Give one file, or choose no column.")
-    files = (textfile.read_lines(x, read_bytes(x), request.form.encoding) for x in paths)
-    sources, targets = (list(map(str.strip, lines)) for lines in files)
+    both = (files.read_lines(x, read_bytes(x), request.form.encoding) for x in paths)
+    sources, targets = (list(map(str.strip, lines)) for lines in both)
     # Blank lines at the end may be an editor's, or an empty last record.
     if any(sources[len(targets) :] + targets[len(sources) :]):
         problem = f"{paths[0]} has {len(sources):,} lines but {paths[1]} has {len(targets):,}."
@@ -132,10 +131,10 @@ def folder_rows(folder: Path, request: Request) -> Iterator[Row]:
     guessed = []
     for name in texts or inside:
         raw = read_bytes(folder / name)
-        encoding, is_guess = textfile.find_encoding(raw, request.form.encoding)
+        encoding, is_guess = files.find_encoding(raw, request.form.encoding)
         guessed += [f"{name} as {encoding}"] * is_guess
-        text = "".join(textfile.decode(folder / name, raw, encoding))
+        text = "".join(files.decode(folder / name, raw, encoding))
         yield str(name), [text, name.parts[0] if inside else ""]
     if guessed:
         doubt = f"{len(guessed):,} files are not UTF-8. Read {some(guessed)}."
-        warn(folder, f"{doubt} If wrong, {textfile.NAME_THE_ENCODING}")
+        warn(folder, f"{doubt} If wrong, {files.NAME_THE_ENCODING}")

@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from keras_attn.data.reading.columns import INDEX_NAMES, name_key
+from keras_attn.data.reading.files import SAMPLE_ROWS, excerpt, refusal, warn
 from keras_attn.data.reading.layout import CALENDAR, TIME_NAMES, is_date, mostly
-from keras_attn.data.reading.messages import SAMPLE_ROWS, excerpt, refusal, warn
-from keras_attn.data.reading.roles import INDEX_NAMES, name_key
 
 _IN_FILE_ORDER = "To take each row as the next step, give none as time_column= (--time-column)."
 _FORMAT_OPTION = "date_format= (--date-format)"
 _CLOCK = re.compile(
-    r"(?P<day>.*?)(?:[ ,T_]+(?P<h>\d\d?)(?::(?P<m>\d\d)(?::(?P<s>[\d.]+))?|(?= ?[ap]m))"
-    r" ?(?P<half>[ap]m)? ?(?:Z|UTC|GMT)? ?(?:(?P<zone>[-+]\d\d):?(?P<zone_m>\d\d)?)?)?$",
-    re.IGNORECASE,
+    r"(?P<day>.*?)(?:[ ,t_]+(?P<h>\d\d?)(?::(?P<m>\d\d)(?::(?P<s>\d+\.?\d*))?|(?= ?[ap]m))"
+    r" ?(?P<half>[ap]m)? ?(?:z|utc|gmt)? ?(?:(?P<zone>[-+]\d\d):?(?P<zone_m>\d\d)?)?)?$"
 )
 _WEEKDAY = r"\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th)\b"
 # With a hyphen for whatever stands between the parts.
@@ -197,25 +196,24 @@ def _dates(cells: pd.Series, date_format: str | None) -> Iterator[tuple[str, pd.
 
 def _plain_date(cell: str) -> str:
     """Return a date's numbers and its month's short name, with hyphens between them."""
-    text = re.sub(_WEEKDAY, "", cell.lower())
+    text = re.sub(_WEEKDAY, "", cell)
     if quarter := re.search(r"q0?([1-4])", text):
         return f"{re.sub(r'q0?[1-4]|[^0-9]', '', text)}-{3 * int(quarter[1]) - 2}"
     parts = [x if x.isdecimal() else x[:3] for x in re.findall(r"\d+|[a-z]+", text)]
     return "-".join(parts + ["1"] * (parts[1:-1] == ["w"]))
 
 
-def _day_and_clock(cells: pd.Series) -> tuple[pd.Series, pd.Series, str | None]:
+def _day_and_clock(cells: pd.Series) -> tuple[pd.Series, pd.TimedeltaIndex, str | None]:
     """Return each cell's date as text, its time of day, and the time zone of those."""
-    parts = cells.str.extract(_CLOCK)
-    clock = parts.drop(columns=["day", "half"]).apply(pd.to_numeric, errors="coerce").fillna(0)
-    half = parts["half"].map(lambda x: str(x).lower())
-    hours = clock.h.where(parts["half"].isna(), clock.h % 12 + 12 * (half == "pm"))
-    seconds = 3600 * hours + 60 * clock.m + clock.s
+    parts = cells.str.lower().str.extract(_CLOCK)
+    day, half = parts.pop("day"), parts.pop("half").to_numpy(str)
+    hours, minutes, seconds, zone, zone_minutes = np.nan_to_num(parts.to_numpy(float)).T
+    hours = np.select([half == "am", half == "pm"], [hours % 12, hours % 12 + 12], hours)
+    seconds = 3600 * hours + 60 * minutes + seconds
     # Where the clocks change, days are even in local time, and hours only in UTC.
-    is_universal = clock.zone.nunique() > 1 and seconds.nunique() > 1
-    seconds -= is_universal * (3600 * clock.zone + 60 * np.sign(clock.zone) * clock.zone_m)
-    zone = "UTC" if is_universal else None
-    return parts["day"], pd.to_timedelta(seconds, "s").dt.round("us"), zone
+    is_universal = np.ptp(zone) > 0 and np.ptp(seconds) > 0
+    seconds -= is_universal * (3600 * zone + 60 * np.sign(zone) * zone_minutes)
+    return day, pd.to_timedelta(seconds, "s").round("us"), "UTC" if is_universal else None
 
 
 def _seconds(times: pd.Series) -> np.ndarray:
