@@ -1,4 +1,4 @@
-"""Time each stage of the text pipeline at 100,000 and 1,000,000 rows, and print the ratio.
+"""Print the CPU time of each stage of the text pipeline at 100,000 and 1,000,000 rows.
 
 A stage that scales linearly has a ratio near 10. Run: python benchmarks/scale.py
 """
@@ -64,9 +64,9 @@ def make_rows(count: int) -> Split:
 def seconds(stage: Stage, rows: Split) -> float:
     with tempfile.TemporaryDirectory() as folder:
         work = stage(rows, Path(folder))
-        start = time.perf_counter()
+        start = time.process_time()
         work()
-        return time.perf_counter() - start
+        return time.process_time() - start
 
 
 def main() -> None:

@@ -44,6 +44,6 @@ def test_a_step_of_the_caption_model_moves_its_hard_attention(attention):
     scoring = model.get_layer("decoder").attention
     before = scoring.get_weights()
     trainer = Reinforce(model) if attention == "reinforce" else model
-    trainer.compile("adam", "sparse_categorical_crossentropy", run_eagerly=True)
+    trainer.compile("sgd", "sparse_categorical_crossentropy", run_eagerly=True)
     assert np.isfinite(trainer.train_on_batch(inputs, digits))
     assert not any(map(np.array_equal, before, scoring.get_weights()))

@@ -10,21 +10,24 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from exporting import with_random_weights
 from light_models import TOKENIZER, SmallClassifier
 from tiny_encoders import tiny_encoder, write_checkpoint
 
-from keras_attn import AspectClassifier, RecurrentTranslator, TextClassifier
+from keras_attn import AspectClassifier, RecurrentTranslator, TextClassifier, cli
 from keras_attn.cli import answers
 from keras_attn.cli.outputs import as_text
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "predict.py"
+ODDS = np.array([[0.625, 0.75]])  # In place of a model's arithmetic, which is slow to trace.
 
 
 @pytest.fixture
 def predict(tmp_path, monkeypatch):
     def run(content, *flags, model="model.keras"):
+        if not isinstance(model, str):  # Where the file is not the point, it would only take time.
+            monkeypatch.setattr(cli, "load_text_model", mock.Mock(return_value=model))
+            model = "model.keras"
         Path("new").write_text(content, "utf-8")
         with (
             mock.patch.dict(os.environ),
@@ -36,20 +39,17 @@ def predict(tmp_path, monkeypatch):
             return list(csv.reader(file))
 
     monkeypatch.chdir(tmp_path)
-    tf.config.run_functions_eagerly(True)  # Tracing a model would take most of the time.
-    yield run
-    tf.config.run_functions_eagerly(False)
+    return run
 
 
-def saved(kind, *corpus):
-    model = with_random_weights(kind.for_corpus(*corpus, encoder=tiny_encoder()))
-    model.save("model.keras")
-    return model
+def classifier(kind, *corpus):
+    return with_random_weights(kind.for_corpus(*corpus, encoder=tiny_encoder()))
 
 
 def test_every_record_gets_its_label_and_probabilities_in_order(predict, monkeypatch, capsys):
     monkeypatch.setattr(answers, "_ROWS_AT_ONCE", 2)
-    model, texts = saved(TextClassifier, ["a", "b"], ["=up", "down"]), ["=1+1", "", 'a,\n"好"']
+    model, texts = classifier(TextClassifier, ["a", "b"], ["=up", "down"]), ["=1+1", "", 'a,\n"好"']
+    model.save("model.keras")
     header, *rows = predict('id,review,date\n1,=1+1,May\n2,,May\n3,"a,\n""好""",May\n', model=".")
     assert header == ["text", "label", "probability", "p(=up)", "p(down)"]
     assert [row[0] for row in rows] == ["'=1+1", *texts[1:]]
@@ -63,20 +63,23 @@ def test_every_record_gets_its_label_and_probabilities_in_order(predict, monkeyp
 
 
 def test_pairs_aspects_and_several_labels_have_their_own_columns(predict):
-    model = saved(TextClassifier, [("a", "b")] * 2, [["x", "y"], []])
-    model.thresholds.assign([0, 0])
-    model.save("model.keras")
-    header, row = predict("hypothesis\tpremise\nbad\tgood\n")
-    assert header == ["text", "text_pair", "labels", "p(x)", "p(y)"]
-    assert row[:3] == ["good", "bad", "x, y"]
-    saved(AspectClassifier, ["a", "b"], ["a", "b"], ["x", "y"])
-    header, row = predict("good $T$\nfood\n\n")
-    assert (header[:3], row[:2]) == (["text", "aspect", "label"], ["good food", "food"])
+    pairs = classifier(TextClassifier, [("a", "b")] * 2, [["x", "y"], []])
+    aspects = classifier(AspectClassifier, ["a", "b"], ["a", "b"], ["x", "y"])
+    for model in (pairs, aspects):
+        model.probabilities = mock.create_autospec(model.probabilities, return_value=ODDS)
+    assert predict("hypothesis\tpremise\nbad\tgood\n", model=pairs) == [
+        ["text", "text_pair", "labels", "p(x)", "p(y)"],
+        ["good", "bad", "x, y", "0.625", "0.75"],
+    ]
+    pairs.probabilities.assert_called_once_with([("good", "bad")])
+    header, row = predict("good $T$\nfood\n\n", model=aspects)
+    assert (header[:3], row[:3]) == (["text", "aspect", "label"], ["good food", "food", "y"])
+    aspects.probabilities.assert_called_once_with(("good $T$",), ("food",))
 
 
 def test_a_translator_writes_a_row_for_each_of_its_best_translations(predict):
-    with_random_weights(RecurrentTranslator(TOKENIZER, width=4, units=2)).save("model.keras")
-    header, *rows = predict("good\n\nbad\n", "--n-best", "3", "--no-repeat-ngram", "1")
+    model = with_random_weights(RecurrentTranslator(TOKENIZER, width=4, units=2, max_length=4))
+    header, *rows = predict("good\n\nbad\n", "--n-best", "3", "--no-repeat-ngram", "1", model=model)
     assert header == ["source", "translation", "score"]
     assert [row[0] for row in rows] == ["good"] * 3 + [""] + ["bad"] * 3
     assert len({row[1] for row in rows[:3]}) == 3
@@ -87,12 +90,13 @@ def test_a_hugging_face_classifier_takes_the_place_of_a_run(predict, monkeypatch
     write_checkpoint(Path("cache"), labels=["up", "down"])
     download = mock.Mock(return_value="cache")
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr(TextClassifier, "probabilities", lambda self, texts: ODDS)
     header, row = predict("good\n", model="someone/classifier")
     assert download.call_args.args[0] == "someone/classifier"
     assert header == ["text", "label", "probability", "p(up)", "p(down)"]
-    expected = TextClassifier.from_pretrained("cache").probabilities(["good"])[0]
-    np.testing.assert_allclose(np.array(row[3:], float), expected, atol=1e-5)
-    assert answers.load_text_model(Path("cache"), pairs=True).pairs
+    assert row == ["good", "down", "0.75", "0.625", "0.75"]
+    monkeypatch.setattr(TextClassifier, "from_pretrained", lambda name, pairs: (name, pairs))
+    assert answers.load_text_model(Path("cache"), pairs=True) == ("cache", True)
     with pytest.raises(FileNotFoundError, match="no such file"):
         answers.load_text_model(Path("cache/slip"))
 
