@@ -1,83 +1,108 @@
-"""Each example for one short epoch. `benchmarks/floors.py` checks how well they learn."""
+"""Three examples for one short epoch. `test_install.py` runs the classifier, and a real export.
+
+`benchmarks/floors.py` checks how well they learn.
+"""
+
+import functools
+import os
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
 
 import keras
+import numpy as np
 import pytest
-from c_loader import Loader
-from exporting import on_linux
-from new_process import lines, run_steps
 
 import keras_attn
+from keras_attn.cli import Corpus, Split, flags
 
-pytestmark = on_linux
-
-EXAMPLES = ("classify", "translate", "aspect", "caption")
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("examples")
-    (folder / "caption").mkdir()
-    (folder / "caption" / "model.keras").write_text("earlier")
-    runs = [("example", f"{name}.py", "--out", name, "--epochs", 1) for name in EXAMPLES]
-    run_steps(folder, ["shorten_the_corpora"], *runs)
-    return folder
+EXAMPLES = Path(__file__).parents[2] / "examples"
+OUT = Path("out")
 
 
-def scored_rows(corpus):
-    return [column[:: len(column) // 100 + 1] for column in keras_attn.load_corpus(corpus).test]
+@functools.cache
+def short_corpus(name):
+    whole = keras_attn.load_corpus(name)
+    return Corpus(*(Split(*(x[:12] for x in split)) for split in whole[:3]))
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    """Returns a script's globals, to be changed before its `main` runs."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", "--out", str(OUT), "--epochs", "1"])
+    monkeypatch.setattr(flags, "load_corpus", short_corpus)
+    monkeypatch.setattr(keras_attn, "export", mock.Mock())
+    # A few eager steps take less time than tracing one.
+    monkeypatch.setattr(keras.Model, "run_eagerly", property(lambda _: True, lambda *_: None))
+    with mock.patch.dict(os.environ):
+        yield lambda name: runpy.run_path(str(EXAMPLES / name))["main"].__globals__
 
 
 def share_equal(found, expected):
-    return sum(a == b for a, b in zip(found, expected, strict=True)) / len(expected)
+    return np.mean(np.array(found) == expected)
 
 
-def check_model_and_export(out, method, output, **inputs):
-    """This is not the process that wrote them."""
-    expected = lines(out / "predictions.txt")[:20]
-    inputs = {name: column[:20] for name, column in inputs.items()}
-    model = keras.saving.load_model(out / "model.keras")
-    assert int(model.optimizer.iterations) > 0
-    assert getattr(model, method)(*inputs.values()) == expected
-    with Loader() as loader:
-        assert list(loader.run(out / "serving" / "1", **inputs)[output]) == expected
+def saved_and_exported():
+    """The trained model, which the script must have saved, exported and explained."""
+    model, folder = keras_attn.export.call_args.args
+    saved = keras.saving.load_model(OUT / "model.keras")
+    assert folder == OUT / "serving"
+    assert int(saved.optimizer.iterations) > 0
+    assert all(map(np.array_equal, saved.get_weights(), model.get_weights()))
+    assert "<article" in (OUT / "attention.html").read_text("utf-8")
+    return saved, model
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_each_writes_a_page(folder, name):
-    assert "<article" in (folder / name / "attention.html").read_text("utf-8")
+def test_the_translator_scores_its_predictions_and_keeps_its_penalty(script, monkeypatch, capsys):
+    names = script("translate.py")
+    names["LENGTH_PENALTIES"] = (1.4,)
+    monkeypatch.setitem(keras_attn.TransformerTranslator.sizes["narrow"], "num_layers", 1)
+    names["main"]()
 
-
-def test_the_classifier_scores_its_predictions_and_reloads(folder):
-    texts, labels = scored_rows("docstrings")
-    accuracy = share_equal(lines(folder / "classify" / "predictions.txt"), labels)
-    assert lines(folder / "classify.txt")[-1] == f"accuracy {accuracy:.3f}"
-    check_model_and_export(folder / "classify", "classify", "label", text=texts)
-
-
-def test_the_translator_scores_its_predictions_and_reloads(folder):
-    sources, targets = scored_rows("dates")
-    right = share_equal(lines(folder / "translate" / "predictions.txt"), targets)
-    exact, chrf, bleu = lines(folder / "translate.txt")[-3:]
+    printed, (saved, model) = capsys.readouterr().out.splitlines(), saved_and_exported()
+    sources, targets = short_corpus("dates").test
+    predictions = (OUT / "predictions.txt").read_text("utf-8").split("\n")[:-1]
+    assert predictions == [" ".join(x.splitlines()) for x in model.translate(sources)]
+    exact, chrf, bleu = printed[-3:]
+    right = share_equal(predictions, targets)
     assert (exact, chrf[:5], bleu[:5]) == (f"exactly right {right:.3f}", "chrF ", "BLEU ")
-    penalty = keras.saving.load_model(folder / "translate" / "model.keras").length_penalty
-    assert f"The model keeps length penalty {penalty}." in lines(folder / "translate.txt")
-    check_model_and_export(folder / "translate", "translate", "translation", text=sources)
+    assert "The model keeps length penalty 1.4." in printed
+    assert saved.length_penalty == 1.4
 
 
-def test_the_aspect_example_scores_its_predictions_and_reloads(folder):
-    pairs, labels = scored_rows("opinions")
-    accuracy = share_equal(lines(folder / "aspect" / "predictions.txt"), labels)
-    answers, score = lines(folder / "aspect.txt")[-2:]
-    assert score == f"accuracy {accuracy:.3f}"
+def test_the_length_penalty_rises_for_as_long_as_bleu_does(script):
+    words = {0.6: 4, 1.0: 5, 1.4: 6, 1.8: 5, 2.2: 7}  # BLEU punishes a short translation.
+    model = mock.Mock()
+    model.translate = lambda _, length_penalty: [" ".join("abcdefg"[: words[length_penalty]])]
+    rows = Split(["source"], ["a b c d e f g"])
+    assert script("translate.py")["choose_length_penalty"](model, Corpus(rows, rows, rows)) == 1.4
+
+
+def test_the_aspect_example_scores_its_predictions(script, capsys):
+    script("aspect.py")["main"]()
+    (answers, score), (_, model) = capsys.readouterr().out.splitlines()[-2:], saved_and_exported()
+    pairs, labels = short_corpus("opinions").test
+    predictions = (OUT / "predictions.txt").read_text("utf-8").split()
+    assert predictions == model.classify(*zip(*pairs, strict=True))
+    assert score == f"accuracy {share_equal(predictions, labels):.3f}"
     assert "{'food': '" in answers
-    texts, aspects = map(list, zip(*pairs, strict=True))
-    check_model_and_export(folder / "aspect", "classify", "label", text=texts, aspect=aspects)
 
 
-def test_the_caption_example_draws_where_it_looked(folder):
-    on_digit, accuracy = lines(folder / "caption.txt")[-2:]
+def test_the_caption_example_draws_where_it_looked(script, capsys):
+    OUT.mkdir()
+    (OUT / "model.keras").write_text("earlier")
+    names = script("caption.py")
+    make_images = names["make_images"]
+    names["make_images"] = lambda part, count: make_images(part, count // 100)
+    names["WarmupDecay"] = lambda peak, warmup, total_steps: peak
+    names["main"]()
+
+    on_digit, accuracy = capsys.readouterr().out.splitlines()[-2:]
     assert on_digit.startswith("weight on the digit being read 0.")
     assert accuracy.startswith("accuracy 0.")
-    assert (folder / "caption" / "earlier" / "1" / "model.keras").read_text() == "earlier"
-    assert (folder / "caption" / "attention.png").read_bytes().startswith(b"\x89PNG")
-    assert keras.saving.load_model(folder / "caption" / "model.keras").output_shape[1:] == (4, 10)
+    assert (OUT / "earlier" / "1" / "model.keras").read_text() == "earlier"
+    assert (OUT / "attention.png").read_bytes().startswith(b"\x89PNG")
+    assert "<article" in (OUT / "attention.html").read_text("utf-8")
+    assert keras.saving.load_model(OUT / "model.keras").output_shape[1:] == (4, 10)

@@ -85,6 +85,9 @@ def test_ctrl_c_saves_the_best_epoch_and_no_run_loses_an_earlier_one(tmp_path, m
 
     monkeypatch.setattr(KeepBest, "on_epoch_begin", interrupt)
     monkeypatch.setattr("keras_attn.export", lambda model, folder: None)  # To save time.
+    monkeypatch.setattr("keras_attn.explain_model", mock.Mock())
+    # A few eager steps take less time than tracing one.
+    monkeypatch.setattr(keras.Model, "run_eagerly", property(lambda _: True, lambda *_: None))
     shop(100).rename(columns={"stock": "=1+1"}).to_csv(tmp_path / "shop.csv", index=False)
     (tmp_path / "model.keras").write_text("earlier")
     with pytest.raises(SystemExit, match="130"):

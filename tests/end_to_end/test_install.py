@@ -4,6 +4,7 @@ import csv
 import email
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+import keras_attn
+
 ROOT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
@@ -20,13 +23,15 @@ OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 # Keras itself tries to import some of these, so what counts is who asks.
 WHO_IMPORTS = """
 import builtins
+
+sys.modules["tensorflow_text"] = None
 import keras
 
 plain = builtins.__import__
 
 def watched(name, globals=None, *rest, **named):
     if (globals or {}).get("__name__", "").startswith("keras_attn"):
-        print(name.split(".")[0])
+        print(f"imports:{name.split('.')[0]}")
     return plain(name, globals, *rest, **named)
 
 builtins.__import__ = watched
@@ -35,9 +40,9 @@ builtins.__import__ = plain
 """
 
 # A file of every layer loads in safe mode, with nothing imported but the package.
-EVERY_LAYER = "keras.saving.load_model(sys.argv[2], safe_mode=True)"
-
 LAYERS_WITHOUT_TEXT = """
+keras.saving.load_model(sys.argv[2], safe_mode=True)
+
 from keras_attn.testing import check_layer
 
 assert check_layer(keras_attn.LuongAttention, only=["padding"]) == ["padding"]
@@ -86,7 +91,7 @@ def install(source, folder):
     return lambda *words: subprocess.check_output(words, cwd=empty, env=environment, text=True)
 
 
-def python(folder, script, first=""):
+def python(folder, script, first):
     start = "import keras, keras_attn, numpy as np\n"
     start += "assert keras_attn.__file__.startswith(sys.argv[1]), keras_attn.__file__"
     code = "\n".join(["import sys", first, start, script])
@@ -141,20 +146,21 @@ def test_installing_replaces_nothing_that_is_here(wheel):
     assert {x["metadata"]["name"] for x in planned} <= {"keras-attn"}
 
 
-def test_from_the_wheel_the_command_trains_and_answers(wheel, tmp_path):
-    run = install(wheel, tmp_path)
-    asked = set(run(*python(tmp_path, EVERY_LAYER, WHO_IMPORTS)).split())
-    assert "keras" in asked
-    assert not asked & {"tensorflow_text", "sentencepiece", "matplotlib", "pandas"}
+def test_from_the_wheel_the_command_trains_on_its_own_corpus_and_answers(wheel, tmp_path):
+    run, here = install(wheel, tmp_path), tmp_path / "empty"
+    printed = run("keras-attn", "classify", "--epochs", "1")
+    texts, labels = keras_attn.load_corpus("docstrings").test
+    predictions = (here / "runs/classify/predictions.txt").read_text().splitlines()
+    right = sum(found == label for found, label in zip(predictions, labels, strict=True))
+    assert printed.splitlines()[-1] == f"accuracy {right / len(labels):.3f}"
+    assert "<article" in (here / "runs/classify/attention.html").read_text("utf-8")
+    assert (here / "runs/classify/serving/1/saved_model.pb").is_file()
 
-    run("keras-attn", "samples")
-    train, test = "docs/tickets/train.csv", "docs/tickets/test.csv"
-    printed = run("keras-attn", "classify", "--train", train, "--test", test, "--epochs", "1")
-    assert printed.splitlines()[-1].startswith("accuracy ")
-    run(sys.executable, "-m", "keras_attn", "predict", "runs/classify", test)
-    with open(tmp_path / "empty/answers.csv", encoding="utf-8-sig", newline="") as file:
-        answers = [row["label"] for row in csv.DictReader(file)]
-    assert answers == (tmp_path / "empty/runs/classify/predictions.txt").read_text().splitlines()
+    (here / "new.json").write_text(json.dumps([{"text": text} for text in texts]))
+    run(sys.executable, "-m", "keras_attn", "predict", "runs/classify", "new.json")
+    with open(here / "answers.csv", encoding="utf-8-sig", newline="") as file:
+        assert [row["label"] for row in csv.DictReader(file)] == predictions
+    assert "docs/tickets/train.csv" in run("keras-attn", "samples")
 
 
 def test_an_install_from_git_has_the_same_files_and_trains_layers_without_tensorflow_text(
@@ -165,6 +171,9 @@ def test_an_install_from_git_has_the_same_files_and_trains_layers_without_tensor
         for name in (name for name in archive.namelist() if ".dist-info/" not in name):
             assert (tmp_path / "site" / name).read_bytes() == archive.read(name)
     assert "--encoder" in run("keras-attn", "classify", "--help")
-    printed = run(*python(tmp_path, LAYERS_WITHOUT_TEXT, "sys.modules['tensorflow_text'] = None"))
+    printed = run(*python(tmp_path, LAYERS_WITHOUT_TEXT, WHO_IMPORTS))
+    asked = set(re.findall(r"imports:(\w+)", printed))
+    assert "keras" in asked
+    assert not asked & {"tensorflow_text", "sentencepiece", "matplotlib", "pandas"}
     assert "tensorflow-text" in printed
     assert "The layers work without" in printed

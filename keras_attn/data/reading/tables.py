@@ -200,15 +200,14 @@ def _use_of_quotes(raw: Sequence[str], cells: list[str], separator: str) -> str:
 
 
 def as_cell(value: Any) -> str:
+    if isinstance(value, str):  # Half an emoji, from a text cut short, cannot be encoded later.
+        return value if value.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", value)
     if isinstance(value, list | dict):
         return Several(json.dumps(value, ensure_ascii=False, default=as_cell))
     if isinstance(value, bytes):
-        value = value.decode(errors="replace")
-    if value is None or value != value:  # NaN
-        return ""
+        return value.decode(errors="replace")
     text = json.dumps(value) if isinstance(value, bool) else str(value)
-    # Half an emoji, from a text cut short, cannot be encoded later.
-    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
+    return "" if value is None or value != value else text  # NaN is not itself.
 
 
 def _record_rows(path: Path, items: Iterable[tuple[Place, Any]]) -> Iterator[Row]:
