@@ -5,18 +5,17 @@ from typing import Any
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
-from keras_attn.layers.core.gate import PLACES, place_gates
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.recording import Axes
+from keras_attn.layers.core.steps import PLACES
 from keras_attn.layers.core.weighted import WeightedLayer
-from keras_attn.ops.masks import clear_masked
+from keras_attn.layers.squeeze_excitation import count_channels
+from keras_attn.ops.masks import clear_masked, zero_masked
 from keras_attn.ops.places import resize_like
 from keras_attn.ops.tensors import Shape, Tensor
 
 
-@register
 class AttentionGate(WeightedLayer):
     """Multiplies each place x of a skip by `sigmoid(ψᵀ relu(W x + U g + b) + c)`.
 
@@ -40,10 +39,8 @@ class AttentionGate(WeightedLayer):
 
     Example:
         >>> skip, signal = keras.Input((8, 12, 16)), keras.Input((4, 6, 32))
-        >>> gate = keras_attn.AttentionGate(8)
-        >>> output, weights = gate(skip, signal, return_attention_scores=True)
-        >>> output.shape, weights.shape
-        ((None, 8, 12, 16), (None, 8, 12))
+        >>> keras_attn.AttentionGate(8)(skip, signal).shape
+        (None, 8, 12, 16)
     """
 
     weight_axes = (Axes("places", keys="skip"),)
@@ -64,12 +61,12 @@ class AttentionGate(WeightedLayer):
         find_mask: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.units = checks.size("units", units)
+        super().__init__(**locals())
+        checks.size("units", units)
 
     def build(self, skip_shape: Shape, signal_shape: Shape) -> None:
-        skip_width = checks.layout("skip", skip_shape, *PLACES)
-        signal_width = checks.layout("signal", signal_shape, *PLACES)
+        skip_width = count_channels("skip", skip_shape)
+        signal_width = count_channels("signal", signal_shape)
         self._skip = Projection(self, "skip_kernel", (skip_width, self.units), bias="bias")
         self._signal = Projection(self, "signal_kernel", (signal_width, self.units), bias=None)
         self._output = Projection(self, "output_kernel", (self.units, 1), small=True)
@@ -85,15 +82,15 @@ class AttentionGate(WeightedLayer):
         training: bool | None = None,
     ) -> Any:
         skip = self._as_input("skip", skip, self._skip.shape[0], *PLACES)
-        signal = self._as_input(
-            "signal", signal, self._signal.shape[0], PLACES[len(skip.shape) - 3]
-        )
-        checks.same_axes("skip", skip.shape[:1], "signal", signal.shape[:1], "batch size")
+        layout = PLACES[len(skip.shape) - 3]
+        signal = self._as_input("signal", signal, self._signal.shape[0], layout)
+        checks.same_batch(skip=skip, signal=signal)
         skip_mask = checks.padding_mask("skip_mask", skip_mask, skip)
         signal_mask = checks.padding_mask("signal_mask", signal_mask, signal)
         skip, signal = clear_masked(skip, skip_mask), clear_masked(signal, signal_mask)
         guide = resize_like(self._signal(signal), signal_mask, skip, skip_mask)
-        weights = place_gates(self._output(ops.relu(self._skip(skip) + guide)), skip_mask)
+        scores = self._output(ops.relu(self._skip(skip) + guide))
+        weights = ops.squeeze(zero_masked(ops.sigmoid(scores), skip_mask), -1)
         output = with_mask(skip * ops.expand_dims(weights, -1), skip_mask)
         return (output, weights) if return_attention_scores else output
 

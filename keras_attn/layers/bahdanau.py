@@ -2,14 +2,11 @@
 
 from typing import Any
 
-from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
-from keras_attn.layers.core.scored import ScoredAttention
+from keras_attn.layers.core.query import QueryAttention
 from keras_attn.layers.parts.scores import AdditiveScore
 
 
-@register
-class BahdanauAttention(ScoredAttention):
+class BahdanauAttention(QueryAttention):
     """Scores `wᵀ tanh(W q + U k + b)` (Bahdanau, Cho and Bengio 2015, appendix A.1.2).
 
     `layer(query, value)` gives `(batch, queries, value width)`, and weights
@@ -19,19 +16,15 @@ class BahdanauAttention(ScoredAttention):
         units: The width of the hidden layer. None means the key's width.
         gate, alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,
             use_causal_mask, position, return_attention_scores, packing: As in `LuongAttention`.
 
     Example:
-        >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
-        >>> layer = keras_attn.BahdanauAttention(16)
-        >>> context, weights = layer(query, value, return_attention_scores=True)
-        >>> context.shape, weights.shape
-        ((None, 5, 12), (None, 5, 7))
+        >>> keras_attn.BahdanauAttention(16)(keras.Input((5, 8)), keras.Input((7, 12))).shape
+        (None, 5, 12)
     """
 
     def __init__(
@@ -55,6 +48,5 @@ class BahdanauAttention(ScoredAttention):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.units = checks.optional_size("units", units)
-        self.scorer = AdditiveScore(self.units, dtype=self.dtype_policy, name="score")
+        super().__init__(**locals())
+        self.scorer = self._part(AdditiveScore, "score")

@@ -10,7 +10,6 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.steps import SEQUENCE
 from keras_attn.layers.core.sublayers import all_layers
@@ -32,11 +31,10 @@ class _BothWays(WeightedLayer):
     """
 
     def __init__(self, units: int, cell: str, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.units, self.cell = units, cell
+        super().__init__(**locals())
+        self.cell = cell
         options = {"return_sequences": True, "zero_output_for_mask": True}
         make = functools.partial(RNNS[cell], units, dtype=self.dtype_policy, **options)
-        make(name=cell)  # Uses up the seeds that Keras's would, so a seed gives the same weights.
         self.forward_layer = make(name=f"forward_{cell}")
         self.backward_layer = make(name=f"backward_{cell}", go_backwards=True)
 
@@ -52,7 +50,6 @@ class _BothWays(WeightedLayer):
         return ops.concatenate([forward, ops.flip(backward, axis=1)], axis=-1)
 
 
-@register
 class BidirectionalEncoder(WeightedLayer):
     """An LSTM or a GRU that runs in both directions.
 
@@ -62,11 +59,9 @@ class BidirectionalEncoder(WeightedLayer):
     Args:
         units: The width of each direction.
         cell: "lstm" or "gru".
-        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
-            padding.
+        find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
@@ -93,10 +88,10 @@ class BidirectionalEncoder(WeightedLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.units = checks.size("units", units)
+        super().__init__(**locals())
+        checks.size("units", units)
         self.cell = checks.option("cell", cell, RNNS)
-        self.rnn = _BothWays(self.units, cell, dtype=self.dtype_policy, name="rnn")
+        self.rnn = self._part(_BothWays, "rnn", cell=cell)
 
     def build(self, inputs_shape: Shape) -> None:
         self.width = checks.layout("inputs", inputs_shape, SEQUENCE)
@@ -112,11 +107,11 @@ class BidirectionalEncoder(WeightedLayer):
     ) -> Tensor:
         inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
         real = mask = self._inputs_mask(inputs, mask, inputs_mask)
+        batch, steps, _ = ops.shape(inputs)
+        if target.current().longest == 0 or backend.is_shape_only(inputs):  # Spare the loops.
+            return ops.zeros((batch, steps, 2 * self.units), self.compute_dtype)
         if backend.on("tensorflow") and target.current().suits_ragged_work(inputs):
             return with_mask(self._encode_real_tokens(inputs, mask), mask)
-        batch, steps, _ = ops.shape(inputs)
-        if backend.is_shape_only(inputs):
-            return ops.zeros(self.compute_output_shape(inputs.shape), self.compute_dtype)
         inputs = clear_masked(inputs, mask)
         for axis in (0, 1):  # Keras's RNNs fail on no rows and on no steps.
             inputs = at_least_one(inputs, axis)

@@ -4,25 +4,17 @@ from typing import Any
 
 from keras import ops
 
-from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
-from keras_attn.layers.core.gate import (
-    PLACES,
-    Excitation,
-    channel_gates,
-    place_gates,
-    scale_channels,
-)
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.recording import Axes
+from keras_attn.layers.core.steps import PLACES
 from keras_attn.layers.core.weighted import WeightedLayer
-from keras_attn.ops.masks import clear_masked
+from keras_attn.layers.squeeze_excitation import ChannelGate, count_channels
+from keras_attn.ops.masks import clear_masked, zero_masked
 from keras_attn.ops.places import convolve, count_places, largest, max_of_places, mean_of_places
 from keras_attn.ops.tensors import Shape, Tensor
 
 
-@register
 class CBAM(WeightedLayer):
     """Gates the channels, then the places (Woo et al. 2018, equations 1 to 3).
 
@@ -44,10 +36,8 @@ class CBAM(WeightedLayer):
         return_attention_scores: Return `(output, weights)`.
 
     Example:
-        >>> layer = keras_attn.CBAM()
-        >>> output, weights = layer(keras.Input((5, 7, 64)), return_attention_scores=True)
-        >>> output.shape, [x.shape for x in weights]
-        ((None, 5, 7, 64), [(None, 64), (None, 5, 7)])
+        >>> keras_attn.CBAM()(keras.Input((5, 7, 64))).shape
+        (None, 5, 7, 64)
     """
 
     weight_axes = (Axes("channels"), Axes("places"))
@@ -69,18 +59,14 @@ class CBAM(WeightedLayer):
         find_mask: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.ratio = checks.size("ratio", ratio)
-        self.kernel_size = checks.size("kernel_size", kernel_size)
+        super().__init__(**locals())
         if kernel_size % 2 == 0:
-            raise ValueError(
-                f"`kernel_size` must be odd, to have a middle. Received: {kernel_size=}"
-            )
+            raise ValueError(f"`kernel_size` must be odd. Received: {kernel_size=}")
 
     def build(self, inputs_shape: Shape) -> None:
-        self.width = checks.layout("inputs", inputs_shape, *PLACES)
+        self.width = count_channels("inputs", inputs_shape)
         self._axes = len(inputs_shape) - 2
-        self._excite = Excitation(self, self.width, self.ratio)
+        self._channels = ChannelGate(self)
         shape = (self.kernel_size**self._axes * 2, 1)
         self._place = Projection(self, "place_kernel", shape, small=True)
 
@@ -97,17 +83,12 @@ class CBAM(WeightedLayer):
         mask = self._inputs_mask(x, mask, inputs_mask)
         x, counts = clear_masked(x, mask), count_places(x, mask)
         pooled = mean_of_places(x, counts), max_of_places(x, mask, counts)
-        by_channel = channel_gates(ops.add(*map(self._excite, pooled)), counts)
-        x = scale_channels(x, by_channel)
-        by_place = place_gates(self._score_places(x, mask), mask)
+        x, by_channel = self._channels(x, counts, *pooled)
+        summary = ops.stack([ops.mean(x, axis=-1), largest(x, axis=-1)], axis=-1)
+        kernel = ops.reshape(self._place.kernel, (*[self.kernel_size] * self._axes, 2, 1))
+        scores = convolve(summary, mask, ops.cast(kernel, self.compute_dtype))
+        if self.use_bias:
+            scores = scores + ops.cast(self._place.bias, self.compute_dtype)
+        by_place = ops.squeeze(zero_masked(ops.sigmoid(scores), mask), -1)
         output = with_mask(x * ops.expand_dims(by_place, -1), mask)
         return (output, (by_channel, by_place)) if return_attention_scores else output
-
-    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
-        return tuple(inputs_shape)
-
-    def _score_places(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        pooled = ops.stack([ops.mean(x, axis=-1), largest(x, axis=-1)], axis=-1)
-        kernel = ops.reshape(self._place.kernel, (*[self.kernel_size] * self._axes, 2, 1))
-        scores = convolve(pooled, mask, ops.cast(kernel, self.compute_dtype))
-        return scores + ops.cast(self._place.bias, self.compute_dtype) if self.use_bias else scores

@@ -2,18 +2,15 @@
 
 from typing import Any, Self
 
-from keras_attn.layers.core.base import for_bases, register
-from keras_attn.layers.core.multi_head import MultiHeadLayer
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.query import QueryAttention
-from keras_attn.layers.core.real_tokens import Packed
-from keras_attn.layers.weights.from_keras import to_cross_attention
+from keras_attn.layers.core.running import Heads
+from keras_attn.layers.weights.from_keras import convert
 from keras_attn.ops.attention import Attended, Operands
-from keras_attn.ops.tensors import Shape, Tensor, split_heads
+from keras_attn.ops.tensors import Shape, Tensor
 
 
-@register
-class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
+class MultiHeadCrossAttention(QueryAttention):
     """Heads `softmax(Q Kᵀ / √key_dim) V`, joined and projected (Vaswani et al. 2017, 3.2).
 
     `layer(query, value)` gives `(batch, queries, query width)`, and weights
@@ -21,23 +18,18 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
 
     Args:
         num_heads, key_dim, num_key_value_heads, value_dim, output_dim, use_gate, scale, softcap,
-            qk_norm, alignment, dropout, seed, jit_compile, find_mask: As in
-            `MultiHeadSelfAttention`.
+            qk_norm: As in `MultiHeadSelfAttention`.
+        alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,
-            use_causal_mask, position, return_attention_scores: As in `LuongAttention`.
-        packing: Given only by an enclosing block that has left the padding out.
+            use_causal_mask, position, return_attention_scores, packing: As in `LuongAttention`.
 
     Example:
-        >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
-        >>> layer = keras_attn.MultiHeadCrossAttention(num_heads=2)
-        >>> context, weights = layer(query, value, return_attention_scores=True)
-        >>> context.shape, weights.shape
-        ((None, 5, 8), (None, 2, 5, 7))
+        >>> keras_attn.MultiHeadCrossAttention(2)(keras.Input((5, 8)), keras.Input((7, 12))).shape
+        (None, 5, 8)
     """
 
     packs = True
@@ -70,8 +62,8 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.head_axis = self.num_heads
+        super().__init__(**locals())
+        self.head_axis, self._heads = self.num_heads, Heads(self)
 
     @classmethod
     def from_keras(cls, layer: Any, **options: Any) -> Self:
@@ -81,7 +73,7 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
         except that a causal mask aligns at the last key. `options`, such as `name` or
         `jit_compile`, go to the constructor. What cannot be carried over is refused.
         """
-        return to_cross_attention(cls, layer, options)
+        return convert(layer, cls, options, alone=False)
 
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None
@@ -89,33 +81,20 @@ class MultiHeadCrossAttention(MultiHeadLayer, QueryAttention):
         return (*query_shape[:-1], self.output_dim or query_shape[-1])
 
     def _build(self) -> None:
-        queries, keys, values = self._size_heads(self.query_width)
+        self._heads.size_for(self.query_width)
+        queries, keys, values = self._heads.widths
         self._query = Projection(self, "query_kernel", (self.query_width, queries))
         self._key = Projection(self, "key_kernel", (self.key_width, keys))
         self._value = Projection(self, "value_kernel", (self.value_width, values))
-        self._build_output(self.query_width)
+        self._heads.build(self.query_width)
 
-    def _project_memory(
-        self, key: Tensor, value: Tensor, mask: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        key = self._normed("key", split_heads(self._key(key), self.memory_heads))
-        return key, split_heads(self._value(value), self.memory_heads)
+    def _project_memory(self, key: Tensor, value: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+        split = self._heads.split
+        return split("key", self._key(key)), split("value", self._value(value))
 
     def _read(
-        self,
-        operands: Operands,
-        position: Any,
-        weights_shape: Shape | None,
-        packed_from: tuple = (),
+        self, operands: Operands, position: Any, weights_shape: Shape | None, masks: tuple = ()
     ) -> tuple[Tensor, Attended]:
-        query = self._normed("query", split_heads(self._query(operands.query), self.num_heads))
-        scaled = operands._replace(query=query * self.query_scale)
-        attended = self._run(self._recipe(), scaled, weights_shape, packed_from)
-        return self._project_output(attended, operands.query), attended
-
-    def _attend_packed(self, *tokens: Tensor, packing: Packed, training: bool | None) -> Tensor:
-        assert packing.memory
-        query, *memory = (x for x in tokens if x is not None)
-        key, value = self._project_memory(memory[-1], memory[0], None)
-        operands = Operands(query, key, value, seed=self._draw_seed(training))
-        return self._read(operands, None, None, (packing.mask, packing.memory.mask))[0]
+        query = self._heads.split("query", self._query(operands.query)) * self._heads.scale
+        attended = self._core.run(operands._replace(query=query), weights_shape, masks)
+        return self._heads.join(attended, operands.query), attended

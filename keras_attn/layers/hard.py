@@ -2,25 +2,21 @@
 
 import contextlib
 import contextvars
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
+from keras_attn.layers.core.query import QueryAttention
 from keras_attn.layers.core.score import CustomScore
-from keras_attn.layers.core.scored import ScoredAttention
-from keras_attn.layers.parts.scores import luong_score, refuse_unused_units
+from keras_attn.layers.parts.scores import set_score
 from keras_attn.ops import alignment
-from keras_attn.ops.attention import Recipe
 from keras_attn.ops.tensors import Tensor
 
 _ESTIMATORS = {"straight_through": alignment.straight_through, "reinforce": alignment.reinforce}
-_samples: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar(
-    "reinforce_samples", default=None
-)
+_samples: contextvars.ContextVar[list[Tensor]] = contextvars.ContextVar("samples")
 
 
 @contextlib.contextmanager
@@ -37,8 +33,7 @@ def collect_samples() -> Iterator[list[Tensor]]:
         _samples.reset(token)
 
 
-@register
-class HardAttention(ScoredAttention):
+class HardAttention(QueryAttention):
     """Hard attention (Xu et al. 2015, section 4.1). The weights are one-hot.
 
     Training samples a key from the softmax, and inference takes the best one. `layer(query, value)`
@@ -52,22 +47,16 @@ class HardAttention(ScoredAttention):
         score, units, max_length, gate, alignment, dropout, seed, jit_compile, find_mask: As in
             `LuongAttention`.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,
             use_causal_mask, position, return_attention_scores, packing: As in `LuongAttention`.
 
     Example:
-        >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
-        >>> layer = keras_attn.HardAttention()
-        >>> context, weights = layer(query, value, return_attention_scores=True)
-        >>> context.shape, weights.shape
-        ((None, 5, 12), (None, 5, 7))
+        >>> keras_attn.HardAttention()(keras.Input((5, 8)), keras.Input((7, 12))).shape
+        (None, 5, 12)
     """
-
-    samples = True
 
     def __init__(
         self,
@@ -93,24 +82,19 @@ class HardAttention(ScoredAttention):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.score = score
-        self.units = checks.optional_size("units", units)
-        self.max_length = checks.optional_size("max_length", max_length)
-        self.scorer = luong_score(score, self.units, self.max_length, self.dtype_policy)
-        refuse_unused_units(score, units)
+        super().__init__(**locals())
+        set_score(self, score)
         self.estimator = checks.option("estimator", estimator, _ESTIMATORS)
         if self.alignment != "softmax":
             raise ValueError(
                 "`HardAttention` samples from a softmax, so it takes no other `alignment`. For "
                 f"sparse weights use `LuongAttention`. Received: alignment={self.alignment!r}"
             )
-
-    def _recipe(self) -> Recipe:
-        return dataclasses.replace(super()._recipe(), align=_ESTIMATORS[self.estimator])
+        self._core.align = _ESTIMATORS[estimator]
+        self.seed_generator: Any = self.seed_generator or keras.random.SeedGenerator(self.seed)
 
     def _report(self, statistics: Tensor) -> None:
-        samples = _samples.get()
+        samples = _samples.get(None)
         if samples is None:
             raise ValueError(
                 f"Layer '{self.name}' has estimator=\"reinforce\", so it learns only from each "

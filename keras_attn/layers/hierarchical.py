@@ -6,8 +6,6 @@ from keras import ops
 
 from keras_attn.layers.bidirectional_encoder import RNNS, BidirectionalEncoder
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.attention_layer import child_seed
-from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.pooling import AttentionPooling
@@ -21,17 +19,14 @@ DOCUMENT = "batch, sentences, words, width"
 class _Level(WeightedLayer):
     """Encode a sequence, then pool it. Returns the vector, and any weights."""
 
+    config_keys = ("units", "alignment", "dropout", "seed", "jit_compile")
     keeps_mask = False
 
-    def __init__(self, encoder: str | None, units: int, pooling: dict, **kwargs: Any) -> None:
+    def __init__(self, encoder: str | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.units = units
-        dtype = self.dtype_policy
-        self.encoder = encoder and BidirectionalEncoder(
-            units, cell=encoder, dtype=dtype, name="encoder"
-        )
-        hidden = 2 * units if encoder else units
-        self.pooling = AttentionPooling(hidden, dtype=dtype, name="pooling", **pooling)
+        self.encoder = encoder and self._part(BidirectionalEncoder, "encoder", cell=encoder)
+        hidden = 2 * self.units if encoder else self.units
+        self.pooling = self._part(AttentionPooling, "pooling", units=hidden)
 
     def build(self, inputs_shape: Shape) -> None:
         if self.encoder:
@@ -39,9 +34,7 @@ class _Level(WeightedLayer):
             inputs_shape = self.encoder.compute_output_shape(inputs_shape)
         self.pooling.build(inputs_shape)
 
-    def call(
-        self, inputs: Tensor, mask: Tensor | None, like: Tensor | None = None, training: Any = None
-    ) -> Any:
+    def call(self, inputs: Tensor, mask: Any, like: Any = None, training: Any = None) -> Any:
         """The weights get the shape of `like`, less its last axis. Without it there are none."""
         if self.encoder:
             inputs = self.encoder(inputs, mask=mask, training=training)
@@ -49,10 +42,9 @@ class _Level(WeightedLayer):
         shape = None if like is None else ops.shape(like)[:-1]
         attended = self.pooling._pool(inputs, mask, 1, training, shape)
         vectors = ops.squeeze(attended.context, (1, 2))
-        return (vectors,) if like is None else (vectors, attended.weights)
+        return vectors if like is None else (vectors, attended.weights)
 
 
-@register
 class HierarchicalAttention(WeightedLayer):
     """Encode and pool the words of each sentence, then the sentences (Yang et al. 2016).
 
@@ -65,23 +57,17 @@ class HierarchicalAttention(WeightedLayer):
         units: The width of each direction of the encoders. With no encoder, the hidden width
             of the pooling.
         encoder: "gru", "lstm" or None.
-        alignment, dropout, seed, jit_compile: As in `AttentionPooling`, for both levels.
-        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
-            padding.
+        alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`, for both levels.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         mask, inputs_mask: The `(batch, sentences, words)` padding mask, under either name.
         return_attention_scores: Return `(output, weights)`.
 
     Example:
-        >>> documents = keras.Input((3, 7, 12))
-        >>> layer = keras_attn.HierarchicalAttention(16)
-        >>> output, (words, sentences) = layer(documents, return_attention_scores=True)
-        >>> output.shape, words.shape, sentences.shape
-        ((None, 32), (None, 3, 7), (None, 3))
+        >>> keras_attn.HierarchicalAttention(16)(keras.Input((3, 7, 12))).shape
+        (None, 32)
     """
 
     weight_axes = (Axes("words"), Axes("sentences"))
@@ -108,25 +94,13 @@ class HierarchicalAttention(WeightedLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.units = checks.size("units", units)
+        super().__init__(**locals())
+        checks.size("units", units)
         self.encoder = checks.option("encoder", encoder, (*RNNS, None))
-        self.alignment = alignment
-        self.dropout = checks.rate("dropout", dropout)
-        self.seed = checks.seed(seed)
-        self.jit_compile = jit_compile
-
-        def level(name: str, index: int) -> _Level:
-            pooling = {
-                "alignment": alignment,
-                "dropout": dropout,
-                "seed": child_seed(self.seed, index),
-                "jit_compile": jit_compile,
-            }
-            return _Level(encoder, self.units, pooling, dtype=self.dtype_policy, name=name)
-
-        self.word_level = level("word_level", 1)
-        self.sentence_level = level("sentence_level", 2)
+        self.word_level, self.sentence_level = (
+            self._part(_Level, name, encoder=encoder, seed=self._part_seed(index))
+            for index, name in enumerate(("word_level", "sentence_level"), 1)
+        )
 
     def build(self, inputs_shape: Shape) -> None:
         self.width = checks.layout("inputs", inputs_shape, DOCUMENT)
@@ -153,13 +127,11 @@ class HierarchicalAttention(WeightedLayer):
             vectors = self._pool_words(rows, mask, training)
         vectors = ops.reshape(vectors, (batch, sentences, vectors.shape[-1]))
         real = non_empty(mask, rows)
-        output, *sentence_weights = self.sentence_level(
-            vectors,
-            mask=None if real is None else ops.reshape(real, (batch, sentences)),
-            like=vectors if return_attention_scores else None,
-            training=training,
-        )
-        return (output, (word_weights, *sentence_weights)) if return_attention_scores else output
+        real = None if real is None else ops.reshape(real, (batch, sentences))
+        if not return_attention_scores:
+            return self.sentence_level(vectors, mask=real, training=training)
+        output, weights = self.sentence_level(vectors, mask=real, like=vectors, training=training)
+        return output, (word_weights, weights)
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return (inputs_shape[0], 2 * self.units if self.encoder else inputs_shape[-1])
@@ -167,13 +139,12 @@ class HierarchicalAttention(WeightedLayer):
     def _pool_words(self, sentences: Tensor, mask: Tensor | None, training: bool | None) -> Any:
         """Run the word level on the sentences that hold a word, where shapes may depend on data."""
         if mask is None or not target.current().frees_shapes(mask):
-            return self.word_level(sentences, mask=mask, training=training)[0]
+            return self.word_level(sentences, mask=mask, training=training)
         # The first sentence is always encoded, so that empty ones have a valid row to gather.
         first = ops.equal(ops.arange(ops.shape(mask)[0]), 0)
         kept = ops.logical_or(ops.any(mask, axis=1), first)
         rows = ops.nonzero(kept)[0]
-        (pooled,) = self.word_level(
-            ops.take(sentences, rows, axis=0), mask=ops.take(mask, rows, axis=0), training=training
-        )
+        sentences, mask = ops.take(sentences, rows, axis=0), ops.take(mask, rows, axis=0)
+        pooled = self.word_level(sentences, mask=mask, training=training)
         places = ops.where(kept, real_positions(kept), 0)
         return zero_masked(ops.take(pooled, places, axis=0), kept)

@@ -7,16 +7,14 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
-from keras_attn.layers.core.gate import PLACES
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.layers.core.projection import Projection
+from keras_attn.layers.core.projection import learned_vectors
+from keras_attn.layers.core.steps import PLACES
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops.masks import clear_masked
 from keras_attn.ops.tensors import Shape, Tensor
 
 
-@register
 class LearnedTokens(WeightedLayer):
     """Puts learnt `tokens` before the steps of each row (Dosovitskiy et al. 2021, equation 1).
 
@@ -25,9 +23,8 @@ class LearnedTokens(WeightedLayer):
 
     Args:
         count: The number of tokens.
-        kernel_initializer: How the tokens start. By default they are normal, with a standard
-            deviation of 0.02.
-        kernel_regularizer, kernel_constraint: As in `keras.layers.Dense`, for the tokens.
+        kernel_initializer, kernel_regularizer, kernel_constraint: As in `keras.layers.Dense`, for
+            the tokens. By default they start normal, with a standard deviation of 0.02.
         use_bias, bias_initializer, bias_regularizer, bias_constraint, lora_rank, lora_alpha: Every
             layer takes these. This one has no weight that they apply to.
         find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
@@ -58,18 +55,16 @@ class LearnedTokens(WeightedLayer):
         find_mask: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.count = checks.size("count", count)
+        super().__init__(**locals())
 
     def build(self, inputs_shape: Shape) -> None:
-        shape = (self.count, checks.layout("inputs", inputs_shape, *PLACES))
-        start = keras.initializers.RandomNormal(stddev=0.02)
-        self._tokens = Projection(self, "tokens", shape, bias=None, initializer=start, small=True)
+        self.width = checks.layout("inputs", inputs_shape, *PLACES)
+        self._tokens = learned_vectors(self, "tokens", (self.count, self.width))
 
     def call(
         self, inputs: Tensor, *, mask: Tensor | None = None, training: bool | None = None
     ) -> Tensor:
-        x, mask, *_ = self._as_steps(inputs, self._tokens.shape[1], mask, None)
+        x, mask, *_ = self._as_steps(inputs, self.width, mask, None)
         tokens = ops.cast(self._tokens.kernel, self.compute_dtype)
         tokens = ops.broadcast_to(tokens, (ops.shape(x)[0], *self._tokens.shape))
         output = ops.concatenate([tokens, clear_masked(x, mask)], axis=1)

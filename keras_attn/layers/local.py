@@ -1,16 +1,16 @@
 """Attention over a window of keys."""
 
+import functools
 from typing import Any
 
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.projection import Projection
+from keras_attn.layers.core.query import QueryAttention
 from keras_attn.layers.core.score import CustomScore
-from keras_attn.layers.core.scored import ScoredAttention
 from keras_attn.layers.core.steps import refuse_grid
-from keras_attn.layers.parts.scores import luong_score, refuse_unused_units
+from keras_attn.layers.parts.scores import set_score
 from keras_attn.ops.attention import Attended, Operands
 from keras_attn.ops.masks import as_column, mask_or_ones, real_lengths, real_positions
 from keras_attn.ops.rules import Bell, Patterned, Rule
@@ -18,8 +18,7 @@ from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
 from keras_attn.patterns import Window
 
 
-@register
-class LocalAttention(ScoredAttention):
+class LocalAttention(QueryAttention):
     """Local attention (Luong, Pham and Manning 2015, section 3.2).
 
     A query sees the real keys j with `|j - p| <= window`. `layer(query, value)` gives
@@ -27,29 +26,24 @@ class LocalAttention(ScoredAttention):
 
     Args:
         window: The half-width of the window, in real tokens.
-        score: As in `LuongAttention`.
         mode: Where the centre p lies, for query t in a row of S real keys.
             "monotonic": `p = min(t, S - 1)`.
             "predictive": `p = S sigmoid(wᵀ tanh(W q))`. The weights are multiplied by
             `exp(-(j - p)² / 2σ²)` with `σ = window / 2`, so they sum to less than 1.
         units: The hidden width of the predictor, and of a score that has a hidden layer.
             None means the key's width.
-        max_length: As in `LuongAttention`.
-        gate, alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
+        score, max_length, gate, alignment, dropout, seed, jit_compile, find_mask: As in
+            `LuongAttention`.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,
             use_causal_mask, position, return_attention_scores, packing: As in `LuongAttention`.
 
     Example:
-        >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
-        >>> layer = keras_attn.LocalAttention(window=2)
-        >>> context, weights = layer(query, value, return_attention_scores=True)
-        >>> context.shape, weights.shape
-        ((None, 5, 12), (None, 5, 7))
+        >>> keras_attn.LocalAttention(window=2)(keras.Input((5, 8)), keras.Input((7, 12))).shape
+        (None, 5, 12)
     """
 
     def __init__(
@@ -77,39 +71,29 @@ class LocalAttention(ScoredAttention):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.window = checks.size("window", window)
-        self.score = score
+        super().__init__(**locals())
+        checks.size("window", window)
         self.mode = checks.option("mode", mode, ("monotonic", "predictive"))
-        self.units = checks.optional_size("units", units)
-        self.max_length = checks.optional_size("max_length", max_length)
-        self.scorer = luong_score(score, self.units, self.max_length, self.dtype_policy)
-        if mode == "monotonic":
-            refuse_unused_units(score, units)
+        set_score(self, score, uses_units=mode == "predictive")
 
     def _build(self) -> None:
         if self.mode == "predictive":
             units = self.units or self.key_width
-            shape = (self.query_width, units)
-            self._predictor_hidden = Projection(self, "predictor_kernel", shape, bias=None)
-            self._predictor_share = Projection(
-                self, "predictor_output", (units, 1), bias=None, small=True
-            )
+            project = functools.partial(Projection, self, bias=None)
+            self._hidden = project("predictor_kernel", (self.query_width, units))
+            self._share = project("predictor_output", (units, 1), small=True)
         super()._build()
 
     def _read(
-        self, operands: Operands, position: int | Tensor | None, weights_shape: Shape | None
+        self, operands: Operands, position: Any, weights_shape: Shape | None, masks: tuple = ()
     ) -> tuple[Tensor, Attended]:
         real = mask_or_ones(operands.padding.keys, operands.key, axis=2)
-        lengths, keys, window = (
-            real_lengths(real)[:, None],
-            real_positions(real),
-            Window(self.window),
-        )
+        lengths, keys = real_lengths(real)[:, None], real_positions(real)
+        window = Window(self.window)
         own: tuple[Rule, ...]
         if self.mode == "predictive":
-            hidden = ops.tanh(self._predictor_hidden(widen(operands.query)))
-            share = ops.sigmoid(self._predictor_share(hidden))[..., 0]
+            hidden = ops.tanh(self._hidden(widen(operands.query)))
+            share = ops.sigmoid(self._share(hidden))[..., 0]
             centres = ops.cast(lengths, dtype_of(share)) * share
             places = (ops.stop_gradient(centres),), (ops.cast(keys, dtype_of(share)),)
             own = Patterned(window, *places, "anywhere"), Bell(self.window / 2, centres, keys)

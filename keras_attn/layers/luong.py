@@ -2,15 +2,12 @@
 
 from typing import Any
 
-from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
+from keras_attn.layers.core.query import QueryAttention
 from keras_attn.layers.core.score import CustomScore
-from keras_attn.layers.core.scored import ScoredAttention
-from keras_attn.layers.parts.scores import luong_score, refuse_unused_units
+from keras_attn.layers.parts.scores import set_score
 
 
-@register
-class LuongAttention(ScoredAttention):
+class LuongAttention(QueryAttention):
     """Global attention (Luong, Pham and Manning 2015, section 3.1).
 
     `layer(query, value)` gives `(batch, queries, value width)`, and weights
@@ -34,11 +31,9 @@ class LuongAttention(ScoredAttention):
         seed: Seeds dropout and sampling. None follows `keras.utils.set_random_seed`.
         jit_compile: Whether XLA compiles the scores, softmax and weighted sum. "auto" does on a
             GPU, and on a CPU where that is faster, but never in an export.
-        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
-            padding.
+        find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         query: `(batch, queries, width)`, or `(batch, width)` for one step, which drops the
@@ -54,14 +49,11 @@ class LuongAttention(ScoredAttention):
         position: The first query's index, one for all rows or `(batch,)`. Only monotonic local
             attention reads it.
         return_attention_scores: Return `(output, weights)`.
-        packing: Unused here. A block gives it to its `MultiHeadCrossAttention`.
+        packing: Given only by a block that has left the padding out, to its cross-attention.
 
     Example:
-        >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
-        >>> layer = keras_attn.LuongAttention("general")
-        >>> context, weights = layer(query, value, return_attention_scores=True)
-        >>> context.shape, weights.shape
-        ((None, 5, 12), (None, 5, 7))
+        >>> keras_attn.LuongAttention("general")(keras.Input((5, 8)), keras.Input((7, 12))).shape
+        (None, 5, 12)
     """
 
     def __init__(
@@ -87,9 +79,5 @@ class LuongAttention(ScoredAttention):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.score = score
-        self.units = checks.optional_size("units", units)
-        self.max_length = checks.optional_size("max_length", max_length)
-        self.scorer = luong_score(score, self.units, self.max_length, self.dtype_policy)
-        refuse_unused_units(score, units)
+        super().__init__(**locals())
+        set_score(self, score)

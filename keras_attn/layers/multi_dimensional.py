@@ -3,20 +3,13 @@
 from typing import Any
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
+from keras_attn.layers.core.query import QueryAttention
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.score import CustomScore
-from keras_attn.layers.core.scored import ScoredAttention
-from keras_attn.layers.parts.scores import (
-    AdditiveScore,
-    BilinearScore,
-    check_score,
-    refuse_unused_units,
-)
+from keras_attn.layers.parts.scores import AdditiveScore, BilinearScore, set_score
 
 
-@register
-class MultiDimensionalAttention(ScoredAttention):
+class MultiDimensionalAttention(QueryAttention):
     """Each of `groups` scores has its own softmax and weighs its own slice of the value.
 
     One group is ordinary attention, and one group for each feature is the token2token attention
@@ -30,19 +23,15 @@ class MultiDimensionalAttention(ScoredAttention):
         units: The hidden width of "additive". None means the key's width.
         gate, alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,
             use_causal_mask, position, return_attention_scores, packing: As in `LuongAttention`.
 
     Example:
-        >>> query, value = keras.Input((5, 8)), keras.Input((7, 12))
-        >>> layer = keras_attn.MultiDimensionalAttention(groups=3)
-        >>> context, weights = layer(query, value, return_attention_scores=True)
-        >>> context.shape, weights.shape
-        ((None, 5, 12), (None, 3, 5, 7))
+        >>> keras_attn.MultiDimensionalAttention(3)(keras.Input((5, 8)), keras.Input((7, 12))).shape
+        (None, 5, 12)
     """
 
     weight_axes = (Axes("cross", keys="value", queries="query", rows="group"),)
@@ -70,18 +59,9 @@ class MultiDimensionalAttention(ScoredAttention):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.groups = self.head_axis = checks.size("groups", groups)
-        self.score = check_score(score, ("bilinear", "additive"))
-        self.units = checks.optional_size("units", units)
-        refuse_unused_units(score, units)
-        common = {"groups": self.groups, "dtype": self.dtype_policy, "name": "score"}
-        if isinstance(score, CustomScore):
-            self.scorer = score
-        elif score == "additive":
-            self.scorer = AdditiveScore(self.units, **common)
-        else:
-            self.scorer = BilinearScore(**common)
+        super().__init__(**locals())
+        self.head_axis = self.groups
+        set_score(self, score, {"bilinear": BilinearScore, "additive": AdditiveScore})
 
     def _build(self) -> None:
         checks.divides("groups", self.groups, "the width of `value`", self.value_width)

@@ -5,49 +5,41 @@ from typing import Any
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.attention_layer import AttentionLayer
-from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.steps import GRIDS, SEQUENCE
+from keras_attn.layers.core.running import Core
+from keras_attn.layers.core.steps import PLACES
+from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops.attention import Attended, Operands
 from keras_attn.ops.masks import clear_masked
 from keras_attn.ops.rules import Padding
-from keras_attn.ops.tensors import Shape, Tensor, merge_heads, split_heads
+from keras_attn.ops.tensors import Shape, Tensor, dtype_of, merge_heads, split_heads
 
 
-class LearnedQueryAttention(AttentionLayer):
-    """Scores `u_gᵀ tanh(W h + b)` for several learned vectors u."""
+class LearnedQueries:
+    """Weighted means, scored by `u_gᵀ tanh(W h + b)` for each of `count` learned vectors u."""
 
-    keeps_mask = False
+    def __init__(self, owner: Any, count: int, bias: str | None, gated: bool = False) -> None:
+        self._core, shape = owner._core, (owner.width, owner.units or owner.width)
+        self._hidden = Projection(owner, "kernel", shape, bias=bias)
+        self._queries = Projection(owner, "queries", (count, shape[1]), bias=None, small=True)
+        self._gate = Projection(owner, "gate_kernel", shape) if gated else None
 
-    def _build_score(self, width: int, units: int, queries: int, bias: str | None) -> None:
-        self.width = width
-        self._hidden = Projection(self, "kernel", (width, units), bias=bias)
-        self._queries = Projection(self, "queries", (queries, units), bias=None, small=True)
-
-    def _keys(self, inputs: Tensor) -> Tensor:
-        return ops.tanh(self._hidden(inputs))
-
-    def _pool(
-        self, inputs: Tensor, mask: Any, slices: int, training: Any, weights_shape: Shape | None
+    def __call__(
+        self, x: Tensor, mask: Any, slices: int, training: Any, weights_shape: Shape | None
     ) -> Attended:
         """Each learned query is a head, which reads its own of `slices` slices, or the whole."""
-        inputs = clear_masked(inputs, mask)
-        queries, units = self._queries.kernel.shape
-        query = ops.cast(self._queries.kernel, self.compute_dtype)[None, :, None, :]
-        operands = Operands(
-            ops.broadcast_to(query, (ops.shape(inputs)[0], queries, 1, units)),
-            split_heads(self._keys(inputs), 1),
-            split_heads(inputs, slices),
-            rules=(Padding(keys=mask),),
-            seed=self._draw_seed(training),
-        )
-        return self._run(self._recipe(), operands, weights_shape)
+        x, (count, units) = clear_masked(x, mask), self._queries.shape
+        query = ops.cast(self._queries.kernel, dtype_of(x))[None, :, None, :]
+        query = ops.broadcast_to(query, (ops.shape(x)[0], count, 1, units))
+        key = ops.tanh(self._hidden(x))
+        key = key * ops.sigmoid(self._gate(x)) if self._gate else key
+        heads, rules = (query, split_heads(key, 1), split_heads(x, slices)), (Padding(keys=mask),)
+        operands = Operands(*heads, rules=rules, seed=self._core.seed(training))
+        return self._core.run(operands, weights_shape)
 
 
-@register
-class AttentionPooling(LearnedQueryAttention):
+class AttentionPooling(WeightedLayer):
     """A weighted mean over time, scored by `uᵀ tanh(W h + b)` (Yang et al. 2016).
 
     `(batch, steps, width)` to `(batch, width)`. The weights are `(batch, steps)`, or
@@ -61,21 +53,19 @@ class AttentionPooling(LearnedQueryAttention):
             Ilse et al. 2018.
         alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
         return_attention_scores: Return `(output, weights)`.
 
     Example:
-        >>> layer = keras_attn.AttentionPooling()
-        >>> output, weights = layer(keras.Input((7, 12)), return_attention_scores=True)
-        >>> output.shape, weights.shape
-        ((None, 12), (None, 7))
+        >>> keras_attn.AttentionPooling()(keras.Input((7, 12))).shape
+        (None, 12)
     """
 
     weight_axes = (Axes("pooling", rows="group"),)
+    keeps_mask = False
 
     def __init__(
         self,
@@ -99,17 +89,13 @@ class AttentionPooling(LearnedQueryAttention):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.units = checks.optional_size("units", units)
-        self.groups = checks.size("groups", groups)
-        self.gated = checks.flag("gated", gated)
+        super().__init__(**locals())
+        self._core = Core(self)
 
     def build(self, inputs_shape: Shape) -> None:
-        width = checks.layout("inputs", inputs_shape, SEQUENCE, *GRIDS)
-        checks.divides("groups", self.groups, "the input's width", width)
-        self._build_score(width, self.units or width, self.groups, bias="bias")
-        if self.gated:
-            self._gate = Projection(self, "gate_kernel", (width, self.units or width))
+        self.width = checks.layout("inputs", inputs_shape, *PLACES)
+        checks.divides("groups", self.groups, "the input's width", self.width)
+        self._pool = LearnedQueries(self, self.groups, "bias", self.gated)
 
     def call(
         self,
@@ -130,7 +116,3 @@ class AttentionPooling(LearnedQueryAttention):
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return (inputs_shape[0], inputs_shape[-1])
-
-    def _keys(self, inputs: Tensor) -> Tensor:
-        keys = super()._keys(inputs)
-        return keys * ops.sigmoid(self._gate(inputs)) if self.gated else keys

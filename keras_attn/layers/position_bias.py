@@ -8,10 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.owner import SublayerOwner
-from keras_attn.layers.core.projection import Projection
+from keras_attn.layers.core.projection import learned_vectors
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops.tensors import Tensor
 
@@ -71,7 +69,6 @@ class PositionBias(SublayerOwner):
             )
 
 
-@register
 class RelativePositionBias(WeightedLayer, PositionBias):
     """A learnt number for each head and distance, in a `table` of `(rows, num_heads)`.
 
@@ -93,9 +90,8 @@ class RelativePositionBias(WeightedLayer, PositionBias):
 
     Example:
         >>> bias = keras_attn.RelativePositionBias(max_distance=128, buckets=32)
-        >>> _ = keras_attn.MultiHeadSelfAttention(2, position_bias=bias)(keras.Input((5, 8)))
-        >>> tuple(bias.table.shape)
-        (32, 2)
+        >>> keras_attn.MultiHeadSelfAttention(2, position_bias=bias)(keras.Input((5, 8))).shape
+        (None, 5, 8)
     """
 
     def __init__(
@@ -110,11 +106,7 @@ class RelativePositionBias(WeightedLayer, PositionBias):
         kernel_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.max_distance = checks.size("max_distance", max_distance)
-        self.buckets = checks.optional_size("buckets", buckets)
-        self.bidirectional = checks.flag("bidirectional", bidirectional)
-        self.axes = checks.optional_size("axes", axes)
+        super().__init__(**locals())
         fewest = 4 if bidirectional else 2
         if self.buckets and not 1 <= self.buckets // fewest < self.max_distance:
             raise ValueError(
@@ -134,11 +126,7 @@ class RelativePositionBias(WeightedLayer, PositionBias):
                 f"With max_distance={self.max_distance}, a table over {self.axes} axes would have "
                 f"{self._side**self.axes:,} rows. Pass a smaller `max_distance`, or `buckets`."
             )
-        shape, start = (
-            (self._side**self.axes, num_heads),
-            keras.initializers.RandomNormal(stddev=0.02),
-        )
-        self._table = Projection(self, "table", shape, bias=None, initializer=start, small=True)
+        self._table = learned_vectors(self, "table", (self._side**self.axes, num_heads))
 
     def call(self, distances: Tensor) -> Tensor:
         """`distances` are `(n,)`, or on a grid `(n, axes)`."""

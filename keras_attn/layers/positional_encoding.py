@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.caches import Cache, real_steps_in
-from keras_attn.layers.core.projection import Projection
-from keras_attn.layers.core.steps import GRIDS, SEQUENCE
+from keras_attn.layers.core.projection import learned_vectors
+from keras_attn.layers.core.steps import PLACES
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops.guards import refuse_where
 from keras_attn.ops.masks import as_column, clear_masked, mask_or_ones
@@ -17,7 +15,6 @@ from keras_attn.ops.positions import sinusoids
 from keras_attn.ops.tensors import Shape, Tensor
 
 
-@register
 class PositionalEncoding(WeightedLayer):
     """Adds `sin(p / 10000^(2i / width))` to feature 2i, and the cosine to feature 2i + 1.
 
@@ -30,11 +27,9 @@ class PositionalEncoding(WeightedLayer):
         max_length: The number of rows in that table. A later position is refused, or gives NaN
             where the runtime cannot raise an error: under XLA, TFLite and ONNX.
         grid_positions: "axes", or "flat" to count a grid's cells along its rows, as a table does.
-        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
-            padding.
+        find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
@@ -43,8 +38,7 @@ class PositionalEncoding(WeightedLayer):
         segment_ids: Integers shaped like the mask. Each text in a row counts from `start`.
 
     Example:
-        >>> x = keras.layers.Embedding(100, 8, mask_zero=True)(keras.Input((5,), dtype="int32"))
-        >>> keras_attn.PositionalEncoding(learned=True, max_length=64)(x).shape
+        >>> keras_attn.PositionalEncoding(learned=True, max_length=64)(keras.Input((5, 8))).shape
         (None, 5, 8)
     """
 
@@ -66,22 +60,16 @@ class PositionalEncoding(WeightedLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.learned = checks.flag("learned", learned)
-        self.max_length = checks.optional_size("max_length", max_length)
+        super().__init__(**locals())
         self.grid_positions = checks.option("grid_positions", grid_positions, ("axes", "flat"))
         if self.learned != (max_length is not None):
-            raise ValueError(
-                "`max_length` is the size of the table of `learned=True`, so give both or neither. "
-                f"Received: {learned=} and {max_length=}"
-            )
+            raise ValueError("`learned=True` needs a table's `max_length`. Give both or neither.")
 
     def build(self, inputs_shape: Shape) -> None:
-        width = checks.layout("inputs", inputs_shape, SEQUENCE, *GRIDS)
+        width = checks.layout("inputs", inputs_shape, *PLACES)
         self._places_a_grid = len(inputs_shape) > 3 and not self.learned
         if self.learned:
-            start, shape = keras.initializers.RandomNormal(stddev=0.02), (self.max_length, width)
-            self._table = Projection(self, "table", shape, bias=None, initializer=start, small=True)
+            self._table = learned_vectors(self, "table", (self.max_length, width))
 
     def call(
         self,
@@ -93,7 +81,7 @@ class PositionalEncoding(WeightedLayer):
         segment_ids: Tensor | None = None,
         training: bool | None = None,
     ) -> Tensor:
-        width = checks.layout("inputs", inputs.shape, SEQUENCE, *GRIDS)
+        width = checks.layout("inputs", inputs.shape, *PLACES)
         width = self._table.shape[1] if self.learned else width
         steps = self._as_steps(inputs, width, mask, inputs_mask, segment_ids)
         first = as_column(checks.position("start", start, inputs))
@@ -105,9 +93,6 @@ class PositionalEncoding(WeightedLayer):
             positions = [first + x for x in along or [steps.positions()]]
             codes = sinusoids(positions, width, self.compute_dtype)
         return steps.give_back(clear_masked(steps.x + codes, steps.mask))
-
-    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
-        return tuple(inputs_shape)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(kwargs.get("start"), dict | list):

@@ -1,17 +1,16 @@
 """Several rounds of attention over one memory, joined by a GRU."""
 
-import dataclasses
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.attention_layer import AttentionLayer
-from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.recording import Axes
+from keras_attn.layers.core.running import Core
 from keras_attn.layers.core.steps import SEQUENCE, STEP
+from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.parts.scores import AdditiveScore, KeyScore
 from keras_attn.ops.attention import Operands, combine
 from keras_attn.ops.masks import clear_masked, non_empty, zero_masked
@@ -19,8 +18,7 @@ from keras_attn.ops.rules import Padding
 from keras_attn.ops.tensors import Shape, Tensor, split_heads
 
 
-@register
-class RecurrentMemoryAttention(AttentionLayer):
+class RecurrentMemoryAttention(WeightedLayer):
     """Recurrent attention on memory (Chen et al. 2017).
 
     Episode t scores `[m_j; e_(t-1); query]` with weights of its own, reads the context `i_t`,
@@ -36,19 +34,15 @@ class RecurrentMemoryAttention(AttentionLayer):
         start: The first state: "zeros", or "query" for a projection of the query.
         alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         value_mask: The `(batch, keys)` padding mask.
         return_attention_scores: Return `(output, weights)`.
 
     Example:
-        >>> aspect, memory = keras.Input((8,)), keras.Input((7, 12))
-        >>> layer = keras_attn.RecurrentMemoryAttention(16, episodes=3)
-        >>> output, weights = layer(aspect, memory, return_attention_scores=True)
-        >>> output.shape, weights.shape
-        ((None, 16), (None, 3, 7))
+        >>> keras_attn.RecurrentMemoryAttention(16)(keras.Input((8,)), keras.Input((7, 12))).shape
+        (None, 16)
     """
 
     weight_axes = (Axes("pooling", keys="value", rows="episode"),)
@@ -77,25 +71,21 @@ class RecurrentMemoryAttention(AttentionLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.units = checks.size("units", units)
-        self.episodes = checks.size("episodes", episodes)
+        super().__init__(**locals())
+        checks.size("units", units)
+        self._core = Core(self)
         self.score = checks.option("score", score, ("tanh", "linear"))
         self.start = checks.option("start", start, ("zeros", "query"))
-        common = [{"dtype": self.dtype_policy, "name": f"score_{i}"} for i in range(self.episodes)]
-        self.scorers = [
-            AdditiveScore(self.units, **options) if score == "tanh" else KeyScore(**options)
-            for options in common
-        ]
+        kind = AdditiveScore if score == "tanh" else KeyScore
+        self.scorers = [self._part(kind, f"score_{index}") for index in range(episodes)]
         self.cell = keras.layers.GRUCell(self.units, dtype=self.dtype_policy, name="cell")
 
     def build(self, query_shape: Shape, value_shape: Shape) -> None:
         self.query_width = checks.layout("query", query_shape, STEP)
         self.value_width = checks.layout("value", value_shape, SEQUENCE)
         if self.start == "query":
-            self._start = Projection(
-                self, "start_kernel", (self.query_width, self.units), bias=None
-            )
+            shape = (self.query_width, self.units)
+            self._start = Projection(self, "start_kernel", shape, bias=None)
         for scorer in self.scorers:
             scorer.build_for(self.units + self.query_width, self.value_width, 1)
         self.cell.build((None, self.value_width))
@@ -111,7 +101,7 @@ class RecurrentMemoryAttention(AttentionLayer):
     ) -> Any:
         query = self._as_input("query", query, self.query_width, STEP)
         value = self._as_input("value", value, self.value_width, SEQUENCE)
-        checks.same_axes("query", query.shape[:1], "value", value.shape[:1], "batch size")
+        checks.same_batch(query=query, value=value)
         mask = checks.padding_mask("value_mask", value_mask, value)
         value = clear_masked(value, mask)
 
@@ -120,16 +110,11 @@ class RecurrentMemoryAttention(AttentionLayer):
         episode = first = self._start(query) if self.start == "query" else first
         shape, rounds = (batch, 1, keys) if return_attention_scores else None, []
         for scorer in self.scorers:
-            operands = Operands(
-                scorer.project_query(ops.concatenate([episode, query], axis=-1)[:, None]),
-                scorer.project_key(value, mask),
-                split_heads(value, 1),
-                scorer.core_parameters(),
-                rules=(Padding(keys=mask),),
-                seed=self._draw_seed(training),
-            )
-            recipe = dataclasses.replace(self._recipe(), score=scorer.pairwise)
-            attended = self._run(recipe, operands, shape)
+            asked = scorer.project_query(ops.concatenate([episode, query], axis=-1)[:, None])
+            heads = asked, scorer.project_key(value, mask), split_heads(value, 1)
+            seed = self._core.seed(training)
+            operands = Operands(*heads, scorer.core_parameters(), (Padding(keys=mask),), seed)
+            attended = self._core.run(operands, shape, score=scorer.pairwise)
             episode = self._update(episode, attended.context)
             rounds.append((attended.weights, operands))
         if not return_attention_scores:

@@ -7,29 +7,28 @@ from typing import Any, Self
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.caches import Cache, Index, first_slot, run_step, write
 from keras_attn.layers.core.hidden import over_itself
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.layers.core.multi_head import MultiHeadLayer
 from keras_attn.layers.core.placing import Placing, placing_of
 from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.steps import GRIDS, SEQUENCE, Steps, refuse_grid
+from keras_attn.layers.core.running import Core, Heads
+from keras_attn.layers.core.steps import PLACES, Steps, refuse_grid
+from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.position_bias import PositionBias
-from keras_attn.layers.weights.from_keras import to_self_attention
+from keras_attn.layers.weights.from_keras import convert
 from keras_attn.ops import backend, loops, rules, target
 from keras_attn.ops.attention import Attended, Operands, weigh
 from keras_attn.ops.guards import refuse_where
 from keras_attn.ops.masks import clear_masked, mask_or_ones, real_lengths, real_positions
 from keras_attn.ops.positions import BASE, alibi, rotate
-from keras_attn.ops.tensors import Shape, Tensor, grouped_matmul, linear, split_heads, widen
+from keras_attn.ops.tensors import Shape, Tensor, grouped_matmul, linear, widen
 from keras_attn.patterns import Causal, Pattern, Window
 
 
-@register
-class MultiHeadSelfAttention(MultiHeadLayer):
+class MultiHeadSelfAttention(WeightedLayer):
     """Heads `softmax(Q Kᵀ / √key_dim) V`, joined and projected (Vaswani et al. 2017, 3.2).
 
     `(batch, steps, width)` in and out; the weights are `(batch, heads, steps, steps)`. A grid
@@ -45,8 +44,7 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         use_gate: Multiply the heads' contexts by the sigmoid of a projection of the query.
         scale: The factor on the scores. None means `1 / √key_dim`.
         softcap: c in `c · tanh(score / c)`, which bounds the scores.
-        qk_norm: Apply an RMS norm, with epsilon 1e-6, to each head's queries and keys, before any
-            rotation.
+        qk_norm: Apply an RMS norm (epsilon 1e-6) to each head's queries and keys, before `rotary`.
         pattern: Who sees whom, from `keras_attn.patterns`.
         window: Short for `pattern=Window(window)`: so many real tokens on each side.
         rotary: Rotate queries and keys by their position (Su et al. 2021). Feature i of a head
@@ -56,16 +54,9 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         position_bias: "alibi" (Press et al. 2022), or a `PositionBias`.
         grid_positions: On a grid, rotary angles and biases work along each of the "axes". "flat"
             counts the cells along the rows instead.
-        alignment: "softmax"; or "sparsemax" or "entmax15", whose weights have exact zeros.
-        dropout: The share of attention weights dropped in training.
-        seed: Seeds dropout and sampling. None follows `keras.utils.set_random_seed`.
-        jit_compile: Whether XLA compiles the scores, softmax and weighted sum. "auto" does on a
-            GPU, and on a CPU where that is faster, but never in an export.
-        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
-            padding.
+        alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
@@ -77,10 +68,8 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         packing: Given only by an enclosing block that has left the padding out.
 
     Example:
-        >>> layer = keras_attn.MultiHeadSelfAttention(num_heads=2, rotary=True)
-        >>> output, weights = layer(keras.Input((7, 12)), return_attention_scores=True)
-        >>> output.shape, weights.shape
-        ((None, 7, 12), (None, 2, 7, 7))
+        >>> keras_attn.MultiHeadSelfAttention(num_heads=2, rotary=True)(keras.Input((7, 12))).shape
+        (None, 7, 12)
     """
 
     weight_axes = (Axes("self"),)
@@ -120,17 +109,11 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
+        super().__init__(**locals())
+        self._core, self._heads = Core(self), Heads(self)
         self.pattern = checks.pattern(pattern)
-        self.window = checks.optional_size("window", window)
-        self.rotary = checks.flag("rotary", rotary)
-        self.rotary_base = checks.positive("rotary_base", rotary_base)
-        self.rotary_dim = checks.optional_size("rotary_dim", rotary_dim)
         if (rotary_base != BASE or rotary_dim) and not rotary:
-            raise ValueError(
-                f"`rotary_base` and `rotary_dim` need `rotary=True`. Received: {rotary_base=} and "
-                f"{rotary_dim=}"
-            )
+            raise ValueError("`rotary_base` and `rotary_dim` do nothing without `rotary=True`.")
         self.grid_positions = checks.option("grid_positions", grid_positions, ("axes", "flat"))
         if not (isinstance(position_bias, PositionBias) or position_bias in (None, "alibi")):
             raise ValueError(
@@ -146,23 +129,22 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         `new(x)` equals `layer(x, x)` wherever a query is real and sees a key. `options`, such
         as `name` or `jit_compile`, go to the constructor. What cannot be carried over is refused.
         """
-        return to_self_attention(cls, layer, options)
+        return convert(layer, cls, options, alone=True)
 
     def build(self, inputs_shape: Shape) -> None:
-        self.width = checks.layout("inputs", inputs_shape, SEQUENCE, *GRIDS)
-        self._widths = self._size_heads(self.width)
-        self._turning = self.rotary_dim or self.head_width
-        if self.rotary and (self._turning % 2 or self._turning > self.head_width):
+        self.width = checks.layout("inputs", inputs_shape, *PLACES)
+        self._heads.size_for(self.width)
+        head = self._heads.key_width
+        self._turning = self.rotary_dim or head
+        if self.rotary and (self._turning % 2 or self._turning > head):
             raise ValueError(
-                f"`rotary` turns pairs of features, but a head is {self.head_width} wide, and "
-                f"{self._turning} would turn. Pass an even `key_dim`, or an even `rotary_dim` "
-                "that is no larger."
+                f"`rotary` turns pairs of features, but a head is {head} wide, and {self._turning} "
+                "would turn. Pass an even `key_dim`, or an even `rotary_dim` that is no larger."
             )
-        self._places_a_grid = len(inputs_shape) > 3 and (
-            self.rotary or self.position_bias is not None
-        )
-        self._qkv = Projection(self, "qkv_kernel", (self.width, sum(self._widths)))
-        self._build_output(self.width)
+        has_positions = self.rotary or self.position_bias is not None
+        self._places_a_grid = has_positions and len(inputs_shape) > 3
+        self._qkv = Projection(self, "qkv_kernel", (self.width, sum(self._heads.widths)))
+        self._heads.build(self.width)
         if isinstance(self.position_bias, PositionBias):
             axes = len(inputs_shape) - 2 if self.grid_positions == "axes" else 1
             self.position_bias.build_for(self.num_heads, axes)
@@ -181,29 +163,28 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         training: bool | None = None,
         packing: Packed | None = None,
     ) -> Any:
+        x, given, causal = inputs, list[rules.Rule](), use_causal_mask
         if packing:
-            return self._attend(inputs, packing, use_causal_mask, training)[0]
-        steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
-        x, given = over_itself(steps, attention_mask, attention_bias, self.num_heads)
-        whole = bool(given) or return_attention_scores
-        if not whole and skips_padding(self, steps, causal=use_causal_mask):
-            call = functools.partial(
-                MultiHeadSelfAttention.call,
-                self,
-                use_causal_mask=use_causal_mask,
-                training=training,
-            )
-            return on_real_tokens(self, call, steps)
-        output, weights = self._attend(
-            clear_masked(x, steps.mask),
-            steps,
-            use_causal_mask,
-            training,
-            given,
-            return_attention_scores,
+            steps = packing.steps
+        else:
+            steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
+            x, given = over_itself(steps, attention_mask, attention_bias, self.num_heads)
+            if not (given or return_attention_scores) and skips_padding(self, steps, causal=causal):
+                options: dict[str, Any] = {"use_causal_mask": causal, "training": training}
+                call = functools.partial(MultiHeadSelfAttention.call, self, **options)
+                return on_real_tokens(self, call, steps)
+            x, given = clear_masked(x, steps.mask), [rules.Padding(steps.mask, steps.mask), *given]
+        own, positions = self._place(steps, packing, causal)
+        heads, seed = self._project(x, positions), self._core.seed(training)
+        batch, length, _ = ops.shape(steps.x)
+        attended = self._core.run(
+            Operands(*heads, rules=(*given, *own), seed=seed),
+            (batch, self.num_heads, length, length) if return_attention_scores else None,
+            (packing.mask,) if packing else (),
         )
-        output = steps.give_back(output)
-        return (output, weights) if return_attention_scores else output
+        output = self._heads.join(attended, x)
+        output = output if packing else steps.give_back(output)
+        return (output, attended.weights) if return_attention_scores else output
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return (*inputs_shape[:-1], self.output_dim or inputs_shape[-1])
@@ -214,10 +195,10 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         for name, size in (("batch", batch), ("max_length", max_length)):
             if not ops.is_tensor(size):
                 checks.size(name, size)
-        shape = (batch, self.memory_heads, max_length)
+        shape = (batch, self._heads.shared, max_length)
         return {
-            "key": ops.zeros((*shape, self.head_width), self.compute_dtype),
-            "value": ops.zeros((*shape, self.head_value_width), self.compute_dtype),
+            "key": ops.zeros((*shape, self._heads.key_width), self.compute_dtype),
+            "value": ops.zeros((*shape, self._heads.value_width), self.compute_dtype),
             "mask": ops.zeros((batch, max_length), "bool"),
             "used": ops.zeros((batch,), "int32"),
         }
@@ -258,10 +239,10 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         slots = ops.shape(key)[2]
         placing = Placing((positions,), (rules.indices(slots) // beams,), (slots,))
         own = (rules.Allowed(ops.expand_dims(seen, 1)), *self._rules(placing))
-        _, weights, active, _ = weigh(self._recipe(), Operands(query, key, value, rules=own))
+        _, weights, active, _ = weigh(self._core.recipe(), Operands(query, key, value, (), own))
         context = grouped_matmul(ops.cast(weights, self.compute_dtype), value)
         attended = Attended(context, active=None if self.pattern is None else active)
-        return self._project_output(attended, x), {**cache, "key": key, "value": value}
+        return self._heads.join(attended, x), {**cache, "key": key, "value": value}
 
     def _check_arguments(self, args: tuple, kwargs: dict[str, Any]) -> None:
         super()._check_arguments(args, kwargs)
@@ -271,37 +252,24 @@ class MultiHeadSelfAttention(MultiHeadLayer):
                 "`layer(query, value)`, as Keras's layer is called, use `MultiHeadCrossAttention`."
             )
 
-    def _attend(
-        self,
-        x: Tensor,
-        where: Steps | Packed,
-        causal: bool,
-        training: bool | None,
-        given: Sequence[rules.Rule] = (),
-        with_weights: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
-        """The output for a line of steps or for packed tokens, and the weights if wanted."""
-        packing, steps = (where, where.steps) if isinstance(where, Packed) else (None, where)
-        batch, length, _ = ops.shape(steps.x)
-        own = [*given] if packing else [rules.Padding(steps.mask, steps.mask), *given]
+    def _place(self, steps: Steps, packing: Packed | None, causal: bool) -> tuple[list, Sequence]:
+        """The rules that depend on where the steps lie, and the positions that turn them."""
+        own: list[rules.Rule] = []
         if causal or Causal() in self._patterns():
             if steps.grid:
                 refuse_grid("A causal mask", "inputs")
+            length = ops.shape(steps.x)[1]
             own.append(rules.causal(length, length, 0))
         if steps.segments is not None:
             ids = packing.pick(steps.segments) if packing else steps.segments
             own.append(rules.Segments(ids, ids))
-        positions: Sequence[Tensor] = ()
-        if self.rotary or self.position_bias is not None or self._patterns():
-            placing = placing_of(steps, packing, flat=self.grid_positions == "flat")
-            own += self._rules(placing)
-            positions = placing.along(placing.queries)
-            if packing and placing.in_order and len(positions) == 1:
-                positions = [packing.pick(steps.positions())] if self.rotary else ()
-        operands = Operands(*self._project(x, positions), (), tuple(own), self._draw_seed(training))
-        shape = (batch, self.num_heads, length, length) if with_weights else None
-        attended = self._run(self._recipe(), operands, shape, (packing.mask,) if packing else ())
-        return self._project_output(attended, x), attended.weights
+        if not (self.rotary or self.position_bias is not None or self._patterns()):
+            return own, ()
+        placing = placing_of(steps, packing, flat=self.grid_positions == "flat")
+        positions: Sequence[Tensor] = placing.along(placing.queries)
+        if packing and placing.in_order and len(positions) == 1:
+            positions = [packing.pick(steps.positions())] if self.rotary else ()
+        return own + self._rules(placing), positions
 
     def _step(self, x: Tensor, cache: Cache, index: Index, mask: Any) -> tuple[Tensor, Cache]:
         x, first = first_slot(x, cache, index)
@@ -329,8 +297,8 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         placing = Placing((positions,), (real_positions(cache["mask"]),), (room,), whole_rows=True)
         own += [rules.Padding(mask, cache["mask"]), *self._rules(placing)]
         operands = Operands(query, cache["key"], cache["value"], rules=tuple(own))
-        attended = self._run(self._recipe(), operands, None)
-        return with_mask(self._project_output(attended, x), mask), cache
+        attended = self._core.run(operands, None)
+        return with_mask(self._heads.join(attended, x), mask), cache
 
     def _patterns(self) -> list[Pattern]:
         """Those that must all hold."""
@@ -351,25 +319,21 @@ class MultiHeadSelfAttention(MultiHeadLayer):
         self, inputs: Tensor, positions: Sequence[Tensor], few_steps: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
         def split(x: Tensor | None) -> list[Any]:
-            return [None] * 3 if x is None else backend.split(x, self._widths, axis=-1)
+            return [None] * 3 if x is None else backend.split(x, self._heads.widths, axis=-1)
 
         # Split and scale whichever is smaller: the product or, but for a request, the weights.
-        scale = self.query_scale
+        scale = self._heads.scale
         if few_steps or target.current().export == "server":
-            query, key, value = split(self._qkv(inputs))
+            parts = split(self._qkv(inputs))
         else:
             kernels, biases = split(self._qkv.kernel), split(self._qkv.bias)
             if not self.qk_norm:
                 kernels = [kernels[0] * scale, *kernels[1:]]
                 biases = [None if biases[0] is None else biases[0] * scale, *biases[1:]]
                 scale = 1
-            query, key, value = (
-                linear(inputs, *pair) for pair in zip(kernels, biases, strict=True)
-            )
-        query = self._normed("query", split_heads(query, self.num_heads))
-        key = self._normed("key", split_heads(key, self.memory_heads))
+            parts = [linear(inputs, *pair) for pair in zip(kernels, biases, strict=True)]
+        query, key, value = map(self._heads.split, ("query", "key", "value"), parts)
         if self.rotary:
-            query, key = (
-                rotate(x, positions, self._turning, self.rotary_base) for x in (query, key)
-            )
-        return query if scale == 1 else query * scale, key, split_heads(value, self.memory_heads)
+            query = rotate(query, positions, self._turning, self.rotary_base)
+            key = rotate(key, positions, self._turning, self.rotary_base)
+        return query if scale == 1 else query * scale, key, value

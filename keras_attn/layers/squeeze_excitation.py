@@ -2,18 +2,56 @@
 
 from typing import Any
 
+import keras
+from keras import ops
+
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
-from keras_attn.layers.core.gate import PLACES, Excitation, channel_gates, scale_channels
+from keras_attn.layers.core.lost_masks.callers import is_loading
 from keras_attn.layers.core.masking import with_mask
+from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.recording import Axes
+from keras_attn.layers.core.steps import PLACES
 from keras_attn.layers.core.weighted import WeightedLayer
-from keras_attn.ops.masks import clear_masked
+from keras_attn.ops.masks import clear_masked, zero_masked
 from keras_attn.ops.places import count_places, mean_of_places
 from keras_attn.ops.tensors import Shape, Tensor
 
 
-@register
+class ChannelGate:
+    """Scales channels by the sigmoid of a sum of `W₂ relu(W₁ z + b₁) + b₂` over pooled z."""
+
+    def __init__(self, owner: Any) -> None:
+        width, units = owner.width, max(owner.width // owner.ratio, 1)
+        self._hidden = Projection(owner, "hidden_kernel", (width, units), initializer=_one_alive)
+        self._output = Projection(owner, "output_kernel", (units, width))
+
+    def __call__(self, x: Tensor, counts: Tensor, *pooled: Tensor) -> tuple[Tensor, Tensor]:
+        """The scaled `x`, and the gates, which are zero for a row with no real place."""
+        first, *others = (self._output(self._hidden(z, ops.relu)) for z in pooled)
+        gates = zero_masked(ops.sigmoid(sum(others, first)), counts[:, 0] > 0)
+        return x * ops.expand_dims(gates, tuple(range(1, len(x.shape) - 1))), gates
+
+
+def count_channels(name: str, shape: Shape) -> int:
+    """Channels that come first would be taken for places. A saved model stays as it was."""
+    if keras.config.image_data_format() == "channels_first" and not is_loading():
+        raise ValueError(
+            'The gates take channels last, but `image_data_format` is "channels_first". Call '
+            '`keras.config.set_image_data_format("channels_last")` before building the model.'
+        )
+    return checks.layout(name, shape, *PLACES)
+
+
+def _one_alive(shape: Shape, dtype: str) -> Tensor:
+    """Glorot's, but the first unit is the mean of the channels.
+
+    Pooled over a ReLU's outputs, all images look much alike. So a random unit is on for all of
+    them or for none, and with only one or two the gate would often start dead.
+    """
+    random = keras.initializers.GlorotUniform()(shape, dtype)
+    return ops.concatenate([ops.full((shape[0], 1), 1 / shape[0], dtype), random[:, 1:]], axis=1)
+
+
 class SqueezeExcitation(WeightedLayer):
     """Multiplies the channels by `sigmoid(W₂ relu(W₁ z))` (Hu et al. 2018, equations 2 to 4).
 
@@ -32,10 +70,8 @@ class SqueezeExcitation(WeightedLayer):
         return_attention_scores: Return `(output, weights)`.
 
     Example:
-        >>> layer = keras_attn.SqueezeExcitation()
-        >>> output, weights = layer(keras.Input((5, 7, 64)), return_attention_scores=True)
-        >>> output.shape, weights.shape
-        ((None, 5, 7, 64), (None, 64))
+        >>> keras_attn.SqueezeExcitation()(keras.Input((5, 7, 64))).shape
+        (None, 5, 7, 64)
     """
 
     weight_axes = (Axes("channels"),)
@@ -56,12 +92,11 @@ class SqueezeExcitation(WeightedLayer):
         find_mask: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.ratio = checks.size("ratio", ratio)
+        super().__init__(**locals())
 
     def build(self, inputs_shape: Shape) -> None:
-        self.width = checks.layout("inputs", inputs_shape, *PLACES)
-        self._excite = Excitation(self, self.width, self.ratio)
+        self.width = count_channels("inputs", inputs_shape)
+        self._channels = ChannelGate(self)
 
     def call(
         self,
@@ -75,9 +110,6 @@ class SqueezeExcitation(WeightedLayer):
         x = self._as_input("inputs", inputs, self.width, *PLACES)
         mask = self._inputs_mask(x, mask, inputs_mask)
         x, counts = clear_masked(x, mask), count_places(x, mask)
-        weights = channel_gates(self._excite(mean_of_places(x, counts)), counts)
-        output = with_mask(scale_channels(x, weights), mask)
+        x, weights = self._channels(x, counts, mean_of_places(x, counts))
+        output = with_mask(x, mask)
         return (output, weights) if return_attention_scores else output
-
-    def compute_output_shape(self, inputs_shape: Shape) -> Shape:
-        return tuple(inputs_shape)

@@ -5,16 +5,16 @@ from typing import Any
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.steps import GRIDS, SEQUENCE
-from keras_attn.layers.pooling import LearnedQueryAttention
+from keras_attn.layers.core.running import Core
+from keras_attn.layers.core.steps import PLACES
+from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.pooling import LearnedQueries
 from keras_attn.ops.masks import mask_or_ones, mean_of_rows
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
 
 
-@register
-class StructuredSelfAttention(LearnedQueryAttention):
+class StructuredSelfAttention(WeightedLayer):
     """Several weighted means `A H`, where `A = softmax(W₂ tanh(W₁ Hᵀ))` (Lin et al. 2017).
 
     `(batch, steps, width)` to `(batch, hops, width)`. The weights A are `(batch, hops, steps)`.
@@ -25,21 +25,19 @@ class StructuredSelfAttention(LearnedQueryAttention):
         penalty: The model's loss gains `penalty * ‖A Aᵀ - I‖²`, averaged over non-empty rows.
         alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
         return_attention_scores: Return `(output, weights)`.
 
     Example:
-        >>> layer = keras_attn.StructuredSelfAttention(units=16, hops=3)
-        >>> output, weights = layer(keras.Input((7, 12)), return_attention_scores=True)
-        >>> output.shape, weights.shape
-        ((None, 3, 12), (None, 3, 7))
+        >>> keras_attn.StructuredSelfAttention(units=16, hops=3)(keras.Input((7, 12))).shape
+        (None, 3, 12)
     """
 
     weight_axes = (Axes("pooling", rows="hop"),)
+    keeps_mask = False
 
     def __init__(
         self,
@@ -63,14 +61,12 @@ class StructuredSelfAttention(LearnedQueryAttention):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**for_bases(locals()))
-        self.units = checks.optional_size("units", units)
-        self.hops = checks.size("hops", hops)
-        self.penalty = checks.non_negative("penalty", penalty)
+        super().__init__(**locals())
+        self._core = Core(self)
 
     def build(self, inputs_shape: Shape) -> None:
-        width = checks.layout("inputs", inputs_shape, SEQUENCE, *GRIDS)
-        self._build_score(width, self.units or width, self.hops, bias=None)
+        self.width = checks.layout("inputs", inputs_shape, *PLACES)
+        self._pool = LearnedQueries(self, self.hops, bias=None)
 
     def call(
         self,
@@ -86,15 +82,11 @@ class StructuredSelfAttention(LearnedQueryAttention):
         attended = self._pool(inputs, mask, 1, training, (batch, self.hops, steps))
         output, weights = ops.squeeze(attended.context, 2), attended.weights
         if self.penalty:
+            overlaps = ops.matmul(widen(weights), ops.transpose(widen(weights), (0, 2, 1)))
+            gaps = ops.square(overlaps - ops.eye(self.hops, dtype=dtype_of(overlaps)))
             non_empty = ops.any(mask_or_ones(mask, inputs), axis=1)
-            self.add_loss(self.penalty * mean_of_rows(_redundancy(widen(weights)), non_empty))
+            self.add_loss(self.penalty * mean_of_rows(ops.sum(gaps, axis=(1, 2)), non_empty))
         return (output, weights) if return_attention_scores else output
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return (inputs_shape[0], self.hops, inputs_shape[-1])
-
-
-def _redundancy(weights: Tensor) -> Tensor:
-    overlaps = ops.matmul(weights, ops.transpose(weights, (0, 2, 1)))
-    identity = ops.eye(weights.shape[1], dtype=dtype_of(weights))
-    return ops.sum(ops.square(overlaps - identity), axis=(1, 2))

@@ -9,15 +9,13 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.attention_layer import child_seed
-from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.caches import Cache, Index, run_step
 from keras_attn.layers.core.hidden import over_itself
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.projection import own_weight
 from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.steps import GRIDS, SEQUENCE, Steps
+from keras_attn.layers.core.steps import PLACES, Steps
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.cross_attention import MultiHeadCrossAttention
 from keras_attn.layers.parts.dropout import QuickDropout
@@ -31,18 +29,7 @@ from keras_attn.ops.positions import BASE
 from keras_attn.ops.tensors import Shape, Tensor
 from keras_attn.patterns import Pattern
 
-# Options that the block only hands on: to both of its attentions, and to the self-attention.
-_FOR_HEADS = (
-    *("key_dim", "value_dim", "num_key_value_heads", "use_gate"),
-    *("scale", "softcap", "qk_norm", "alignment", "jit_compile"),
-)
-_FOR_SELF = (
-    *("pattern", "window", "rotary", "rotary_dim", "rotary_base"),
-    *("position_bias", "grid_positions"),
-)
 
-
-@register
 class TransformerBlock(WeightedLayer):
     """Self-attention, cross-attention if asked for, and a feed-forward network.
 
@@ -68,14 +55,11 @@ class TransformerBlock(WeightedLayer):
         epsilon: The epsilon of the norms.
         seed: Seeds dropout. None follows `keras.utils.set_random_seed`.
         key_dim, value_dim, num_key_value_heads, use_gate, scale, softcap, qk_norm, alignment,
-            jit_compile: As in `MultiHeadSelfAttention`, for both attentions.
+            jit_compile, find_mask: As in `MultiHeadSelfAttention`, for both attentions.
         pattern, window, rotary, rotary_dim, rotary_base, position_bias, grid_positions: The same,
             for the self-attention only.
-        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
-            padding.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
@@ -86,11 +70,8 @@ class TransformerBlock(WeightedLayer):
         packing: Given only by an enclosing stack that has left the padding out.
 
     Example:
-        >>> x, memory = keras.Input((5, 8)), keras.Input((7, 12))
-        >>> keras_attn.TransformerBlock(num_heads=2, ff_dim=16)(x).shape
-        (None, 5, 8)
         >>> decoder = keras_attn.TransformerBlock(2, 16, causal=True, cross_attention=True)
-        >>> decoder(x, memory).shape
+        >>> decoder(keras.Input((5, 8)), keras.Input((7, 12))).shape
         (None, 5, 8)
     """
 
@@ -141,60 +122,50 @@ class TransformerBlock(WeightedLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        arguments = dict(locals())
-        super().__init__(**for_bases(arguments))
-        self.num_heads = checks.size("num_heads", num_heads)
-        self.ff_dim = checks.size("ff_dim", ff_dim)
-        self.dropout = checks.rate("dropout", dropout)
-        self.attention_dropout = checks.rate("attention_dropout", attention_dropout)
-        self.drop_path = checks.rate("drop_path", drop_path)
-        self.layer_scale = checks.optional_positive("layer_scale", layer_scale)
-        self.activation = checked_activation(activation)
-        self.gated = checks.flag("gated", gated)
-        self.normalization = checks.option("normalization", normalization, NORMS)
-        self.norm_first = checks.flag("norm_first", norm_first)
-        self.causal = checks.flag("causal", causal)
-        self.cross_attention = checks.flag("cross_attention", cross_attention)
-        self.epsilon = checks.positive("epsilon", epsilon)
-        self.seed = checks.seed(seed)
-        heads, own = ({name: arguments[name] for name in x} for x in (_FOR_HEADS, _FOR_SELF))
-        self._make_sublayers(heads, own)
-        for name in (*heads, *own):
-            setattr(self, name, getattr(self.self_attention, name))
+        super().__init__(**locals())
+        self.activation, self.pattern = checked_activation(activation), pattern
+        self.self_attention = self._part(
+            MultiHeadSelfAttention,
+            "self_attention",
+            pattern=pattern,
+            position_bias=position_bias,
+            grid_positions=grid_positions,
+            dropout=attention_dropout,
+            seed=self._part_seed(1),
+        )
+        self.self_norm = self.new_norm("self_norm")
+        if cross_attention:
+            own = {"dropout": attention_dropout, "seed": self._part_seed(2)}
+            self.memory_attention = self._part(MultiHeadCrossAttention, "memory_attention", **own)
+            self.memory_norm = self.new_norm("memory_norm")
+        self.feed_forward = self._part(FeedForward, "feed_forward", activation=self.activation)
+        self.feed_forward_norm = self.new_norm("feed_forward_norm")
+        self.branch_dropout = QuickDropout(
+            self.dropout, seed=self._part_seed(3), dtype=self.dtype_policy, name="branch_dropout"
+        )
+        if drop_path:
+            self.seed_generator = keras.random.SeedGenerator(self._part_seed(4))
+        self.position_bias = position_bias
         if causal and pattern is not None and pattern._looks_ahead:
             raise ValueError(
                 f"`causal=True` would hide the later keys that {pattern!r} shows. Leave it out: "
                 "the pattern is causal after its prefix."
             )
 
-    def _make_sublayers(self, heads: dict[str, Any], own: dict[str, Any]) -> None:
-        dtype = self.dtype_policy
-        heads = {**heads, "num_heads": self.num_heads, "dropout": self.attention_dropout}
-        self.self_attention = MultiHeadSelfAttention(
-            **heads, **own, seed=child_seed(self.seed, 1), dtype=dtype, name="self_attention"
-        )
-        self.self_norm = self.new_norm("self_norm")
-        if self.cross_attention:
-            self.memory_attention = MultiHeadCrossAttention(
-                **heads, seed=child_seed(self.seed, 2), dtype=dtype, name="memory_attention"
-            )
-            self.memory_norm = self.new_norm("memory_norm")
-        self.feed_forward = FeedForward(
-            self.ff_dim, self.activation, self.gated, dtype=dtype, name="feed_forward"
-        )
-        self.feed_forward_norm = self.new_norm("feed_forward_norm")
-        self.branch_dropout = QuickDropout(
-            self.dropout, seed=child_seed(self.seed, 3), dtype=dtype, name="branch_dropout"
-        )
-        if self.drop_path:
-            self.seed_generator = keras.random.SeedGenerator(child_seed(self.seed, 4))
+    @property
+    def grid_positions(self) -> str:  # The attention's own, which older weights may change.
+        return self.self_attention.grid_positions
+
+    @grid_positions.setter
+    def grid_positions(self, value: str) -> None:
+        self.self_attention.grid_positions = value
 
     def new_norm(self, name: str) -> keras.Layer:
         """A norm of this block's kind."""
         return NORMS[self.normalization](epsilon=self.epsilon, dtype=self.dtype_policy, name=name)
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
-        self.width = checks.layout("inputs", inputs_shape, SEQUENCE, *GRIDS)
+        self.width = checks.layout("inputs", inputs_shape, *PLACES)
         line = (None, None, self.width)
         _check_memory(self, memory_shape)
         if self.width == 1:
@@ -204,7 +175,7 @@ class TransformerBlock(WeightedLayer):
                 stacklevel=2,
             )
         if memory_shape is not None:
-            self.memory_width = checks.layout("memory", memory_shape, SEQUENCE, *GRIDS)
+            self.memory_width = checks.layout("memory", memory_shape, *PLACES)
             self.memory_attention.build(line, memory_shape)
             self.memory_norm.build(line)
         self.self_attention.build((None,) * (len(inputs_shape) - 1) + (self.width,))
@@ -230,7 +201,6 @@ class TransformerBlock(WeightedLayer):
         training: bool | None = None,
         packing: Packed | None = None,
     ) -> Any:
-        options = {"return_attention_scores": return_attention_scores, "training": training}
         x, of_self, of_memory = inputs, {"packing": packing}, {"packing": packing}
         if packing is None:
             steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
@@ -242,23 +212,24 @@ class TransformerBlock(WeightedLayer):
                 return on_real_tokens(self, call, steps, memories)
             mask = self._inputs_mask(inputs, mask, inputs_mask)
             x = ops.reshape(x, ops.shape(inputs)) if steps.grid else x
+            x = ready_for_norms(clear_masked(x, mask), mask)
             of_self = {"mask": mask, "segment_ids": segment_ids}
             of_self |= {"attention_mask": attention_mask, "attention_bias": attention_bias}
             of_memory = {"query_mask": steps.mask, "value_mask": memory_mask}
 
-        def read(query: Tensor) -> Any:
-            line = Steps.of(query, None)
-            y, *weights = _as_tuple(self.memory_attention(line.x, memory, **of_memory, **options))
-            return line.give_back(y), *weights
-
-        attend = functools.partial(
-            self.self_attention, use_causal_mask=self.causal, **of_self, **options
-        )
-        output, *weights = self._forward(x, mask, attend, read, training, packing)
-        output = with_mask(output, mask)
-        if not return_attention_scores:
-            return output
-        return output, tuple(weights) if self.cross_attention else weights[0]
+        options = {"return_attention_scores": return_attention_scores, "training": training}
+        query = self._before("self", x, training)
+        found = self.self_attention(query, use_causal_mask=self.causal, **of_self, **options)
+        y, weights = found if return_attention_scores else (found, None)
+        x = self._after("self", x, y, training, packing)
+        if self.cross_attention:
+            line = Steps.of(self._before("memory", x, training), None)
+            found = self.memory_attention(line.x, memory, **of_memory, **options)
+            if return_attention_scores:
+                found, weights = found[0], (weights, found[1])
+            x = self._after("memory", x, line.give_back(found), training, packing)
+        output = self._feed_forward(x, mask, training, packing)
+        return (output, weights) if return_attention_scores else output
 
     def init_cache(
         self,
@@ -290,65 +261,51 @@ class TransformerBlock(WeightedLayer):
 
     def branch(self, x: Tensor, cache: Cache, index: Tensor, seen: Tensor) -> tuple[Tensor, Cache]:
         """A step of beam search. The arguments are those of `MultiHeadSelfAttention.branch`."""
-        step = functools.partial(self.self_attention.branch, cache=cache, index=index, seen=seen)
-        read = self._reader(cache.get("memory"), training=False)
-        return self._forward(x, None, step, read, training=False)
-
-    def _step(self, x: Tensor, cache: Cache, index: Any, mask: Any) -> tuple[Tensor, Cache]:
-        step = functools.partial(self.self_attention.step, cache=cache, index=index, mask=mask)
-        read = self._reader(cache.get("memory"), query_mask=mask, training=False)
-        y, cache = self._forward(x, mask, step, read, training=False)
-        return with_mask(y, mask), cache
-
-    def compute_output_shape(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> Shape:
-        return tuple(inputs_shape)
+        y, cache = self.self_attention.branch(self._before("self", x), cache, index, seen)
+        return self._rest_of_step(x, y, cache, None), cache
 
     def get_config(self) -> dict[str, Any]:
         ours = self.activation is gelu_tanh
         activation = "gelu_tanh" if ours else keras.activations.serialize(self.activation)
         return {**super().get_config(), "activation": activation}
 
-    def _forward(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        attend_to_self: Callable,
-        read_memory: Callable,
-        training: bool | None,
-        packing: Packed | None = None,
-    ) -> tuple[Any, ...]:
-        """The output, then whatever else the attentions return: weights, or a cache."""
-        branches: dict[str, Callable] = {
-            "self": attend_to_self,
-            "memory": read_memory,
-            "feed_forward": self.feed_forward,
-        }
-        if not self.cross_attention:
-            del branches["memory"]
-        x, others = ready_for_norms(clear_masked(x, mask), mask), []
-        for name, branch in branches.items():
-            norm = functools.partial(getattr(self, f"{name}_norm"), training=training)
-            y, *more = _as_tuple(branch(norm(x) if self.norm_first else x))
-            x = x + self._thinned(name, y, training, packing)
-            x = x if self.norm_first else ops.cast(norm(x), self.compute_dtype)
-            others += more
-        return zero_masked(x, mask), *others
+    def _step(self, x: Tensor, cache: Cache, index: Index, mask: Any) -> tuple[Tensor, Cache]:
+        x = ready_for_norms(clear_masked(x, mask), mask)
+        y, cache = self.self_attention.step(self._before("self", x), cache, index, mask=mask)
+        return self._rest_of_step(x, y, cache, mask), cache
 
-    def _thinned(self, name: str, y: Tensor, training: Any, packing: Packed | None) -> Tensor:
-        """A branch's output after its dropout, its scale and the dropping of whole rows."""
-        y = ops.cast(self.branch_dropout(y, training=training), self.compute_dtype)
+    def _rest_of_step(self, x: Tensor, y: Tensor, cache: Cache, mask: Tensor | None) -> Tensor:
+        x = self._after("self", x, y)
+        if self.cross_attention:
+            query, memory = self._before("memory", x), cache["memory"]
+            y = self.memory_attention.attend(query, memory, query_mask=mask, training=False)
+            x = self._after("memory", x, y)
+        return self._feed_forward(x, mask, False, None)
+
+    def _feed_forward(self, x: Tensor, mask: Any, training: Any, packing: Packed | None) -> Tensor:
+        y = self.feed_forward(self._before("feed_forward", x, training))
+        x = self._after("feed_forward", x, y, training, packing)
+        return with_mask(zero_masked(x, mask), mask)
+
+    def _before(self, branch: str, x: Tensor, training: Any = False) -> Tensor:
+        return getattr(self, f"{branch}_norm")(x, training=training) if self.norm_first else x
+
+    def _after(
+        self, branch: str, x: Tensor, y: Tensor, training: Any = False, packing: Any = None
+    ) -> Tensor:
+        """`x` plus a branch's output `y`, after its dropout, its scale and the dropping of rows."""
+        dtype = self.compute_dtype
+        y = ops.cast(self.branch_dropout(y, training=training), dtype)
         if self.layer_scale:
-            y = y * ops.cast(getattr(self, f"{name}_scale"), self.compute_dtype)
-        if not (training and self.drop_path):
-            return y
-        rows = ops.ones((ops.shape(packing.mask if packing else y)[0], 1), self.compute_dtype)
-        kept = drop(rows, self.drop_path, self.seed_generator.next())
-        return y * ops.expand_dims(
-            packing.pick(kept) if packing else kept, tuple(range(2, len(y.shape)))
-        )
-
-    def _reader(self, prepared: Any, **options: Any) -> Callable:
-        return lambda query: self.memory_attention.attend(query, prepared, **options)
+            y = y * ops.cast(getattr(self, f"{branch}_scale"), dtype)
+        if training and self.drop_path:
+            rows = ops.ones((ops.shape(packing.mask if packing else y)[0], 1), dtype)
+            kept = drop(rows, self.drop_path, self.seed_generator.next())
+            kept = packing.pick(kept) if packing else kept
+            y = y * ops.expand_dims(kept, tuple(range(2, len(y.shape))))
+        if self.norm_first:
+            return x + y
+        return ops.cast(getattr(self, f"{branch}_norm")(x + y, training=training), dtype)
 
 
 def checked_memory(layer: Any, memory: Tensor | None, mask: Any, batch: Any) -> list[Steps]:
@@ -363,16 +320,6 @@ def checked_memory(layer: Any, memory: Tensor | None, mask: Any, batch: Any) -> 
 
 def _check_memory(layer: Any, memory: Any) -> None:
     if layer.cross_attention and memory is None:
-        raise ValueError(
-            "A block with `cross_attention=True` needs a `memory`: call `block(x, memory)`, "
-            "or `block.init_cache(batch, max_length, memory)`."
-        )
+        raise ValueError("`cross_attention=True` needs a `memory`, in a call and in `init_cache`.")
     if not layer.cross_attention and memory is not None:
-        raise ValueError(
-            "This block was given a `memory` but has no cross-attention. "
-            "Make it with `cross_attention=True`."
-        )
-
-
-def _as_tuple(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
+        raise ValueError("This block has no cross-attention. Pass `cross_attention=True` for one.")

@@ -1,19 +1,16 @@
 """Several Transformer blocks, one after another."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.attention_layer import child_seed
-from keras_attn.layers.core.base import for_bases, register
 from keras_attn.layers.core.caches import Cache, Index
 from keras_attn.layers.core.masking import mask_of, with_mask
-from keras_attn.layers.core.real_tokens import on_real_tokens, skips_padding
-from keras_attn.layers.core.steps import GRIDS, SEQUENCE
+from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
+from keras_attn.layers.core.steps import PLACES
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.parts.normalization import ready_for_norms
 from keras_attn.layers.position_bias import PositionBias
@@ -23,14 +20,7 @@ from keras_attn.ops.positions import BASE
 from keras_attn.ops.tensors import Shape, Tensor
 from keras_attn.patterns import Pattern
 
-_SAME_IN_EVERY_BLOCK = [
-    key
-    for key in TransformerBlock.config_keys
-    if key not in (*WeightedLayer.config_keys, "find_mask", "pattern", "drop_path", "seed")
-]
 
-
-@register
 class TransformerStack(WeightedLayer):
     """Several `TransformerBlock`s and, if they have `norm_first`, a final norm.
 
@@ -44,21 +34,17 @@ class TransformerStack(WeightedLayer):
         num_heads, ff_dim, seed, dropout, attention_dropout, layer_scale, activation, gated,
             normalization, norm_first, causal, cross_attention, epsilon, key_dim,
             num_key_value_heads, value_dim, use_gate, scale, softcap, qk_norm, alignment,
-            jit_compile, window, rotary, rotary_dim, rotary_base, position_bias, grid_positions: As
-            in `TransformerBlock`, for every block. All share one `PositionBias`.
-        find_mask: Look for a padding mask that an earlier step dropped. False says that there is no
-            padding.
+            jit_compile, window, rotary, rotary_dim, rotary_base, position_bias, grid_positions,
+            find_mask: As in `TransformerBlock`, for every block. All share one `PositionBias`.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`,
-            also for the layers inside this one.
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
         memory, mask, inputs_mask, memory_mask, attention_mask, attention_bias, segment_ids,
-            return_attention_scores: As in `TransformerBlock`.
+            return_attention_scores, packing: As in `TransformerBlock`.
 
     Example:
-        >>> stack = keras_attn.TransformerStack(2, num_heads=2, ff_dim=16, norm_first=True)
-        >>> stack(keras.Input((5, 8))).shape
+        >>> keras_attn.TransformerStack(2, num_heads=2, ff_dim=16)(keras.Input((5, 8))).shape
         (None, 5, 8)
     """
 
@@ -110,33 +96,27 @@ class TransformerStack(WeightedLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        arguments = dict(locals())
-        super().__init__(**for_bases(arguments))
-        self.num_layers = checks.size("num_layers", num_layers)
-        self.seed = checks.seed(seed)
-        self.drop_path = checks.rate("drop_path", drop_path)
+        super().__init__(**locals())
         cycle: tuple = tuple(pattern) if isinstance(pattern, list | tuple) else ()
         self.pattern = cycle or pattern
-        patterns: Iterator[Any] = itertools.cycle(cycle or [pattern])
-        shared = {name: arguments[name] for name in _SAME_IN_EVERY_BLOCK}
         self.blocks = [
-            TransformerBlock(
-                **shared,
-                pattern=next(patterns),
-                drop_path=self.drop_path * (index + 1) / self.num_layers,
-                seed=child_seed(self.seed, index),
-                dtype=self.dtype_policy,
-                name=f"block_{index}",
+            self._part(
+                TransformerBlock,
+                f"block_{index}",
+                activation=activation,
+                position_bias=position_bias,
+                grid_positions=grid_positions,
+                pattern=cycle[index % len(cycle)] if cycle else pattern,
+                drop_path=self.drop_path * (index + 1) / num_layers,
+                seed=self._part_seed(index),
             )
-            for index in range(self.num_layers)
+            for index in range(num_layers)
         ]
-        first = self.blocks[0]
-        for name in shared.keys() - {"position_bias"}:
-            setattr(self, name, getattr(first, name))
-        self.norm = first.new_norm("norm") if first.norm_first else None
+        self.activation = self.blocks[0].activation
+        self.norm = self.blocks[0].new_norm("norm") if norm_first else None
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
-        self.width = checks.layout("inputs", inputs_shape, SEQUENCE, *GRIDS)
+        self.width = checks.layout("inputs", inputs_shape, *PLACES)
         for block in self.blocks:
             block.build(inputs_shape, memory_shape)
         self.memory_width = memory_shape and memory_shape[-1]
@@ -156,25 +136,27 @@ class TransformerStack(WeightedLayer):
         segment_ids: Tensor | None = None,
         return_attention_scores: bool = False,
         training: bool | None = None,
+        packing: Packed | None = None,
     ) -> Any:
-        steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
-        pairwise = {"attention_mask": attention_mask, "attention_bias": attention_bias}
-        whole = return_attention_scores or any(x is not None for x in pairwise.values())
-        if not whole and skips_padding(self, steps, causal=self.causal):
-            memories = checked_memory(self, memory, memory_mask, steps.x.shape[0])
-            return on_real_tokens(
-                self, functools.partial(self._forward, training=training), steps, memories
-            )
-        return self._forward(
-            inputs,
-            memory,
-            mask=self._inputs_mask(inputs, mask, inputs_mask),
-            memory_mask=memory_mask,
-            **pairwise,
-            segment_ids=segment_ids,
-            return_attention_scores=return_attention_scores,
-            training=training,
-        )
+        options = {"return_attention_scores": return_attention_scores, "training": training}
+        if packing is None:
+            steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
+            masked = attention_mask is not None or attention_bias is not None
+            whole = masked or return_attention_scores
+            if not whole and skips_padding(self, steps, causal=self.causal):
+                memories = checked_memory(self, memory, memory_mask, steps.x.shape[0])
+                call = functools.partial(TransformerStack.call, self, training=training)
+                return on_real_tokens(self, call, steps, memories)
+            mask = self._inputs_mask(inputs, mask, inputs_mask)
+            options |= {"mask": mask, "memory_mask": memory_mask, "segment_ids": segment_ids}
+            options |= {"attention_mask": attention_mask, "attention_bias": attention_bias}
+        x, weights = inputs, list[Any]()
+        for block in self.blocks:
+            x = block(x, memory, packing=packing, **options)
+            if return_attention_scores:
+                x, weights = x[0], [*weights, x[1]]
+        output = self._finish(x, mask, training)
+        return (output, weights) if return_attention_scores else output
 
     def init_cache(
         self,
@@ -191,47 +173,32 @@ class TransformerStack(WeightedLayer):
         self, x: Tensor, cache: list[Cache], index: Index = None, *, mask: Tensor | None = None
     ) -> tuple[Tensor, list[Cache]]:
         """Continue a causal pass. The arguments are those of `MultiHeadSelfAttention.step`."""
-        mask, updated = checks.padding_mask("mask", mask_of(x, mask), x), []
-        for block, own in zip(self.blocks, cache, strict=True):
-            x, own = block.step(x, own, index, mask=mask)
-            updated.append(own)
-        return self._finish(x, mask, False), updated
+        mask, cache = checks.padding_mask("mask", mask_of(x, mask), x), list(cache)
+        for number, (block, own) in enumerate(zip(self.blocks, cache, strict=True)):
+            x, cache[number] = block.step(x, own, index, mask=mask)
+        return self._finish(x, mask, False), cache
 
-    def branch(
-        self, x: Tensor, cache: list[Cache], index: Tensor, seen: Tensor
-    ) -> tuple[Tensor, list[Cache]]:
+    def branch(self, x: Tensor, cache: list, index: Tensor, seen: Tensor) -> tuple[Tensor, list]:
         """A step of beam search. The arguments are those of `MultiHeadSelfAttention.branch`."""
-        updated = []
-        for block, own in zip(self.blocks, cache, strict=True):
-            x, own = block.branch(x, own, index, seen)
-            updated.append(own)
-        return self._finish(x, None, False), updated
-
-    def compute_output_shape(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> Shape:
-        return tuple(inputs_shape)
+        cache = list(cache)
+        for number, block in enumerate(self.blocks):
+            x, cache[number] = block.branch(x, cache[number], index, seen)
+        return self._finish(x, None, False), cache
 
     @property
     def position_bias(self) -> str | PositionBias | None:
         """That of every block. As an attribute, it would be one more sublayer in a saved file."""
         return self.blocks[0].position_bias
 
+    @property
+    def grid_positions(self) -> str:  # type: ignore[override]
+        return self.blocks[0].grid_positions
+
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "activation": self.blocks[0].get_config()["activation"]}
-
-    def _forward(self, x: Tensor, memory: Tensor | None = None, **options: Any) -> Any:
-        with_weights, weights = options.get("return_attention_scores"), []
-        for block in self.blocks:
-            x = block(x, memory, **options)
-            if with_weights:
-                x, found = x
-                weights.append(found)
-        output = self._finish(x, options.get("mask"), options["training"])
-        return (output, weights) if with_weights else output
 
     def _finish(self, x: Tensor, mask: Tensor | None, training: bool | None) -> Tensor:
         if not self.norm:
             return x
-        normed = ops.cast(
-            self.norm(ready_for_norms(x, mask), training=training), self.compute_dtype
-        )
-        return with_mask(zero_masked(normed, mask), mask)
+        normed = self.norm(ready_for_norms(x, mask), training=training)
+        return with_mask(zero_masked(ops.cast(normed, self.compute_dtype), mask), mask)

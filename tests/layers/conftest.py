@@ -4,10 +4,10 @@ import pytest
 @pytest.fixture
 def paths_taken(paths_taken, monkeypatch):
     """Also "groups", the stage that takes packed tokens before a path is chosen."""
-    from keras_attn.layers.core import attention_layer
+    from keras_attn.layers.core import running
 
-    stage = attention_layer.attend_in_groups
+    stage = running.attend_in_groups
     monkeypatch.setattr(
-        attention_layer, "attend_in_groups", lambda *x: paths_taken.append("groups") or stage(*x)
+        running, "attend_in_groups", lambda *x: paths_taken.append("groups") or stage(*x)
     )
     return paths_taken

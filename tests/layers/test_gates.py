@@ -9,6 +9,7 @@ import reference as ref
 from harness import arrays, assert_all_close, assert_close, assign, built, floats, normal
 
 import keras_attn as ka
+from keras_attn.testing.keras_rules import reloaded
 
 GATES = {
     "squeeze": (bind(ka.SqueezeExcitation, 2), ref.squeeze_excitation),
@@ -79,3 +80,14 @@ def test_a_narrow_gate_after_a_relu_never_starts_dead():
 def test_what_cannot_work_is_refused(use, message):
     with pytest.raises(ValueError, match=message):
         use()
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_channels_first_is_refused_but_a_saved_model_still_opens(name, request):
+    x, count = keras.Input((2, 3, 4)), 1 + (name == "skip")
+    model, images = keras.Model(x, GATES[name][0]()(*[x] * count)), normal(1, 2, 3, 4)
+    keras.config.set_image_data_format("channels_first")
+    request.addfinalizer(lambda: keras.config.set_image_data_format("channels_last"))
+    with pytest.raises(ValueError, match='set_image_data_format\\("channels_last"'):
+        GATES[name][0]()(*[x] * count)
+    assert_close(reloaded(model)(images), model(images))

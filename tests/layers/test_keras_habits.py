@@ -86,3 +86,29 @@ def test_lora_on_a_sublayer_of_keras_comes_back():
     loaded = reloaded(randomise(model))
     assert [x.trainable for x in loaded.weights] == [x.trainable for x in model.weights]
     np.testing.assert_allclose(loaded(X), model(X), atol=1e-5)
+
+
+@pytest.mark.parametrize("sizes", [(2, 3), (1, 2, 3)], ids=["block", "stack"])
+def test_a_clone_counts_a_grid_as_the_older_weights_did(sizes, tmp_path):
+    def model(**options):
+        kind = ka.TransformerBlock if len(sizes) == 2 else ka.TransformerStack
+        return keras.Sequential([keras.Input((2, 3, 8)), kind(*sizes, rotary=True, **options)])
+
+    old, loaded, grid = model(grid_positions="flat"), model(), normal(1, 2, 3, 8)
+    old.save_weights(tmp_path / "old.weights.h5")
+    loaded.load_weights(tmp_path / "old.weights.h5")
+    clone = keras.models.clone_model(loaded)
+    clone.set_weights(old.get_weights())
+    assert_close(clone(grid), old(grid))
+
+
+def test_a_model_clones_with_a_pattern_that_is_not_registered():
+    class Alone(ka.patterns.Pattern):
+        def visible(self, query, key):
+            return keras.ops.equal(query, key)
+
+    stack = ka.TransformerStack(2, 1, 3, pattern=[Alone(), None])
+    clone = keras.models.clone_model(keras.Sequential([keras.Input((3, 4)), stack]))
+    _, (first, second) = clone.layers[0](X, return_attention_scores=True)
+    assert_close(first[0, 0], np.eye(3))
+    assert np.all(second)

@@ -12,7 +12,7 @@ from keras_attn.layers.core.lost_masks import callers, finder, graph
 from keras_attn.layers.core.masking import first_given, mask_of
 from keras_attn.layers.core.owner import SublayerOwner, serialize, sublayers_config
 from keras_attn.layers.core.recording import gives_weights, recordable
-from keras_attn.layers.core.steps import GRIDS, SEQUENCE, Steps
+from keras_attn.layers.core.steps import PLACES, Steps
 from keras_attn.layers.core.sublayers import set_symbolic_mask
 from keras_attn.ops import backend, target
 from keras_attn.ops.tensors import Tensor
@@ -25,18 +25,10 @@ def is_ours(layer: Any) -> bool:
     return type(layer).__module__.startswith("keras_attn.")
 
 
-def for_bases(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Of a constructor's `locals()`, what its base classes take.
-
-    A public layer names every argument, so that editors show it. This hands them all on.
-    """
-    bases = arguments["__class__"].__mro__[1:]
-    names = {name for base in bases for name in getattr(base, "config_keys", ())}
-    return {name: arguments[name] for name in names & arguments.keys()} | arguments["kwargs"]
-
-
 class MaskedLayer(SublayerOwner):
     """A layer that takes padding masks: implicit, given by hand, or lost on the way.
+
+    Each subclass in this library is registered with Keras, so that saved files find it.
 
     Args:
         find_mask: Look for a mask that an earlier step dropped, and raise an error if it cannot
@@ -59,6 +51,7 @@ class MaskedLayer(SublayerOwner):
         super().__init_subclass__(**kwargs)
         if not cls.__module__.startswith("keras_attn."):
             return  # A user's subclass has its own config, and is recorded through `super()`.
+        register(cls)
         _, *arguments = inspect.signature(cls.__init__).parameters.values()
         inherited = (key for base in cls.__mro__ for key in vars(base).get("config_keys", ()))
         own = (x.name for x in arguments if x.kind is not x.VAR_KEYWORD)
@@ -159,7 +152,7 @@ class MaskedLayer(SublayerOwner):
             return super().__call__(*args, **finder.with_found_masks(self, args, kwargs))
 
     def _check_arguments(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        checks.no_list_of_tensors(args)
+        checks.no_list("The input", bool(args) and isinstance(args[0], list | tuple))
 
     def _inputs_mask(self, inputs: Tensor, mask: Any, inputs_mask: Any) -> Tensor | None:
         """The one mask behind two names. Beside a hand-given `mask`, the other is implicit."""
@@ -177,14 +170,14 @@ class MaskedLayer(SublayerOwner):
         self, inputs: Tensor, width: int, mask: Any, inputs_mask: Any, segment_ids: Any = None
     ) -> Steps:
         """The lone input of a layer that takes a sequence or a grid."""
-        inputs = self._as_input("inputs", inputs, width, SEQUENCE, *GRIDS)
+        inputs = self._as_input("inputs", inputs, width, *PLACES)
         return Steps.of(inputs, self._inputs_mask(inputs, mask, inputs_mask), segment_ids)
 
     def _as_memory(self, name: str, x: Tensor, mask: Any, width: int, batch: Any = None) -> Steps:
         """A sequence or a grid that is attended to, with its mask, also outside `call`."""
         checks.not_ragged(name, x)
         mask = mask_of(x, mask)
-        x = self._as_input(name, x, width, SEQUENCE, *GRIDS)
+        x = self._as_input(name, x, width, *PLACES)
         checks.same_axes("inputs", (batch,), name, x.shape[:1], "batch size")
         return Steps.of(x, checks.padding_mask(f"{name}_mask", mask, x))
 

@@ -20,86 +20,68 @@ _WORDS_MASK = (
 )
 
 
+def _require(holds: bool, name: str, value: Any, wanted: str) -> None:
+    if not holds:
+        raise ValueError(f"`{name}` must be {wanted}. Received: {name}={value!r}")
+
+
+def _is_number(value: Any, kind: type = numbers.Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
 def size(name: str, value: Any) -> int:
-    """A whole number of at least 1."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
-        raise ValueError(f"`{name}` must be an integer of at least 1. Received: {name}={value!r}")
+    whole = _is_number(value, numbers.Integral)
+    _require(whole and value >= 1, name, value, "an integer of at least 1")
     return int(value)
 
 
 def optional_size(name: str, value: Any) -> int | None:
-    """None, or a whole number of at least 1."""
     return None if value is None else size(name, value)
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
 def non_negative(name: str, value: Any, below: float = float("inf")) -> float:
-    """A number from 0 up to, but not including, `below`."""
-    if not (_is_number(value) and 0 <= value < below):
-        raise ValueError(f"`{name}` must be a number in [0, {below}). Received: {name}={value!r}")
+    _require(_is_number(value) and 0 <= value < below, name, value, f"a number in [0, {below})")
     return float(value)
 
 
 def positive(name: str, value: Any) -> float:
-    """A number above 0."""
-    if not (_is_number(value) and value > 0):
-        raise ValueError(f"`{name}` must be a number above 0. Received: {name}={value!r}")
+    _require(_is_number(value) and value > 0, name, value, "a number above 0")
     return float(value)
 
 
 def optional_positive(name: str, value: Any) -> float | None:
-    """None, or a number above 0."""
     return None if value is None else positive(name, value)
 
 
 def rate(name: str, value: Any) -> float:
-    """A dropout rate."""
     return non_negative(name, value, below=1)
 
 
 def seed(value: Any) -> int | None:
-    """None, or a whole number."""
-    if value is not None and not isinstance(value, numbers.Integral):
-        raise ValueError(f"`seed` must be an integer or None. Received: seed={value!r}")
+    _require(isinstance(value, numbers.Integral | None), "seed", value, "an integer or None")
     return None if value is None else int(value)
 
 
 def option(name: str, value: Any, choices: Collection[Any]) -> Any:
-    """One of `choices`."""
-    if value not in list(choices):
-        listed = ", ".join(map(repr, choices))
-        raise ValueError(f"`{name}` must be one of {listed}. Received: {name}={value!r}")
+    _require(value in list(choices), name, value, f"one of {', '.join(map(repr, choices))}")
     return value
 
 
 def flag(name: str, value: Any) -> bool:
-    """True or False."""
     return bool(option(name, value, (True, False)))
 
 
 def pattern(value: Any) -> Pattern | None:
-    """None, or a pattern that gives booleans."""
-    if value is None:
-        return None
-    if not isinstance(value, Pattern):
-        raise ValueError(
-            "`pattern` must be an instance of `keras_attn.patterns.Pattern`, such as "
-            f"`Window(64)`. Only a stack takes a list. Received: pattern={value!r}"
-        )
+    wanted = "a `Pattern`, such as `keras_attn.patterns.Window(64)`. Only a stack takes a list"
+    _require(isinstance(value, Pattern | None), "pattern", value, wanted)
     try:
         hash(value)
-    except TypeError as error:
-        raise ValueError(
-            f"The pattern {value!r} must be hashable. For a dataclass, pass `frozen=True`."
-        ) from error
+    except TypeError:
+        _require(False, "pattern", value, "hashable. For a dataclass, pass `frozen=True`")
     return value
 
 
 def divides(name: str, value: int, what: str, total: int, otherwise: str = "") -> None:
-    """`value` goes into `total` a whole number of times."""
     if total % value:
         raise ValueError(
             f"`{name}` must divide {what}, {total}{otherwise}. Received: {name}={value}"
@@ -107,7 +89,6 @@ def divides(name: str, value: int, what: str, total: int, otherwise: str = "") -
 
 
 def not_ragged(name: str, x: Any) -> None:
-    """A dense tensor, real or symbolic."""
     if getattr(x, "ragged", False) or hasattr(x, "row_splits"):
         raise ValueError(
             f"`{name}` is a ragged tensor. Pad it with `{name}.to_tensor()` and pass a mask of "
@@ -124,24 +105,19 @@ def no_call_options(layer: Any, options: dict[str, Any]) -> None:
         )
 
 
-def no_list_of_tensors(arguments: tuple) -> None:
-    """The first argument of a call is not the list that Keras's `Attention` takes."""
-    if arguments and isinstance(arguments[0], list | tuple):
-        raise _list_refusal("The input", [getattr(x, "shape", ()) for x in arguments[0][:3]])
-
-
-def _list_refusal(what: str, shapes: Any) -> ValueError:
-    return ValueError(
-        f"{what} must be one tensor, but is a list of shapes {[tuple(x) for x in shapes]}. Pass "
-        "tensors as separate arguments: `layer(query, value)`, not `layer([query, value])`."
-    )
+def no_list(name: str, is_list: bool) -> None:
+    """An input, or its shape, is not the list that Keras's `Attention` takes."""
+    if is_list:
+        raise ValueError(
+            f"{name} must be one tensor, not a list. Pass tensors as separate arguments: "
+            "`layer(query, value)`, not `layer([query, value])`."
+        )
 
 
 def layout(name: str, shape: Shape, *layouts: str) -> int:
     """The shape has the rank of one of `layouts` and a known width, which is returned."""
     shape = tuple(shape)
-    if any(isinstance(n, list | tuple) for n in shape):
-        raise _list_refusal(f"`{name}`", shape)
+    no_list(f"`{name}`", any(isinstance(n, list | tuple) for n in shape))
     if len(shape) not in [axes.count(",") + 1 for axes in layouts] or shape[-1] is None:
         wanted = " or ".join(f"({axes})" for axes in layouts)
         raise ValueError(
@@ -169,7 +145,6 @@ def fits(shape: Shape, wanted: Shape) -> bool:
 
 
 def same_axes(name: str, shape: Shape, other: str, other_shape: Shape, axes: str) -> None:
-    """The leading axes of two arguments agree."""
     if not fits(tuple(shape), tuple(other_shape)):
         raise ValueError(
             f"`{name}` and `{other}` must agree in {axes}. "
@@ -177,12 +152,16 @@ def same_axes(name: str, shape: Shape, other: str, other_shape: Shape, axes: str
         )
 
 
+def same_batch(**pair: Tensor) -> None:
+    """Two tensors, by their names, have as many rows."""
+    (name, x), (other, y) = pair.items()
+    same_axes(name, x.shape[:1], other, y.shape[:1], "batch size")
+
+
 def _boolean(name: str, mask: Any) -> Tensor:
     not_ragged(name, mask)
     if not hasattr(mask, "dtype"):
-        raise ValueError(
-            f"`{name}` must be a boolean tensor or NumPy array. Received: a {type(mask).__name__}"
-        )
+        raise ValueError(f"`{name}` must be a boolean tensor or array, not {_dtype(mask)}.")
     if "float" in dtype_of(mask):
         raise ValueError(
             f"`{name}` must be boolean or integer, True where to attend, but is floating-point "
@@ -217,7 +196,7 @@ def segment_ids(ids: Any, x: Tensor) -> Tensor | None:
     if ids is None:
         return None
     not_ragged("segment_ids", ids)
-    if "int" not in _dtype(ids):
+    if not _dtype(ids).startswith(("int", "uint")):
         raise ValueError(
             "`segment_ids` must be an integer tensor or NumPy array, with one id for all the steps "
             f"of a text. Received: {_dtype(ids)}"
@@ -230,7 +209,7 @@ def pairwise(mask: Any, bias: Any, wanted: Shape, one_step: bool) -> tuple[Any, 
     if mask is not None:
         mask = _over_pairs("attention_mask", _boolean("attention_mask", mask), wanted, one_step)
     if bias is not None:
-        if "float" not in _dtype(bias):
+        if not _dtype(bias).startswith(("float", "bfloat")):
             raise ValueError(
                 "`attention_bias` must be a floating-point tensor or NumPy array, to add to the "
                 f"scores. Pass booleans as `attention_mask`. Received: {_dtype(bias)}"
@@ -242,7 +221,7 @@ def pairwise(mask: Any, bias: Any, wanted: Shape, one_step: bool) -> tuple[Any, 
 
 
 def _dtype(x: Any) -> str:
-    return dtype_of(x) if hasattr(x, "dtype") else f"a {type(x).__name__.title()}"
+    return dtype_of(x) if hasattr(x, "dtype") else f"a {type(x).__name__}"
 
 
 def _over_pairs(name: str, x: Tensor, wanted: Shape, one_step: bool) -> Tensor:
@@ -268,15 +247,9 @@ def position(name: str, value: Any, x: Tensor | None = None) -> Any:
     """An index of 0 or more: one for the whole batch or, given `x`, one for each of its rows."""
     if isinstance(value, numbers.Integral):
         valid = int(value) >= 0
-    elif hasattr(value, "dtype"):
+    elif valid := _dtype(value).startswith(("int", "uint")):
         shape = tuple(value.shape)
-        by_row = x is not None and fits(shape, tuple(x.shape)[:1])
-        valid = "int" in dtype_of(value) and (not shape or by_row)
-    else:
-        valid = False
-    if not valid:
-        raise ValueError(
-            f"`{name}` must be an integer of at least 0, or an integer tensor of shape ()"
-            f"{'' if x is None else ' or (batch,)'}. Received: {name}={value!r}"
-        )
+        valid = not shape or (x is not None and fits(shape, tuple(x.shape)[:1]))
+    shapes = "()" if x is None else "() or (batch,)"
+    _require(valid, name, value, f"an integer of at least 0, or integers of shape {shapes}")
     return value

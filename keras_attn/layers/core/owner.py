@@ -88,8 +88,9 @@ class SublayerOwner(keras.Layer):
 
 def sublayers_config(layer: keras.Layer) -> dict[str, Any]:
     """What to add to a config: how each sublayer, by its number, differs. Mostly nothing."""
-    found = {str(n): _differences(layer, child) for n, child in enumerate(made_order(layer))}
-    return _without_empty({"sublayers": _without_empty(found)})
+    each = enumerate(_differences(layer, child) for child in made_order(layer))
+    found = {str(number): differences for number, differences in each if differences}
+    return {"sublayers": found} if found else {}
 
 
 def serialize(value: Any) -> Any:
@@ -98,7 +99,10 @@ def serialize(value: Any) -> Any:
         # While saving, Keras marks an object as shared the second time that it is serialised. It
         # then marks the first config too, but a model has already copied that one.
         keras.saving.serialize_keras_object(value)
-    return keras.saving.serialize_keras_object(value)
+    try:
+        return keras.saving.serialize_keras_object(value)
+    except ValueError:  # A pattern that no file could hold. A clone takes it, and saving refuses.
+        return value
 
 
 def _adapted_by_keras(owner: keras.Layer) -> list[keras.Layer]:
@@ -157,7 +161,3 @@ def _restore(layer: keras.Layer, differences: dict[str, Any]) -> None:
         layer._saved_differences = json.dumps(inner)
     for number, child in enumerate(made_order(layer)):
         _restore(child, inner.get(str(number), {}))
-
-
-def _without_empty(parts: dict[str, Any]) -> dict[str, Any]:
-    return {name: part for name, part in parts.items() if part}

@@ -7,18 +7,17 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_attn.layers.core.options import DENSE_DEFAULTS
 from keras_attn.layers.core.sublayers import forget_variable
 from keras_attn.ops import target
 from keras_attn.ops.tensors import Shape, Tensor, linear, widen
-
-DEFAULT_INITIALIZER = "glorot_uniform"
 
 
 class Projection:
     """`x @ kernel + bias`, made as the options of its owner, a `WeightedLayer`, say.
 
     It is no layer: its variables are its owner's, under attributes of their own names, which is
-    where saved files have them.
+    where saved files have them. `stored` is the kernel's, which may be int8 and has no LoRA update.
 
     Args:
         name: The kernel's, such as "query_kernel".
@@ -26,9 +25,6 @@ class Projection:
         bias: The bias's name, or None for none. By default it follows the kernel's: "query_bias".
         initializer: In place of the default, for an owner that was given none.
         small: It is a few vectors or a table, which neither LoRA nor int8 would gain from.
-
-    Attributes:
-        stored: The kernel's variable, which may be int8 and has no LoRA update.
     """
 
     def __init__(
@@ -45,7 +41,7 @@ class Projection:
         self.bias: keras.Variable | None = None
         self._scale: keras.Variable | None = None
         self._lora: tuple[keras.Variable, keras.Variable, float] | None = None
-        if initializer is None or owner.kernel_initializer != DEFAULT_INITIALIZER:
+        if initializer is None or owner.kernel_initializer != DENSE_DEFAULTS["kernel_initializer"]:
             initializer = _for_each_matrix(owner.kernel_initializer, shape)
         if owner.quantization_mode and not small:
             self._make_int8(owner)
@@ -117,14 +113,16 @@ class Projection:
         return self.stored, self._scale
 
 
-def own_weight(
-    owner: keras.Layer, name: str, shape: Shape, initializer: Any, **options: Any
-) -> keras.Variable:
+def learned_vectors(owner: Any, name: str, shape: Shape) -> Projection:
+    """A table, whose rows by default start as small normal numbers."""
+    start = keras.initializers.RandomNormal(stddev=0.02)
+    return Projection(owner, name, shape, bias=None, initializer=start, small=True)
+
+
+def own_weight(owner: Any, name: str, shape: Shape, start: Any, **options: Any) -> keras.Variable:
     """A new variable, which is also the attribute `name` of `owner`."""
     # Each use casts for itself: Keras's autocast would round in `call` but not in `attend`.
-    variable = owner.add_weight(
-        name=name, shape=shape, initializer=initializer, autocast=False, **options
-    )
+    variable = owner.add_weight(shape, start, name=name, autocast=False, **options)
     setattr(owner, name, variable)
     return variable
 

@@ -2,22 +2,24 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.attention_layer import AttentionLayer
 from keras_attn.layers.core.base import is_ours
 from keras_attn.layers.core.hidden import given_rules, set_apart
 from keras_attn.layers.core.masking import first_given, inherited_training, mask_of, with_mask
+from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.steps import GRIDS, SEQUENCE, STEP, Steps, refuse_grid
+from keras_attn.layers.core.running import Core
+from keras_attn.layers.core.steps import PLACES, SEQUENCE, STEP, Steps, refuse_grid
+from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops import rules, target
 from keras_attn.ops.attention import Attended, Operands, in_use
-from keras_attn.ops.masks import all_of, clear_masked
-from keras_attn.ops.tensors import Shape, Tensor, dtype_of
+from keras_attn.ops.masks import all_of, clear_masked, mask_or_ones, real_positions
+from keras_attn.ops.tensors import Shape, Tensor, dtype_of, merge_heads, split_heads
 
 
 class Prepared(NamedTuple):
@@ -28,35 +30,31 @@ class Prepared(NamedTuple):
     mask: Tensor | None
 
 
-class Reading(NamedTuple):
-    """A query layer's output and weights in their public shapes, and its sample's statistics."""
-
-    output: Tensor
-    weights: Tensor | None
-    statistics: Tensor | None
-
-
-class QueryAttention(AttentionLayer):
+class QueryAttention(WeightedLayer):
     """Queries attend over keys and read values.
 
-    A subclass supplies `_build`, `_project_memory` and `_read`.
+    A subclass sets a `scorer`, or else replaces `_build`, `_project_memory` and `_read`.
+
+    Attributes:
+        head_axis: The size of the weights' axis of heads or groups, if they have one.
+        packs: Whether the layer can work on real tokens alone.
     """
 
     weight_axes: tuple[Axes, ...] = (Axes("cross", keys="value", queries="query"),)
-
     head_axis: int | None = None
-    """The size of the weights' axis of heads or groups, if they have one."""
+    packs = False
 
-    packs: ClassVar[bool] = False
-    """Whether the layer can work on real tokens alone."""
+    def __init__(self, /, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._core = Core(self)
 
     def build(
         self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None
     ) -> None:
         self.query_width = checks.layout("query", query_shape, SEQUENCE, STEP)
         value_shape = first_given(value_shape, query_shape)
-        self.value_width = checks.layout("value", value_shape, SEQUENCE, *GRIDS)
-        self.key_width = checks.layout("key", first_given(key_shape, value_shape), SEQUENCE, *GRIDS)
+        self.value_width = checks.layout("value", value_shape, *PLACES)
+        self.key_width = checks.layout("key", first_given(key_shape, value_shape), *PLACES)
         self._build()
 
     def call(
@@ -77,8 +75,10 @@ class QueryAttention(AttentionLayer):
         training: bool | None = None,
         packing: Packed | None = None,
     ) -> Any:
-        if packing:
-            return self._attend_packed(query, value, key, packing=packing, training=training)
+        if packing and packing.memory:
+            memory = self._project_memory(first_given(key, value), value, None)
+            operands = Operands(query, *memory, seed=self._core.seed(training))
+            return self._read(operands, None, None, (packing.mask, packing.memory.mask))[0]
         checks.tensor("query", query, self.query_width, SEQUENCE, STEP)
         if value is None:
             name = "query_mask" if mask is None else "mask"
@@ -93,17 +93,13 @@ class QueryAttention(AttentionLayer):
             refuse_grid("`use_causal_mask`")
         memories = self._memories(value, key, value_mask, key_mask)
         masked = attention_mask is not None or attention_bias is not None
-        whole = masked or use_causal_mask or return_attention_scores
-        if (
-            self.packs
-            and is_ours(self)
-            and not whole
-            and tuple(query.shape)[1:-1] not in ((), (1,))
-        ):
-            checks.same_axes("query", query.shape[:1], "value", value.shape[:1], "batch size")
+        few_queries = tuple(query.shape)[1:-1] in ((), (1,))
+        whole = masked or use_causal_mask or return_attention_scores or few_queries
+        if self.packs and is_ours(self) and not whole:
+            checks.same_batch(query=query, value=value)
             queries = self._as_memory("query", query, query_mask, self.query_width)
             if skips_padding(self, queries, memories[0]):
-                call = functools.partial(self._attend_packed, training=training)
+                call = functools.partial(QueryAttention.call, self, training=training)
                 return on_real_tokens(self, call, queries, memories)
         return self.attend(
             query,
@@ -148,46 +144,37 @@ class QueryAttention(AttentionLayer):
         query_mask = mask_of(query, query_mask)
         query = self._as_input("query", query, self.query_width, SEQUENCE, STEP)
         query_mask = checks.padding_mask("query_mask", query_mask, query)
-        checks.same_axes("query", query.shape[:1], "value", prepared.value.shape[:1], "batch size")
+        checks.same_batch(query=query, value=prepared.value)
         one_step = len(query.shape) == 2
         queries = 1 if one_step else query.shape[1]
         pairs = (query.shape[0], self.head_axis or 1, queries, prepared.key.shape[2])
+        given = given_rules(attention_mask, attention_bias, pairs, one_step)
         if training is None and self.seed_generator:
             training = inherited_training(query)
-        reading = self._attend(
-            query,
-            prepared,
-            position,
-            query_mask=query_mask,
-            given=given_rules(attention_mask, attention_bias, pairs, one_step),
-            causal=use_causal_mask,
-            seed=self._draw_seed(training),
-            return_weights=return_attention_scores,
-        )
-        if reading.statistics is not None:
-            self._report(reading.statistics)
-        output = with_mask(reading.output, query_mask)
-        return (output, reading.weights) if return_attention_scores else output
+        options = self._core.seed(training), return_attention_scores, use_causal_mask, given
+        context, weights, _, sample = self._attend(query, prepared, position, query_mask, *options)
+        if sample is not None:
+            self._report(sample)  # Only `HardAttention` samples.
+        output = with_mask(context, query_mask)
+        return (output, weights) if return_attention_scores else output
 
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None
     ) -> Shape:
         return (*query_shape[:-1], first_given(value_shape, query_shape)[-1])
 
-    def _memories(
-        self, value: Tensor, key: Tensor | None, value_mask: Any, key_mask: Any
-    ) -> list[Steps]:
+    def _memories(self, value: Tensor, key: Tensor, value_mask: Any, key_mask: Any) -> list[Steps]:
         """The value, and the key if there is one, each with the mask of both."""
         values = self._as_memory("value", value, value_mask, self.value_width)
         if values.grid:
             self._check_grid()
         if key is None:
-            checks.tensor("value", value, self.key_width, SEQUENCE, *GRIDS)
+            checks.tensor("value", value, self.key_width, *PLACES)
             if key_mask is None:
                 return [values]
-        keys = self._as_memory("key", first_given(key, value), key_mask, self.key_width)
-        shapes = (tuple(x.shape)[:-1] for x in (first_given(key, value), value))
-        checks.same_axes("key", next(shapes), "value", next(shapes), "all but width")
+            key = value
+        keys = self._as_memory("key", key, key_mask, self.key_width)
+        checks.same_axes("key", key.shape[:-1], "value", value.shape[:-1], "all but width")
         return [x._replace(mask=all_of(values.mask, keys.mask)) for x in (values, keys)]
 
     def _prepare(self, memories: list[Steps], *, may_be_hidden: bool) -> Prepared:
@@ -204,57 +191,53 @@ class QueryAttention(AttentionLayer):
         query: Tensor,
         prepared: Prepared,
         position: int | Tensor | None,
-        *,
         query_mask: Tensor | None = None,
-        causal: bool = False,
-        return_weights: bool = False,
-        given: Sequence[Any] = (),
         seed: Tensor | None = None,
-    ) -> Reading:
-        """`attend` without checks or side effects, for loops. `given` is from `given_rules`."""
+        return_weights: bool = False,
+        causal: bool = False,
+        given: Sequence[Any] = (),
+    ) -> Attended:
+        """`attend` without checks or side effects, for loops. Its context is the layer's output."""
         one_step = len(query.shape) == 2
         if one_step:
-            query = query[:, None]
-            query_mask = None if query_mask is None else query_mask[:, None]
+            query, query_mask = query[:, None], None if query_mask is None else query_mask[:, None]
         (batch, queries, _), keys = ops.shape(query), ops.shape(prepared.key)[2]
         order = [rules.causal(queries, keys, keys - queries)] if causal else []
         asking = in_use(given[0].mask, None)[0] if given else None
-        operands = Operands(
-            clear_masked(query, all_of(query_mask, asking)),
-            prepared.key,
-            prepared.value,
-            rules=(rules.Padding(query_mask, prepared.mask), *order, *given),
-            seed=seed,
-        )
+        query = clear_masked(query, all_of(query_mask, asking))
+        own = (rules.Padding(query_mask, prepared.mask), *order, *given)
+        operands = Operands(query, prepared.key, prepared.value, rules=own, seed=seed)
         heads = [self.head_axis] if self.head_axis else []
-        shape = (batch, *heads, *([] if one_step else [queries]), keys)
-        output, attended = self._read(operands, position, shape if return_weights else None)
-        output = ops.squeeze(output, 1) if one_step else output
-        return Reading(output, attended.weights, attended.statistics)
+        shape = (batch, *heads, *([] if one_step else [queries]), keys) if return_weights else None
+        output, attended = self._read(operands, position, shape)
+        return attended._replace(
+            context=ops.squeeze(output, 1) if one_step else output, active=None
+        )
 
     def _build(self) -> None:
-        """Make the weights, given `query_width`, `key_width` and `value_width`."""
-        raise NotImplementedError
+        self.scorer.build_for(self.query_width, self.key_width, self.head_axis or 1)
+        if self.gate:
+            self._gate = Projection(self, "gate_kernel", (self.query_width, 1), small=True)
 
-    def _project_memory(
-        self, key: Tensor, value: Tensor, mask: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def _project_memory(self, key: Tensor, value: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
         """Keys and values in the core's layout."""
-        raise NotImplementedError
+        return self.scorer.project_key(key, mask), split_heads(value, self.head_axis or 1)
 
     def _read(
-        self, operands: Operands, position: int | Tensor | None, weights_shape: Shape | None
+        self, operands: Operands, position: Any, weights_shape: Shape | None, masks: tuple = ()
     ) -> tuple[Tensor, Attended]:
         """Project `operands.query`, still `(batch, queries, width)`, and run the core."""
-        raise NotImplementedError
-
-    def _attend_packed(self, *tokens: Tensor, packing: Packed, training: bool | None) -> Tensor:
-        """The output of a layer that `packs`, from its packed query, value and any key."""
-        raise NotImplementedError
+        query, scorer = operands.query, self.scorer
+        if scorer.max_keys is not None:
+            real = mask_or_ones(operands.padding.keys, operands.key, axis=2)
+            operands = operands.with_key_mask(all_of(real, real_positions(real) < scorer.max_keys))
+        projected = scorer.project_query(query)
+        operands = operands._replace(query=projected, parameters=scorer.core_parameters())
+        attended = self._core.run(operands, weights_shape, masks, score=scorer.pairwise)
+        context = merge_heads(attended.context)
+        return context * ops.sigmoid(self._gate(query)) if self.gate else context, attended
 
     def _check_grid(self) -> None:
         """Refuse a grid of values if this layer needs a sequence of keys."""
-
-    def _report(self, statistics: Tensor) -> None:
-        """Receive the batch-first statistics of a sample, outside any loop."""
-        raise NotImplementedError
+        if getattr(self, "max_length", None):
+            refuse_grid('score="location"')

@@ -63,8 +63,7 @@ class CustomScore(SublayerOwner):
         return ()
 
     pairwise: Any = staticmethod(dot_scores)
-    """`(batch, 1, queries, features)` and `(batch, 1, keys, features)` to
-    `(batch, 1, queries, keys)`. By default the dot product."""
+    """The score of each pair of features, `(batch, 1, queries, keys)`."""
 
     def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
         # Keras would round the weight inside the attention layer's `call`, but not in `attend`.
@@ -72,21 +71,15 @@ class CustomScore(SublayerOwner):
 
     @property
     def score_dtype(self) -> str:
-        """The dtype in which the score is computed."""
         return self.variable_dtype
 
     def project_query(self, query: Tensor) -> Tensor:
-        """`query_features`, as the core takes them: `(batch, heads, queries, features)`."""
-        features = self.query_features(ops.cast(query, self.score_dtype))
-        return self._one_head("query_features", features, query)
+        return self._as_one_head("query_features", query)
 
     def project_key(self, key: Tensor, mask: Tensor | None) -> Tensor:
-        """`key_features`, as the core takes them: `(batch, 1, keys, features)`."""
-        features = self.key_features(ops.cast(key, self.score_dtype))
-        return self._one_head("key_features", features, key)
+        return self._as_one_head("key_features", key)
 
     def core_parameters(self) -> tuple[Tensor, ...]:
-        """`pairwise_parameters`, as tensors."""
         parameters = self.pairwise_parameters()
         if not isinstance(parameters, tuple | list):
             raise ValueError(
@@ -115,7 +108,8 @@ class CustomScore(SublayerOwner):
         if tuple(scores.shape) != (2, heads, 3, 5):
             raise ValueError(f"{asked} It gave {tuple(scores.shape)}.")
 
-    def _one_head(self, method: str, features: Tensor, x: Tensor) -> Tensor:
+    def _as_one_head(self, method: str, x: Tensor) -> Tensor:
+        features = getattr(self, method)(ops.cast(x, self.score_dtype))
         if not checks.fits(tuple(features.shape), (*x.shape[:2], None)):
             raise ValueError(
                 f"`{type(self).__name__}.{method}` must give one vector for each that it takes. "

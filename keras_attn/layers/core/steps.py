@@ -13,7 +13,7 @@ from keras_attn.ops.tensors import Shape, Tensor
 SEQUENCE = "batch, steps, width"
 STEP = "batch, width"
 GRID = "batch, height, columns, width"
-GRIDS = GRID, "batch, depth, height, columns, width"
+PLACES = SEQUENCE, GRID, "batch, depth, height, columns, width"
 
 
 class Steps(NamedTuple):

@@ -1,4 +1,4 @@
-"""What a layer with weights takes as `Dense` does: its options, LoRA and int8."""
+"""The base of the public layers: their options, LoRA and int8."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,8 @@ import keras
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import MaskedLayer, is_ours
-from keras_attn.layers.core.projection import DEFAULT_INITIALIZER, Projection, fresh
+from keras_attn.layers.core.options import CHECKS, DENSE_DEFAULTS
+from keras_attn.layers.core.projection import Projection, fresh
 from keras_attn.layers.core.sublayers import all_layers, mark_quantized, sublayers, unlocked
 from keras_attn.ops.tensors import Shape
 
@@ -22,37 +23,25 @@ _ALSO = {
 class WeightedLayer(MaskedLayer):
     """A layer whose kernels and biases are `Projection`s.
 
-    Args:
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`.
-            Each one that is given also applies to the layers inside this one.
+    A subclass names every argument, so that editors show it, and passes its `locals()` here. Those
+    in `CHECKS` become attributes. It keeps the others itself: the order of sublayers is a format.
     """
 
-    def __init__(
-        self,
-        *,
-        use_bias: bool = True,
-        kernel_initializer: Any = DEFAULT_INITIALIZER,
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
-        lora_rank: int | None = None,
-        lora_alpha: float | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
+    config_keys = tuple(DENSE_DEFAULTS)
+
+    def __init__(self, /, **arguments: Any) -> None:
+        arguments |= arguments.pop("kwargs", {})
+        own = {*self.config_keys, "self", "__class__"} - {"find_mask"}
+        super().__init__(**{name: x for name, x in arguments.items() if name not in own})
+        for name, value in (DENSE_DEFAULTS | arguments).items():
+            if name in CHECKS:
+                setattr(self, name, CHECKS[name](name, value))
         self._check_mode(self.quantization_mode, ValueError)
-        self.use_bias = checks.flag("use_bias", use_bias)
-        self.kernel_initializer = _initializer(kernel_initializer, DEFAULT_INITIALIZER)
-        self.bias_initializer = _initializer(bias_initializer, "zeros")
-        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
-        self.bias_regularizer = keras.regularizers.get(bias_regularizer)
-        self.kernel_constraint = keras.constraints.get(kernel_constraint)
-        self.bias_constraint = keras.constraints.get(bias_constraint)
-        self.lora_rank, self.lora_alpha = self._checked_lora(lora_rank, lora_alpha)
+        self._check_lora(self.lora_rank)
         self._projections: list[Projection] = []
+
+    def compute_output_shape(self, inputs_shape: Shape, *others: Any, **named: Any) -> Any:
+        return tuple(inputs_shape)
 
     @property
     def lora_enabled(self) -> bool:
@@ -74,12 +63,13 @@ class WeightedLayer(MaskedLayer):
         layers = [layer for layer in all_layers(self) if isinstance(layer, WeightedLayer)]
         if not any(layer._projections for layer in layers):
             raise ValueError(f"Layer '{self.name}' has no kernel to which LoRA could be added.")
+        rank, alpha = checks.size("rank", rank), checks.optional_positive("lora_alpha", lora_alpha)
         for layer in (layer for layer in layers if layer._projections or layer is self):
-            layer._checked_lora(checks.size("rank", rank), lora_alpha)
+            layer._check_lora(rank)
             if layer.lora_rank:
                 raise ValueError(f"Layer '{layer.name}' has LoRA already. It is enabled only once.")
         for layer in layers:
-            layer.lora_rank, layer.lora_alpha = int(rank), lora_alpha
+            layer.lora_rank, layer.lora_alpha = rank, alpha
             for projection in layer._projections:
                 layer._add_lora(projection, (a_initializer, b_initializer))
 
@@ -105,14 +95,23 @@ class WeightedLayer(MaskedLayer):
         for projection in self._projections:
             projection.clear_lora()
 
+    def _part(self, kind: Any, name: str, **own: Any) -> Any:
+        """A new sublayer. It gets `own`, and whichever of this layer's options it also takes."""
+        shared = (CHECKS.keys() - DENSE_DEFAULTS) & {*self.config_keys} & {*kind.config_keys}
+        options = {key: getattr(self, key) for key in shared} | own
+        return kind(**options, dtype=self.dtype_policy, name=name)
+
+    def _part_seed(self, index: int) -> int | None:
+        """Unlike those of the other parts, and of layers with neighbouring seeds."""
+        return None if self.seed is None else (self.seed * 7919 + index) % 2**31
+
     def _adapted_kernels(self) -> list[keras.Variable]:
         own = [projection.stored for projection in self._projections if self.lora_rank]
         return [*super()._adapted_kernels(), *own]
 
     def _adopt(self, child: keras.Layer) -> None:
         super()._adopt(child)
-        defaults = WeightedLayer.__init__.__kwdefaults__ or {}
-        given = {name: x for name in defaults if (x := getattr(self, name)) != defaults[name]}
+        given = {k: x for k in DENSE_DEFAULTS if (x := getattr(self, k)) != DENSE_DEFAULTS[k]}
         given |= {_ALSO[name]: given[name] for name in given.keys() & _ALSO.keys()}
         for layer in all_layers(child):
             for name in sorted(() if layer.built else given.keys() & vars(layer).keys()):
@@ -171,14 +170,12 @@ class WeightedLayer(MaskedLayer):
         if mode not in (None, "int8"):
             raise error(f"Layer '{self.name}' can be quantized only to 'int8'. Received: {mode!r}")
 
-    def _checked_lora(self, rank: Any, alpha: Any) -> tuple[int | None, float | None]:
+    def _check_lora(self, rank: int | None) -> None:
         if rank is not None and self.kernel_constraint is not None:
             raise ValueError(
                 f"Layer '{self.name}' cannot have both LoRA and a `kernel_constraint`, which the "
                 "update would not obey. Leave one out."
             )
-        alpha = checks.optional_positive("lora_alpha", alpha)
-        return checks.optional_size("lora_rank", rank), alpha
 
 
 class _Annex(keras.Layer):
@@ -203,8 +200,3 @@ class _Annex(keras.Layer):
 
     def load_own_variables(self, store: Any) -> None:
         """As above."""
-
-
-def _initializer(value: Any, default: str) -> Any:
-    """The default stays a name: making it would draw a seed, and change every seeded model."""
-    return default if isinstance(value, str) and value == default else keras.initializers.get(value)

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 from keras import ops
@@ -18,7 +19,6 @@ def leaves(cell: keras.Layer) -> list[keras.Layer]:
 
 
 def state_widths(cell: keras.Layer) -> list[int]:
-    """The width of each tensor in the state."""
     return list(keras.tree.flatten(cell.state_size))
 
 
@@ -28,25 +28,20 @@ def hidden_index(cell: keras.Layer) -> int:
 
 
 def output_width(cell: keras.Layer) -> int:
-    """The width of the cell's output."""
     return getattr(cell, "output_size", None) or state_widths(cell)[hidden_index(cell)]
 
 
-def run(
-    cell: keras.Layer, inputs: Tensor, state: list[Tensor], training: bool | None
-) -> tuple[Tensor, list[Tensor]]:
-    """One step."""
+def run(cell: keras.Layer, inputs: Tensor, state: list[Tensor], training: Any) -> list[Tensor]:
+    """One step: the output, and then the state."""
     nested = keras.tree.pack_sequence_as(cell.state_size, state)
     takes_training = "training" in inspect.signature(cell.call).parameters
     options = {"training": bool(training)} if takes_training else {}
     output, state = cell(inputs, nested if keras.tree.is_nested(nested) else [nested], **options)
-    return output, keras.tree.flatten(state)
+    return [output, *keras.tree.flatten(state)]
 
 
 @contextlib.contextmanager
-def fixed_dropout(
-    cell: keras.Layer, batch: int | Tensor, input_width: int, training: bool | None
-) -> Iterator[None]:
+def fixed_dropout(cell: keras.Layer, batch: Any, input_width: int, training: Any) -> Iterator[None]:
     """Draw the cells' dropout masks once, outside the loop, and forget them afterwards.
 
     Keras's cells keep their masks until told otherwise, which `keras.layers.RNN` does for them.

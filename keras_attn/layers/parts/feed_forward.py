@@ -33,17 +33,17 @@ def checked_activation(activation: Any) -> Callable:
 class FeedForward(WeightedLayer):
     """`W₂ activation(W₁ x + b₁) + b₂`. If `gated`, the activation is multiplied by `W₃ x + b₃`."""
 
-    def __init__(self, units: int, activation: Callable, gated: bool, **kwargs: Any) -> None:
+    config_keys = ("ff_dim", "gated")
+
+    def __init__(self, activation: Callable, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.units = units
         self.activation = activation
-        self.gated = gated
 
     def build(self, inputs_shape: Shape) -> None:
-        self._hidden = Projection(self, "hidden_kernel", (inputs_shape[-1], self.units))
-        self._output = Projection(self, "output_kernel", (self.units, inputs_shape[-1]))
+        self._hidden = Projection(self, "hidden_kernel", (inputs_shape[-1], self.ff_dim))
+        self._output = Projection(self, "output_kernel", (self.ff_dim, inputs_shape[-1]))
         if self.gated:
-            self._linear = Projection(self, "linear_kernel", (inputs_shape[-1], self.units))
+            self._linear = Projection(self, "linear_kernel", (inputs_shape[-1], self.ff_dim))
 
     def call(self, inputs: Tensor) -> Tensor:
         if self.activation in _FUSED:

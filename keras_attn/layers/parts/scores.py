@@ -15,12 +15,12 @@ from keras_attn.ops.masks import mask_or_ones, real_positions
 from keras_attn.ops.scores import additive_scores, mlp_scores
 from keras_attn.ops.tensors import Shape, Tensor, linear, split_heads
 
-LUONG_SCORES = ("dot", "scaled_dot", "general", "concat", "mlp", "location")
-HIDDEN_LAYER_SCORES = ("concat", "mlp", "additive")
-
 
 class _BuiltInScore(WeightedLayer, CustomScore):
     """Known to be sound in half precision, and in its shapes."""
+
+    config_keys = ("units", "groups", "max_length")
+    groups = 1
 
     @property
     def score_dtype(self) -> str:
@@ -31,11 +31,7 @@ class _BuiltInScore(WeightedLayer, CustomScore):
 
 
 class DotScore(_BuiltInScore):
-    """`q · k`, over `√width` if `scaled`."""
-
-    def __init__(self, *, scaled: bool, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.scaled = scaled
+    """`q · k`."""
 
     def build(self, query_shape: Shape, key_shape: Shape) -> None:
         if query_shape[-1] != key_shape[-1]:
@@ -44,16 +40,14 @@ class DotScore(_BuiltInScore):
                 f'and {key_shape[-1]}. Use score="general", which learns to compare them.'
             )
 
+
+class ScaledDotScore(DotScore):
     def query_features(self, query: Tensor) -> Tensor:
-        return query / math.sqrt(query.shape[-1]) if self.scaled else query
+        return query / math.sqrt(query.shape[-1])
 
 
 class BilinearScore(_BuiltInScore):
     """`qᵀ W_g k`, with one matrix for each of `groups`."""
-
-    def __init__(self, *, groups: int = 1, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.groups = groups
 
     def build(self, query_shape: Shape, key_shape: Shape) -> None:
         # Glorot's range for one matrix; Keras would count the groups into the fans.
@@ -72,24 +66,13 @@ class AdditiveScore(_BuiltInScore):
     """`wᵀ tanh(W q + U k + b)`, with one w for each of `groups`."""
 
     pairwise: Callable = staticmethod(additive_scores)
-
-    def __init__(
-        self, units: int | None, *, groups: int = 1, has_bias: bool = True, **kwargs: Any
-    ) -> None:
-        super().__init__(**kwargs)
-        self.units = units
-        self.groups = groups
-        self.has_bias = has_bias
+    _biases: tuple[str | None, str | None] = ("bias", None)  # Of the hidden layer, and the output.
 
     def build(self, query_shape: Shape, key_shape: Shape) -> None:
-        units = self.units or key_shape[-1]
+        units, (inner, outer) = self.units or key_shape[-1], self._biases
         self._query = Projection(self, "query_kernel", (query_shape[-1], units), bias=None)
-        bias = "bias" if self.has_bias else None
-        self._key = Projection(self, "key_kernel", (key_shape[-1], units), bias=bias)
-        bias = "output_bias" if self.pairwise is mlp_scores else None
-        self._output = Projection(
-            self, "output_kernel", (units, self.groups), bias=bias, small=True
-        )
+        self._key = Projection(self, "key_kernel", (key_shape[-1], units), bias=inner)
+        self._last = Projection(self, "output_kernel", (units, self.groups), bias=outer, small=True)
 
     def query_features(self, query: Tensor) -> Tensor:
         return self._query(query)
@@ -98,26 +81,28 @@ class AdditiveScore(_BuiltInScore):
         return self._key(key)
 
     def pairwise_parameters(self) -> tuple[Tensor, ...]:
-        return (self._output.kernel,)
+        return (self._last.kernel,)
+
+
+class ConcatScore(AdditiveScore):
+    _biases = (None, None)
 
 
 class MLPScore(AdditiveScore):
     """Weights in proportion to `sigmoid(w₂ᵀ tanh(W₁ [q; k] + b₁) + b₂)`."""
 
     pairwise = staticmethod(mlp_scores)
+    _biases = ("bias", "output_bias")
 
     def pairwise_parameters(self) -> tuple[Tensor, ...]:
-        return self._output.kernel, 0.0 if self._output.bias is None else self._output.bias
+        return self._last.kernel, 0.0 if self._last.bias is None else self._last.bias
 
 
 class LocationScore(_BuiltInScore):
     """`(W q)_j` for the key at position j: a dot score whose keys are the columns of W."""
 
-    def __init__(self, max_length: int | None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.max_keys = self.max_length = checks.size("max_length", max_length)
-
     def build(self, query_shape: Shape, key_shape: Shape) -> None:
+        self.max_keys = self.max_length
         self._columns = Projection(self, "kernel", (query_shape[-1], self.max_length), bias=None)
 
     def project_key(self, key: Tensor, mask: Tensor | None) -> Tensor:
@@ -139,49 +124,30 @@ class KeyScore(_BuiltInScore):
         return self._key(key)
 
 
-def check_score(score: Any, names: tuple[str, ...]) -> Any:
-    """One of `names`, or a user's own score."""
-    if isinstance(score, CustomScore) or (isinstance(score, str) and score in names):
-        return score
-    raise ValueError(
-        f"`score` must be one of {', '.join(map(repr, names))}, or an instance of your own "
-        f"subclass of `keras_attn.CustomScore`. Received: score={score!r}"
-    )
+_LUONG_SCORES = {"dot": DotScore, "scaled_dot": ScaledDotScore, "general": BilinearScore}
+_LUONG_SCORES |= {"concat": ConcatScore, "mlp": MLPScore, "location": LocationScore}
 
 
-def refuse_unused_units(score: str | CustomScore, units: int | None) -> None:
-    """Refuse a width for a hidden layer that `score` does not have."""
-    if units is not None and isinstance(score, CustomScore):
+def set_score(
+    layer: Any, score: Any, kinds: dict = _LUONG_SCORES, uses_units: bool = False
+) -> None:
+    """Give a query layer its `score`, and the `scorer` that is one of `kinds` or the user's own."""
+    if not (isinstance(score, CustomScore) or (isinstance(score, str) and score in kinds)):
         raise ValueError(
-            f"A `CustomScore` sizes its own weights, so the layer takes no `units`. "
-            f"Received: units={units}. Pass it to `{type(score).__name__}` instead."
+            f"`score` must be one of {', '.join(map(repr, kinds))}, or an instance of your own "
+            f"subclass of `keras_attn.CustomScore`. Received: score={score!r}"
         )
-    if units is not None and score not in HIDDEN_LAYER_SCORES:
-        raise ValueError(
-            f"score={score!r} has no hidden layer, so it takes no `units`. "
-            f"Received: units={units}. Leave it out, or choose a score that has one."
+    for name, taker in (("units", AdditiveScore), ("max_length", LocationScore)):
+        takers, value = (
+            [x for x in kinds if issubclass(kinds[x], taker)],
+            getattr(layer, name, None),
         )
-
-
-def luong_score(
-    name: str | CustomScore, units: int | None, max_length: int | None, dtype: Any
-) -> CustomScore:
-    """The score that Luong's layers know by `name`, or the user's own as it is."""
-    check_score(name, LUONG_SCORES)
-    common = {"dtype": dtype, "name": "score"}
-    if name == "location":
-        return LocationScore(max_length, **common)
-    if max_length is not None:
-        raise ValueError(
-            f'`max_length` is only for score="location". Received: max_length={max_length} '
-            f"with score={name!r}. Leave it out."
-        )
-    if isinstance(name, CustomScore):
-        return name
-    if name == "concat":
-        return AdditiveScore(units, has_bias=False, **common)
-    if name == "mlp":
-        return MLPScore(units, **common)
-    if name == "general":
-        return BilinearScore(**common)
-    return DotScore(scaled=name == "scaled_dot", **common)
+        if value is not None and score not in takers and not (name == "units" and uses_units):
+            raise ValueError(
+                f"`{name}` is only for the score {' or '.join(map(repr, takers))}, so leave it "
+                f"out. Received: {name}={value} with score={score!r}"
+            )
+    if score == "location":
+        checks.size("max_length", layer.max_length)
+    layer.score = score
+    layer.scorer = score if isinstance(score, CustomScore) else layer._part(kinds[score], "score")

@@ -30,14 +30,9 @@ def named_weights(layer: keras.Layer) -> dict[str, keras.Variable]:
         (8, 24)
     """
     if not isinstance(layer, keras.Layer):
-        raise ValueError(
-            f"`layer` must be a Keras layer or model. Received: a {type(layer).__name__}"
-        )
+        raise ValueError(f"`layer` must be a Keras layer or model, not a {type(layer).__name__}.")
     if not layer.built:
-        raise ValueError(
-            f"Layer '{layer.name}' is not built, so it has no weights yet. Call it once, or call "
-            "its `build` with the shapes of the inputs."
-        )
+        raise ValueError(f"Layer '{layer.name}' is not built. Call it once, or call its `build`.")
     paths: dict[int, str] = {}
     for path, variable in _walk(layer, ""):
         paths.setdefault(id(variable), path)
