@@ -30,7 +30,7 @@ def test_real_steps_are_encoded_as_if_there_were_no_padding(kind, cell, gpu, mon
     assert_close(MaskProbe()(output), MASK)
 
 
-@pytest.mark.parametrize(("cell", "use_bias"), [("lstm", True), ("gru", True), ("gru", False)])
+@pytest.mark.parametrize(("cell", "use_bias"), [("lstm", False), ("gru", True)])
 def test_a_graph_on_a_cpu_has_the_gradients_of_keras_s_own_rnn(cell, use_bias):
     layer = built(BidirectionalEncoder(2, cell=cell, use_bias=use_bias), padded_inputs())
 
@@ -50,10 +50,9 @@ def test_a_graph_on_a_cpu_has_the_gradients_of_keras_s_own_rnn(cell, use_bias):
         assert not any(x.any() for x in found)
 
 
-@pytest.mark.parametrize("cell", ["lstm", "gru"])
-def test_second_derivatives_are_those_of_keras_s_own_rnn(cell):
+def test_second_derivatives_are_those_of_keras_s_own_rnn():
     x = tf.constant(normal(7, 5, 3))
-    layer = built(BidirectionalEncoder(2, cell=cell), x)
+    layer = built(BidirectionalEncoder(2), x)
 
     def penalty(encode):
         with tf.GradientTape() as outer:

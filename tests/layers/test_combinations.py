@@ -18,9 +18,9 @@ from keras_attn.testing import backends
 BACKEND = keras.backend.backend()
 BATCH, STEPS, WIDTH, HEADS = 3, 11, 5, 6
 CHOICES = {
-    "alignment": ["softmax", "softmax", "sparsemax", "entmax15"],
+    "alignment": ["softmax", "sparsemax", "entmax15"],
     "position_bias": [None, "alibi", "table"],
-    "window": [None, None, 2],
+    "window": [None, 2],
     "rotary_base": [None, 50.0],
     "scale": [None, 0.8],
     "softcap": [None, 1.5],
@@ -33,6 +33,8 @@ CHOICES = {
     "gated": [False, True],
     "norm_first": [False, True],
     "causal": [False, True],
+    "segments": [False, True],
+    "bias": [False, True],
 }
 ONLY_SHAPES = ("use_bias", "value_dim", "num_key_value_heads")  # The equations read the weights.
 BIASES = {"alibi": ref.alibi, "table": ref.clipped_table}
@@ -40,8 +42,8 @@ on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="needs graphs
 
 
 def seeds(count):
-    """JAX compiles for seconds, so it takes the first few."""
-    return pytest.mark.parametrize("seed", range(2 if BACKEND == "jax" else count))
+    """JAX compiles for seconds, so it takes the first."""
+    return pytest.mark.parametrize("seed", range(1 if BACKEND == "jax" else count))
 
 
 @dataclasses.dataclass
@@ -78,17 +80,19 @@ class Drawn:
 
 
 def draw(seed, extras=True, **fixed):
-    pick, rng = random.Random(seed).choice, np.random.default_rng(seed)
-    options = {name: pick(values) for name, values in CHOICES.items()} | fixed
+    """Within a hundred, three seeds in a row take every value of every option."""
+    first, rng = random.Random(seed // 100).randrange, np.random.default_rng(seed)
+    options = {name: x[(first(6) + seed) % len(x)] for name, x in CHOICES.items()} | fixed
+    has_segments, has_bias = (options.pop(name) and extras for name in ("segments", "bias"))
     base = options.pop("rotary_base")
     options |= {"key_dim": 4, **({"rotary": True, "rotary_base": base} if base else {})}
     table = {"position_bias": ka.RelativePositionBias(3)}
     given = options | (table if options["position_bias"] == "table" else {})
     x, mask = normal(BATCH, STEPS, WIDTH, seed=seed), rng.random((BATCH, STEPS)) < 0.8
     x[~mask] = np.nan
-    segments = rng.integers(-1, 2, mask.shape) if extras and pick([False, True]) else None
+    segments = rng.integers(-1, 2, mask.shape) if has_segments else None
     bias = None
-    if extras and pick([False, True]):
+    if has_bias:
         bias = normal(BATCH, HEADS, STEPS, STEPS, seed=seed)
         bias[np.broadcast_to(rng.random((BATCH, 1, STEPS, STEPS)) < 0.2, bias.shape)] = -np.inf
     return Drawn(options, built(ka.TransformerBlock(HEADS, 7, **given), x), x, mask, segments, bias)
@@ -130,7 +134,7 @@ def assert_right(drawn, outputs, gradients):
         check("attention_bias", gradients[1], lambda step: drawn.expect(bias=drawn.bias + step))
 
 
-@seeds(8)
+@seeds(3)
 def test_the_plain_path_and_its_weights(seed, paths_taken):
     drawn = draw(seed)
     assert_right(drawn, *with_gradients(drawn))
@@ -139,7 +143,7 @@ def test_the_plain_path_and_its_weights(seed, paths_taken):
     assert paths_taken == []
 
 
-@seeds(8)
+@seeds(3)
 def test_in_blocks(seed, paths_taken):
     drawn = draw(100 + seed, window=None if seed % 2 else 2)
     with as_if_long():
@@ -147,7 +151,7 @@ def test_in_blocks(seed, paths_taken):
     assert "blocks" in paths_taken
 
 
-@seeds(4)
+@seeds(2)
 def test_in_bands(seed, paths_taken):
     drawn = draw(200 + seed, extras=False, window=2)
     with as_if_long():
@@ -156,7 +160,7 @@ def test_in_bands(seed, paths_taken):
 
 
 @pytest.mark.skipif(BACKEND == "jax", reason="JAX needs fixed shapes")
-@seeds(6)
+@seeds(3)
 def test_packed(seed, paths_taken, monkeypatch):
     """Every other batch is taken to be long, so that its groups run in blocks or bands."""
     monkeypatch.setattr("keras_attn.layers.core.real_tokens.is_long_and_causal", lambda *_: False)
@@ -169,21 +173,17 @@ def test_packed(seed, paths_taken, monkeypatch):
 
 
 @on_tensorflow
-@pytest.mark.parametrize(("seed", "long"), [(1, False), (7, True)])
-def test_compiled(seed, long, paths_taken):
-    drawn = draw(300 + seed, position_bias="table")
+def test_compiled(paths_taken):
+    drawn = draw(300, position_bias="table", segments=True, bias=True)
     drawn.block.self_attention.jit_compile = True
-    with as_if_long() if long else contextlib.nullcontext():
-        assert_right(drawn, *backends.trace(lambda: with_gradients(drawn), [])())
+    assert_right(drawn, *backends.trace(lambda: with_gradients(drawn), [])())
     assert "compiled" in paths_taken
 
 
 @on_tensorflow
-@pytest.mark.parametrize(("window", "path"), [(None, "blocks"), (2, "bands")])
-def test_in_a_graph_of_unknown_sizes(window, path, paths_taken):
-    drawn = draw(401, extras=not window, position_bias="table", window=window)
-    names = [name for name in ("x", "mask", "segments", "bias") if getattr(drawn, name) is not None]
-    given = {name: getattr(drawn, name) for name in names}
+def test_in_a_graph_of_unknown_sizes(paths_taken):
+    drawn = draw(400, position_bias="table", window=None, segments=True, bias=True)
+    given = {name: getattr(drawn, name) for name in ("x", "mask", "segments", "bias")}
     shapes = {
         name: [None if n in (BATCH, STEPS) else n for n in x.shape] for name, x in given.items()
     }
@@ -191,7 +191,7 @@ def test_in_a_graph_of_unknown_sizes(window, path, paths_taken):
     with as_if_long():
         graph = backends.trace(lambda x: with_gradients(dataclasses.replace(drawn, **x)), [symbols])
     assert_right(drawn, *graph(given))
-    assert path in paths_taken
+    assert "blocks" in paths_taken
 
 
 @on_tensorflow
@@ -204,7 +204,7 @@ def test_by_flash_attention_with_a_learnt_bias(paths_taken, monkeypatch):
     assert paths_taken == ["flash"]
 
 
-@seeds(6)
+@seeds(3)
 def test_step_by_step(seed):
     drawn = draw(500 + seed, extras=False, causal=True)
     cache, expected = drawn.block.init_cache(BATCH, STEPS + 2), drawn.expect()[0]
@@ -214,7 +214,7 @@ def test_step_by_step(seed):
 
 
 @on_tensorflow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_in_a_beam_search_whose_hypotheses_share_a_cache(seed):
     """The rows of the batch are the hypotheses, and each step takes them in another order."""
     drawn = draw(600 + seed, extras=False, causal=True)

@@ -31,8 +31,8 @@ HOLDERS = {
 
 
 @each(HOLDERS)
-def test_each_query_layer_takes_it_and_reloads_it(case):
-    assert case.check("padding", "saving") == ["padding", "saving"]
+def test_each_query_layer_takes_it_and_so_does_its_config(case):
+    assert case.check("padding", "config") == ["padding", "config"]
 
 
 def test_the_default_is_a_dot_product():

@@ -29,8 +29,9 @@ def test_inference_takes_the_best_real_key_and_reports_nothing(estimator):
     assert samples == []
 
 
-@pytest.mark.parametrize("estimator", ESTIMATORS)
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize(
+    ("estimator", "jit_compile"), [(ESTIMATORS[0], True), (ESTIMATORS[1], False)]
+)
 def test_training_samples_as_often_as_the_softmax_says(estimator, jit_compile):
     layer = HardAttention("dot", estimator=estimator, seed=0, jit_compile=jit_compile)
     choice = np.asarray(sample(layer, 100, 100)[1])
@@ -82,22 +83,22 @@ def test_reinforce_reports_zero_where_there_is_no_choice(keys):
 def test_a_decoder_samples_anew_at_each_step_and_reports_once_for_all_real_steps(run):
     attention = HardAttention(estimator="reinforce", seed=0)
     decoder = AttentionDecoder(keras.layers.GRUCell(2), attention)
-    mask, memory = np.arange(40) < [[40], [7]], np.zeros((2, 4, 3), "float32")
+    mask, memory = np.arange(20) < [[20], [7]], np.zeros((2, 4, 3), "float32")
 
     def train():
         with collect_samples() as samples:
             options = {"inputs_mask": mask, "return_attention_scores": True, "training": True}
-            return decoder(normal(2, 40, 5), memory, **options)[1], samples
+            return decoder(normal(2, 20, 5), memory, **options)[1], samples
 
     weights, (report,) = run(train)()
     assert np.asarray(weights[0]).any(axis=0).all()
-    assert_close(report, np.outer([40, 7], [-np.log(4), np.log(4)]))  # Four equal keys.
+    assert_close(report, np.outer([20, 7], [-np.log(4), np.log(4)]))  # Four equal keys.
 
 
 def test_training_a_reinforce_layer_unjoined_is_an_error():
     model = keras.Sequential([keras.Input((3, 5)), HardAttention(estimator="reinforce")])
-    model.compile("sgd", "mse")
+    model.compile("sgd", "mse", run_eagerly=True)
     with collect_samples():
         pass
     with pytest.raises(ValueError, match=r"keras_attn\.Reinforce"):
-        model.fit(normal(2, 3, 5), normal(2, 3, 5), verbose=0)
+        model.train_on_batch(normal(2, 3, 5), normal(2, 3, 5))

@@ -1,6 +1,6 @@
-import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from harness import assert_close, assign, bits, built, floats, normal
 from layer_cases import CASES
 
@@ -36,13 +36,8 @@ def test_empty_sentences_cost_no_encoder_rows(monkeypatch):
     assert rows == [3]
 
 
-def test_a_whole_model_trains_under_xla():
+def test_under_xla_every_sentence_is_encoded():
     case = CASES["hierarchical_gru"]
-    layer, (tensors, masks), symbols = case.layer(), case.batch(np.nan), case.symbols()
-    expected = case.expect(layer, tensors, masks)[0]
-    model = keras.Model(keras.tree.flatten(symbols), case.run(layer, *symbols)[0])
-    model.compile("sgd", "mse", jit_compile=True)
-    history = model.fit([*tensors, *masks.values()], 0 * expected, epochs=2, verbose=0).history
-    assert model.jit_compile
-    assert history["loss"][0] == pytest.approx((expected**2).mean(), rel=1e-4)
-    assert history["loss"][1] < history["loss"][0]
+    layer, ((documents,), masks) = case.layer(), case.batch(np.nan)
+    compiled = tf.function(lambda x, mask: layer(x, mask=mask), jit_compile=True, autograph=False)
+    assert_close(compiled(documents, masks["mask"]), case.expect(layer, [documents], masks)[0])

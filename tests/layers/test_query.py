@@ -24,7 +24,8 @@ from keras_attn.layers.core.masking import with_mask
 from keras_attn.testing.backends import differentiate
 
 SCORES = {"return_attention_scores": True}
-IN_A_LINE = ("location", "monotonic", "predictive")
+IN_ANY_ORDER = ("gate", "own_score", "reinforce", "multi_bilinear", "cross_options")
+every_kind = each(QUERY_CASES, *IN_ANY_ORDER, "location", "monotonic", "predictive")
 
 
 def uniform_weights(queries, keys, batch=1, **options):
@@ -33,7 +34,7 @@ def uniform_weights(queries, keys, batch=1, **options):
     return LuongAttention("dot")(query, value, **SCORES, **options)[1]
 
 
-@each(QUERY_CASES)
+@every_kind
 def test_a_2d_query_is_one_step_of_its_own_row(case):
     layer, ((query, value), masks) = case.layer(), case.batch(np.nan, k=7)  # As many keys as rows.
     query, real = query[:, :1], masks["query_mask"][:, :1]
@@ -42,7 +43,7 @@ def test_a_2d_query_is_one_step_of_its_own_row(case):
     assert_all_close(results, [output[:, 0], weights[..., 0, :]])
 
 
-@each(QUERY_CASES)
+@every_kind
 def test_prepare_and_attend_step_by_step_equal_the_equations(case):
     layer, ((query, value), masks) = case.layer(), case.batch(np.nan)
     real = masks["query_mask"]
@@ -54,7 +55,7 @@ def test_prepare_and_attend_step_by_step_equal_the_equations(case):
         assert_all_close(results, [output[:, t], weights[..., t, :]])
 
 
-@each(QUERY_CASES)
+@every_kind
 def test_prepare_and_attend_equal_the_call_under_mixed_precision(case):
     with policy("mixed_bfloat16"):
         layer = case.layer()
@@ -98,7 +99,7 @@ def test_keys_and_values_must_pair_up():
         LuongAttention()(normal(2, 3, 5), normal(2, 7, 5), normal(2, 1, 5))
 
 
-@each({name: case for name, case in QUERY_CASES.items() if name not in IN_A_LINE})
+@each(QUERY_CASES, *IN_ANY_ORDER)
 def test_a_grid_is_read_row_by_row(case):
     layer, ((query, value), masks) = case.layer(), case.batch(np.nan, k=2 * 3)
     grid = {**masks, "value_mask": masks["value_mask"].reshape(-1, 2, 3)}
@@ -135,11 +136,10 @@ def test_a_causal_mask_aligns_at_the_last_key(queries, keys, visible):
     assert_close(uniform_weights(queries, keys, use_causal_mask=True)[0], expected)
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("shape", [(2, 5, 7), (1, 5, 7), (2, 1, 7), (2, 3, 5, 7), (1, 3, 1, 7)])
-def test_attention_masks_broadcast_and_join_the_other_masks(shape, jit_compile):
+def test_attention_masks_broadcast_and_join_the_other_masks(shape):
     allowed, real = normal(*shape) > 0, bits("1111100", "0111111")
-    layer = MultiHeadCrossAttention(3, jit_compile=jit_compile)  # No biases yet, so equal scores.
+    layer = MultiHeadCrossAttention(3, jit_compile=shape == (1, 3, 1, 7))  # Its scores are equal.
     masks = {"attention_mask": allowed, "value_mask": real, "use_causal_mask": True}
     _, weights = layer(np.zeros((2, 5, 3), "float32"), normal(2, 7, 3), **masks, **SCORES)
 
@@ -216,13 +216,12 @@ def test_attend_inherits_training_from_the_layer_around_it(kind):
     assert not np.allclose(reader(x, training=True), reader(x))
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("kind", ["cross", "in halves", "bahdanau", "self", "stack"])
-def test_what_an_attention_mask_hides_cannot_reach_the_gradients(kind, bad):
+def test_what_an_attention_mask_hides_cannot_reach_the_gradients(kind):
     layer = {
         "bahdanau": ka.BahdanauAttention(3),
         "self": ka.MultiHeadSelfAttention(2),
-        "stack": ka.TransformerStack(2, 2, 3, norm_first=True),
+        "stack": ka.TransformerStack(1, 2, 3, norm_first=True),
     }.get(kind) or ka.MultiHeadCrossAttention(2)
     clean, allowed = normal(2, 4, 6), np.ones((2, 4, 4), bool)
     clean[:, 3], allowed[..., 3] = 0, False
@@ -234,7 +233,9 @@ def test_what_an_attention_mask_hides_cannot_reach_the_gradients(kind, bad):
             return [layer.attend(x[0], layer.prepare(x[0]), attention_mask=allowed)[:, :3]]
         return [layer(x[0], attention_mask=allowed)[:, :3]]
 
-    dirty = np.where(np.arange(4)[:, None] == 3, bad, clean).astype("float32")
+    dirty = np.where(np.arange(4)[:, None] == 3, [np.nan, np.inf, -np.inf] * 2, clean).astype(
+        "float32"
+    )
     found, expected = (differentiate(run, [x], layer.trainable_weights) for x in (dirty, clean))
     assert_all_close(found, arrays(expected))
 

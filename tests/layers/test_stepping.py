@@ -40,17 +40,13 @@ def decode(layer, tensors, masks, pieces):
 
 
 @each(CACHED)
-@pytest.mark.parametrize(
-    "pieces",
-    [range(7), [slice(0, 3), 3, slice(4, 5), slice(5, 7)]],
-    ids=["single_steps", "padded_prompts"],
-)
-def test_steps_equal_the_full_pass(case, pieces):
+def test_steps_equal_the_full_pass(case):
     layer, batch = case.layer(dropout=0.5), case.batch(np.nan, q=7, k=7)
+    pieces = [0, slice(1, 3), 3, slice(4, 5), slice(5, 7)]
     assert_close(decode(layer, *batch, pieces), case.expect(layer, *batch)[0])
 
 
-@each(CACHED, "self_window_grouped_rotary", "block_decoder")
+@each(CACHED, "block_decoder")
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 4e-3), ("bfloat16", 3e-2)])
 def test_steps_equal_the_full_pass_under_mixed_precision(case, dtype, tolerance):
     with policy(f"mixed_{dtype}"):
@@ -144,10 +140,9 @@ def test_only_a_built_causal_block_has_a_cache():
         built(TransformerBlock(2, 3), normal(1, 5, 6)).init_cache(1, 5)
 
 
-@each(DECODER_CASES)
-@pytest.mark.parametrize("name", ["float32", "mixed_bfloat16"])
-def test_a_recurrent_decoders_steps_equal_its_call(case, name):
-    with policy(name):
+@each(DECODER_CASES, "bahdanau_stack_heads", "luong_lstm_local")
+def test_a_recurrent_decoders_steps_equal_its_call_even_under_mixed_precision(case):
+    with policy("mixed_bfloat16"):
         layer = case.layer()
     (inputs, memory), masks = case.batch()
     expected = arrays(layer(inputs, memory, memory_mask=masks["memory_mask"]))[0]

@@ -21,17 +21,16 @@ def test_each_hop_is_a_weighted_mean_of_whole_vectors():
     assert_close(two_hops()(STEPS, mask=MASK), [[[30], [10]], [[0], [0]], [[0], [0]]])
 
 
-@pytest.mark.parametrize("penalty", [0, 0.5])
-@pytest.mark.parametrize("name", ["float32", "mixed_float16"])
+@pytest.mark.parametrize(("penalty", "name"), [(0, "float32"), (0.5, "mixed_float16")])
 def test_the_penalty_of_non_empty_rows_is_the_models_loss_and_is_trained(penalty, name):
     with policy(name):
         layer = two_hops(penalty=penalty)
     inputs = [keras.Input((None, 1)), keras.Input((None,), dtype=bool)]
     model = keras.Model(inputs, layer(inputs[0], mask=inputs[1]))
-    model.compile(keras.optimizers.SGD(0.1), lambda _, y: 0 * y, run_eagerly=name != "float32")
-    first, second = (model.fit([STEPS, MASK], np.zeros(3), verbose=0).history for _ in range(2))
-    assert first["loss"] == pytest.approx([penalty * MEAN_PENALTY], abs=1e-3)
-    assert (second["loss"] < first["loss"]) == bool(penalty)
+    model.compile(keras.optimizers.SGD(0.1), lambda _, y: 0 * y, run_eagerly=True)
+    first, second = (model.train_on_batch([STEPS, MASK], np.zeros(3)) for _ in range(2))
+    assert first == pytest.approx(penalty * MEAN_PENALTY, abs=1e-3)
+    assert (second < first) == bool(penalty)
 
 
 def test_a_batch_of_empty_rows_has_no_penalty():

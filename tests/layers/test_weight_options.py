@@ -22,12 +22,12 @@ LAYERS = {
     "cross": (lambda **x: ka.MultiHeadCrossAttention(2, use_gate=True, **x), X, MEMORY),
     "self": (lambda **x: ka.MultiHeadSelfAttention(2, **x), X),
     "block": (lambda **x: ka.TransformerBlock(2, 4, cross_attention=True, **x), X, MEMORY),
-    "stack": (lambda **x: ka.TransformerStack(2, 2, 4, norm_first=True, gated=True, **x), X),
+    "stack": (lambda **x: ka.TransformerStack(1, 2, 4, norm_first=True, gated=True, **x), X),
     "pooling": (ka.AttentionPooling, X),
     "structured": (lambda **x: ka.StructuredSelfAttention(4, 2, penalty=0, **x), X),
     "encoder": (lambda **x: ka.BidirectionalEncoder(2, **x), X),
-    "hierarchical": (lambda **x: ka.HierarchicalAttention(2, **x), normal(2, 3, 2, 6)),
-    "memory": (lambda **x: ka.RecurrentMemoryAttention(4, **x), X[:, 0], MEMORY),
+    "hierarchical": (lambda **x: ka.HierarchicalAttention(2, **x), normal(2, 2, 2, 6)),
+    "memory": (lambda **x: ka.RecurrentMemoryAttention(4, episodes=2, **x), X[:, 0], MEMORY),
     "decoder": (lambda **x: ka.AttentionDecoder(GRUCell(4), ka.LuongAttention(), **x), X, MEMORY),
     "positions": (lambda **x: ka.PositionalEncoding(learned=True, max_length=3, **x), X),
     "squeeze": (ka.SqueezeExcitation, X),
@@ -57,7 +57,7 @@ def quantize(model):
 
 
 def test_the_table_holds_every_layer_of_the_contract():
-    assert {type(make(name)) for name in LAYERS} == set(map(class_of, CASES.values()))
+    assert {type(kind()) for kind, *_ in LAYERS.values()} == set(map(class_of, CASES.values()))
 
 
 @every_layer
@@ -95,7 +95,8 @@ def test_without_biases_a_layer_equals_one_whose_biases_are_zero(name):
 
 
 def test_one_initializer_gives_each_kernel_its_own_numbers():
-    layer = make("stack", kernel_initializer=keras.initializers.HeNormal())
+    layer = ka.TransformerStack(2, 2, 4, kernel_initializer=keras.initializers.HeNormal())
+    layer.build(X.shape)
     kernels, _ = kernels_and_biases(layer)
     assert len({x.tobytes() for x in arrays(kernels)}) == len(kernels)
 
@@ -133,7 +134,8 @@ def test_lora_learns_an_update_of_low_rank_and_its_weights_fit_a_plain_layer(tmp
     (kernel,) = arrays(layer.qkv_kernel)
     layer.enable_lora(2, lora_alpha=6)
     model.compile(keras.optimizers.SGD(0.1), "mse", run_eagerly=True)
-    model.fit(X, -X, epochs=2, verbose=0)
+    for _ in range(2):
+        model.train_on_batch(X, -X)
     assert np.array_equal(arrays(layer.qkv_kernel)[0], kernel)
 
     model.save_weights(path)
@@ -188,7 +190,8 @@ def test_int8_makes_a_block_over_three_times_smaller_and_lora_still_trains(tmp_p
 
     model.layers[0].enable_lora(2)
     model.compile(keras.optimizers.SGD(0.5), "mse", run_eagerly=True)
-    model.fit(x, -x, epochs=2, verbose=0)
+    for _ in range(2):
+        model.train_on_batch(x, -x)
     assert not np.allclose(*arrays([model(x), before]), atol=0.1)
     assert_close(reloaded(model)(x), model(x), 0.05)  # The sum is rounded to int8 again.
 

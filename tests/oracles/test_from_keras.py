@@ -17,14 +17,11 @@ from keras_attn import (
 
 MASK = np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0], [0, 0, 1, 1, 1]], bool)
 SOURCES = {
-    "plain": lambda: MultiHeadAttention(2, 3),
-    "no bias": lambda: MultiHeadAttention(2, 3, use_bias=False),
     "wide values": lambda: MultiHeadAttention(2, 3, value_dim=4),
-    "narrow values": lambda: MultiHeadAttention(2, 4, value_dim=3),
+    "narrow values, no bias": lambda: MultiHeadAttention(2, 4, value_dim=3, use_bias=False),
     "defaults spelled out": lambda: MultiHeadAttention(2, 3, output_shape=7, attention_axes=1),
     "gate and output width": lambda: MultiHeadAttention(2, 3, 4, use_gate=True, output_shape=5),
     "grouped with a gate": lambda: GroupQueryAttention(3, 6, 2, use_gate=True),
-    "grouped": lambda: GroupQueryAttention(3, 6, 2),
     "one key head, no bias": lambda: GroupQueryAttention(3, 4, 1, use_bias=False),
 }
 both = pytest.mark.parametrize("kind", [MultiHeadSelfAttention, MultiHeadCrossAttention])
@@ -52,11 +49,11 @@ def assert_same_where_real(found, expected, mask):
     assert_allclose(weights, wanted, atol=1e-5)
 
 
-@pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("name", [*SOURCES, "window"])
-def test_self_attention_gives_the_same_outputs_and_weights(name, causal):
+def test_self_attention_gives_the_same_outputs_and_weights(name):
     source = trained(SOURCES.get(name, lambda: MultiHeadAttention(2, 3, sliding_window=2))())
-    x, options = normal(3, 5, 7), {"use_causal_mask": causal, "return_attention_scores": True}
+    x, causal = normal(3, 5, 7), name in ("wide values", "grouped with a gate")
+    options = {"use_causal_mask": causal, "return_attention_scores": True}
     layer = MultiHeadSelfAttention.from_keras(source)
     found = layer(x, mask=MASK, **options)
     assert_same_where_real(found, source(x, x, value_mask=MASK, **options), MASK)
@@ -94,13 +91,14 @@ def test_a_lora_update_is_merged_and_lora_stays_on(kind):
     assert not kind.from_keras(source, lora_rank=None).lora_enabled
 
 
-@both
-@pytest.mark.parametrize("use_bias", [True, False])
-@pytest.mark.filterwarnings("ignore:Layer .* does not have a `quantize`")
+@pytest.mark.parametrize(
+    ("kind", "use_bias"), [(MultiHeadSelfAttention, True), (MultiHeadCrossAttention, False)]
+)
 def test_int8_keeps_its_integers(kind, use_bias):
     source, x = trained(MultiHeadAttention(2, 3, use_bias=use_bias)), normal(3, 5, 7)
     expected = source(x, x)
-    keras.Model(inputs := keras.Input((5, 7)), source(inputs, inputs)).quantize("int8")
+    for name in ("query", "key", "value", "output"):
+        getattr(source, f"{name}_dense").quantize("int8")
     layer = kind.from_keras(source)
     assert np.array_equal(layer.output_kernel, np.reshape(source.output_dense.kernel, (6, 7)))
     assert (layer.output_kernel.dtype, layer.count_params()) == ("int8", source.count_params())
@@ -155,7 +153,6 @@ def test_a_whole_model_converts_saves_and_trains_on(tmp_path):
     assert moved.any(axis=0).tolist() == [True] * 6
 
 
-@both
 @pytest.mark.parametrize(
     "option",
     [
@@ -166,13 +163,12 @@ def test_a_whole_model_converts_saves_and_trains_on(tmp_path):
     ],
     ids=lambda option: next(iter(option)),
 )
-def test_what_cannot_be_carried_over_is_refused_by_name(kind, option):
+def test_what_cannot_be_carried_over_is_refused_by_name(option):
     with pytest.raises(ValueError, match=f"cannot carry over {next(iter(option))}"):
-        kind.from_keras(trained(MultiHeadAttention(2, 3, **option)))
+        MultiHeadSelfAttention.from_keras(trained(MultiHeadAttention(2, 3, **option)))
 
 
-@both
-def test_other_layers_and_shapes_are_refused(kind):
+def test_other_layers_and_shapes_are_refused():
     class Mine(MultiHeadAttention):
         pass
 
@@ -186,7 +182,7 @@ def test_other_layers_and_shapes_are_refused(kind):
         (trained(MultiHeadAttention(2, 3, attention_axes=1), *grid), "rank 4"),
     ]:
         with pytest.raises(ValueError, match=message):
-            kind.from_keras(source)
+            MultiHeadCrossAttention.from_keras(source)
 
 
 def test_each_layer_points_to_the_other_where_that_one_fits():

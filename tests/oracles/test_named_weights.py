@@ -17,7 +17,7 @@ def sevens(layer):
 
 
 def test_names_lead_from_the_layer_and_survive_saving(block, tmp_path):
-    model = keras.Sequential([keras.Input((None, 4)), keras.Sequential([block], name="inner")])
+    model = keras.Sequential([keras.Input((3, 4), 1), keras.Sequential([block], name="inner")])
     model.save(tmp_path / "model.keras")
     expected = [f"inner/{block.name}/{name}" for name in named_weights(block)]
     assert expected[0] == f"inner/{block.name}/self_attention/qkv_kernel"
