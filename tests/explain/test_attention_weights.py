@@ -10,6 +10,7 @@ from scipy.special import softmax
 
 import keras_attn as ka
 from keras_attn import attention_weights
+from keras_attn.layers.core.recording import current_record
 
 RANDOM = np.random.default_rng(0)
 X, MEMORY, DOCUMENTS = (
@@ -145,14 +146,11 @@ def test_the_model_is_left_as_it_was():
     assert model.to_json() == config
 
 
-def test_no_weights_are_computed_afterwards_even_after_an_error(monkeypatch):
-    layer, asked = dot(), []
+def test_no_weights_are_computed_afterwards_even_after_an_error():
+    layer = dot()
     with pytest.raises(ZeroDivisionError):
         attention_weights(Holder(lambda parts, x: (parts[0](x), 1 / 0), layer), X)
-    run = layer._run
-    monkeypatch.setattr(layer, "_run", lambda *args: asked.append(args[-1]) or run(*args))
-    layer(X)
-    assert asked == [None]
+    assert current_record() is None
 
 
 def test_threads_inside_one_model_at_once_hear_only_themselves():

@@ -77,7 +77,7 @@ def gives_weights(method: Callable) -> bool:
     return ASK in inspect.signature(method).parameters
 
 
-def recordable(method: Callable) -> Callable:
+def recordable(method: Callable) -> Any:
     """Wrap a method that `gives_weights`. Its caller gets the same result, recording or not."""
 
     @functools.wraps(method)
@@ -94,4 +94,16 @@ def recordable(method: Callable) -> Callable:
             outputs.append(weights)
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
-    return wrapper
+    # Users hold on to `attend` in their loops, so that is always wrapped.
+    return _WhileRecording(method, wrapper) if method.__name__ == "call" else wrapper
+
+
+class _WhileRecording(NamedTuple):
+    """A method that is wrapped only while someone listens."""
+
+    plain: Callable
+    wrapped: Callable
+
+    def __get__(self, layer: Any, owner: Any = None) -> Callable:
+        method = self.plain if layer is None or current_record() is None else self.wrapped
+        return method.__get__(layer, owner)
