@@ -21,61 +21,38 @@ def differentiate(
     function: Callable, tensors: list[Any], variables: list[keras.Variable]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """`function(tensors)`, and the gradients of `Σ sin(result + 1)` for tensors and variables."""
+    values = [variable.value for variable in variables]
 
-    def with_loss(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        results = function(tensors)
-        return sum(ops.sum(ops.sin(ops.cast(x, "float32") + 1)) for x in results), results
+    def loss(results: list[Tensor]) -> Tensor:
+        return sum(ops.sum(ops.sin(ops.cast(x, "float32") + 1)) for x in results)
 
-    by_backend = {"tensorflow": _by_tensorflow, "jax": _by_jax, "torch": _by_torch}
-    return by_backend[keras.backend.backend()](with_loss, tensors, variables)
+    if backend.on("jax"):
+        import jax
 
+        def stateless(tensors: list[Tensor], values: list[Tensor]) -> Any:
+            with keras.StatelessScope(list(zip(variables, values, strict=True))):
+                results = function(tensors)
+            return loss(results), results
 
-def _by_tensorflow(with_loss: Callable, tensors: list[Any], variables: list[Any]) -> Any:
+        # Compiled whole, as in `fit`. Uncompiled, JAX would compile every operation by itself.
+        gradients, results = jax.jit(jax.grad(stateless, (0, 1), has_aux=True))(tensors, values)
+        return results, keras.tree.flatten(gradients)
+
+    if backend.on("torch"):
+        import torch
+
+        tensors = [ops.convert_to_tensor(x).clone().requires_grad_() for x in tensors]
+        total = loss(results := function(tensors)).requires_grad_()
+        return results, [*torch.autograd.grad(total, [*tensors, *values], materialize_grads=True)]
+
     import tensorflow as tf
 
     tensors = [tf.convert_to_tensor(x) for x in tensors]
     with tf.GradientTape() as tape:
         tape.watch(tensors)
-        loss, results = with_loss(tensors)
-    sources = [*tensors, *(variable.value for variable in variables)]
-    gradients = tape.gradient(loss, sources, unconnected_gradients="zero")
+        total = loss(results := function(tensors))
+    gradients = tape.gradient(total, [*tensors, *values], unconnected_gradients="zero")
     return results, [tf.convert_to_tensor(x) for x in gradients]
-
-
-def _by_jax(with_loss: Callable, tensors: list[Any], variables: list[Any]) -> Any:
-    import jax
-
-    def stateless(tensors: list[Tensor], values: list[Tensor]) -> Any:
-        with keras.StatelessScope(list(zip(variables, values, strict=True))):
-            return with_loss(tensors)
-
-    # Compiled whole, as in `fit`. Uncompiled, JAX would compile every operation by itself.
-    gradient = jax.jit(jax.grad(stateless, argnums=(0, 1), has_aux=True))
-    gradients, results = gradient(tensors, [variable.value for variable in variables])
-    return results, keras.tree.flatten(gradients)
-
-
-def _by_torch(with_loss: Callable, tensors: list[Any], variables: list[Any]) -> Any:
-    import torch
-
-    tensors = [ops.convert_to_tensor(x).clone().requires_grad_() for x in tensors]
-    loss, results = with_loss(tensors)
-    sources = [*tensors, *(variable.value for variable in variables)]
-    if not loss.requires_grad:
-        return results, [torch.zeros_like(x) for x in sources]
-    return results, list(torch.autograd.grad(loss, sources, materialize_grads=True))
-
-
-def slopes_of_first(function: Callable, tensors: list[Any]) -> list[Tensor | None]:
-    """TensorFlow's gradient of the first result of `function`, for each of the others."""
-    import tensorflow as tf
-
-    tensors = [tf.convert_to_tensor(x) for x in tensors]
-    with tf.GradientTape() as tape:
-        tape.watch(tensors)
-        first, *others = function(tensors)
-        loss = ops.sin(first)
-    return tape.gradient(loss, others)
 
 
 def trace(function: Callable, symbols: Any, jit_compile: bool = False) -> Any:
@@ -87,62 +64,33 @@ def trace(function: Callable, symbols: Any, jit_compile: bool = False) -> Any:
     return graph.get_concrete_function(*specs)
 
 
-def load_export(folder: str) -> Any:
-    """The SavedModel that `model.export` wrote."""
-    import tensorflow as tf
-
-    return tf.saved_model.load(folder)
-
-
-def ragged(x: np.ndarray) -> Tensor:
-    """`x` as a ragged tensor of TensorFlow's."""
-    import tensorflow as tf
-
-    return tf.RaggedTensor.from_tensor(x)
-
-
-def without_tf32() -> contextlib.AbstractContextManager:
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
     """Inside the block, a GPU multiplies float32 in full. By default it errs by a thousandth."""
-    if backend.on("jax"):
-        import jax
+    with contextlib.ExitStack() as undo:
+        if backend.on("jax"):
+            import jax
 
-        return jax.default_matmul_precision("highest")
-    return _without_tf32_on_torch() if backend.on("torch") else _without_tf32_on_tensorflow()
+            undo.enter_context(jax.default_matmul_precision("highest"))
+        elif backend.on("torch"):
+            from torch.backends import cuda, cudnn
 
+            try:
+                parts: list[Any] = [x for x in (cuda.matmul, cudnn) if x.allow_tf32]
+                name, exact = "allow_tf32", False
+            except RuntimeError:  # The program has used the newer switches, and the two do not mix.
+                parts = [cuda.matmul, *(getattr(cudnn, part) for part in ("conv", "rnn"))]
+                name, exact = "fp32_precision", "ieee"  # type: ignore[assignment]
+            for part in parts:
+                undo.callback(setattr, part, name, getattr(part, name))
+                setattr(part, name, exact)
+        else:
+            from tensorflow import config
 
-@contextlib.contextmanager
-def _without_tf32_on_tensorflow() -> Iterator[None]:
-    from tensorflow import config
-
-    def switch(enabled: bool) -> None:
-        if before and backend.gpu_visible():  # What XLA has compiled keeps the old setting.
-            graphs.shared_graph.cache_clear()
-        config.experimental.enable_tensor_float_32_execution(enabled)
-
-    before = config.experimental.tensor_float_32_execution_enabled()
-    switch(False)
-    try:
+            before = config.experimental.tensor_float_32_execution_enabled()
+            undo.callback(config.experimental.enable_tensor_float_32_execution, before)
+            config.experimental.enable_tensor_float_32_execution(False)
+            if before and backend.gpu_visible():  # What XLA has compiled keeps the old setting.
+                graphs.shared_graph.cache_clear()
+                undo.callback(graphs.shared_graph.cache_clear)
         yield
-    finally:
-        switch(before)
-
-
-@contextlib.contextmanager
-def _without_tf32_on_torch() -> Iterator[None]:
-    from torch.backends import cuda, cudnn
-
-    exact: Any
-    try:
-        name, exact = "allow_tf32", False
-        before = [(owner, getattr(owner, name)) for owner in (cuda.matmul, cudnn)]
-    except RuntimeError:  # The program has used the newer switches, and the two do not mix.
-        name, exact = "fp32_precision", "ieee"
-        owners = (cuda.matmul, *(getattr(cudnn, part) for part in ("conv", "rnn")))
-        before = [(owner, getattr(owner, name)) for owner in owners]
-    for owner, _ in before:
-        setattr(owner, name, exact)
-    try:
-        yield
-    finally:
-        for owner, value in before:
-            setattr(owner, name, value)

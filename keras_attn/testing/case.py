@@ -15,7 +15,7 @@ from keras import ops
 
 from keras_attn.ops.tensors import Tensor, at_least_one
 from keras_attn.testing.backends import arrays, differentiate
-from keras_attn.testing.batches import SIZES, normal, padding_mask
+from keras_attn.testing.batches import POISON, SIZES, normal, padding_mask
 
 Layout: TypeAlias = Sequence[str | int | None]
 """A shape without the batch axis: a name for each axis that can be padded, else its size."""
@@ -23,13 +23,7 @@ Layout: TypeAlias = Sequence[str | int | None]
 Masks: TypeAlias = dict[str, Any]
 """Padding masks, by the name of their argument."""
 
-_LETTERS: dict[Any, str] = {
-    "queries": "q",
-    "keys": "k",
-    "steps": "k",
-    "sentences": "s",
-    "words": "w",
-}
+_LETTERS: dict = {"queries": "q", "keys": "k", "steps": "k", "sentences": "s", "words": "w"}
 
 
 class Input(NamedTuple):
@@ -42,11 +36,7 @@ class Input(NamedTuple):
 
 
 class Weights:
-    """A layer's variables as float64 arrays, under the layer's own attribute names.
-
-    Args:
-        moves: What to add to a variable, by its `id`.
-    """
+    """A layer's variables as float64 arrays, by attribute. `moves` adds to some, by `id`."""
 
     def __init__(self, layer: Any, moves: Mapping[int, np.ndarray] | None = None) -> None:
         self._layer, self._moves = layer, moves or {}
@@ -73,7 +63,7 @@ def randomise(layer: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """The arguments of `check_layer` that describe the layer."""
+    """The arguments of `check_layer` that describe the layer, and the work that rules share."""
 
     make: Callable
     inputs: Mapping[str, Layout]
@@ -131,6 +121,31 @@ class Case:
     def keeps_mask(self) -> bool:
         return self.output_axes[0][:1] not in ("", ".")
 
+    @functools.cached_property
+    def built(self) -> keras.Layer:
+        """One layer for all the rules that only call it."""
+        return self.layer()
+
+    @functools.cached_property
+    def expected(self) -> list[np.ndarray]:
+        """What it should give for the usual batch."""
+        return self.expect(self.built, *self.batch())
+
+    @functools.cached_property
+    def differentiated(self) -> tuple[list[Tensor], list[Tensor]]:
+        """What it gives for that batch with NaN in the padding, and the gradients."""
+        return self.with_gradients(self.built, *self.batch(POISON))
+
+    @functools.cached_property
+    def wired(self) -> tuple[keras.Layer, keras.Model]:
+        """One layer in a functional model, for all the rules that change neither."""
+        return in_a_model(self)
+
+    @functools.cached_property
+    def gradient_names(self) -> list[str]:
+        names = [*self.inputs, *(variable.path for variable in self.built.trainable_weights)]
+        return [f"the gradient of `{name}`" for name in names]
+
     def takes(self, **settings: Any) -> bool:
         """Whether `make` knows these settings."""
         try:
@@ -176,20 +191,9 @@ class Case:
         weights = {"return_attention_scores": True} if self.attends else {}
         return keras.tree.flatten(layer(*tensors, **masks, **weights, **self.options, **options))
 
-    def with_gradients(
-        self, layer: keras.Layer, tensors: list[Any], masks: Masks, **options: Any
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    def with_gradients(self, layer: keras.Layer, tensors: list[Any], masks: Masks) -> Any:
         """`run`, and the gradients of a sum of all it gives, for the inputs and the weights."""
-
-        def run(tensors: list[Tensor]) -> list[Tensor]:
-            return self.run(layer, tensors, masks, **options)
-
-        return differentiate(run, tensors, layer.trainable_weights)
-
-    def gradient_names(self, layer: keras.Layer) -> list[str]:
-        """What to call each gradient of `with_gradients`."""
-        names = [*self.inputs, *(variable.path for variable in layer.trainable_weights)]
-        return [f"the gradient of `{name}`" for name in names]
+        return differentiate(lambda x: self.run(layer, x, masks), tensors, layer.trainable_weights)
 
     def expect(
         self, layer: keras.Layer, tensors: list[Any], masks: Masks, moves: Any = None
@@ -200,14 +204,10 @@ class Case:
         else:
             equations = functools.partial(self._alone, layer)
         expect_row = _expect_document if self.slots[0].axes == "sw" else self._expect_row
-        rows = [
-            expect_row(
-                equations,
-                [np.asarray(x[b], "float64") for x in tensors],
-                {name: mask[b] for name, mask in masks.items()},
-            )
-            for b in range(len(tensors[0]))
-        ]
+        rows = []
+        for b in range(len(tensors[0])):
+            row = [np.asarray(x[b], "float64") for x in tensors]
+            rows.append(expect_row(equations, row, {name: x[b] for name, x in masks.items()}))
         return [np.stack(np.broadcast_arrays(*parts)) for parts in zip(*rows, strict=True)]
 
     def _expect_row(self, equations: Callable, row: list[Any], masks: Masks) -> Iterator[Any]:
@@ -237,6 +237,14 @@ class Case:
             x[0][tuple(slice(lengths.get(axis)) for axis in axes)]
             for x, axes in zip(results, self.output_axes, strict=True)
         ]
+
+
+def in_a_model(case: Case, outputs: int | None = None) -> tuple[keras.Layer, keras.Model]:
+    """A new layer, and a functional model that takes its inputs and then their masks."""
+    layer, (tensors, masks) = case.make(), case.symbols()
+    results = case.run(layer, tensors, masks)[:outputs]
+    model = keras.Model([*tensors, *masks.values()], results if len(results) > 1 else results[0])
+    return layer, randomise(model)
 
 
 def _letters(shape: Layout) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from keras_attn.testing.backends import arrays
-from keras_attn.testing.case import Masks
 
 
 class NotApplicable(Exception):
@@ -34,7 +33,7 @@ def require_close(
     results: Any,
     expected: Any,
     when: str,
-    masks: Masks | None = None,
+    masks: dict[str, Any] | None = None,
     *,
     tolerance: float = 2e-5,
     names: list[str] | None = None,
@@ -49,10 +48,19 @@ def require_close(
         wrong = ~(abs(found - wanted) <= tolerance * (1 + abs(wanted)))
         if wrong.any():
             at = tuple(map(int, np.argwhere(wrong)[0]))
+            row = " and ".join(f"{k}={(1 * x[at[0]]).tolist()}" for k, x in (masks or {}).items())
             raise AssertionError(
                 f"{when}, entry {list(at)} of {name} is {found[at]:.7g} where {wanted[at]:.7g} is "
-                f"right; {wrong.sum()} of {wrong.size} entries are wrong.{_row(masks, at)}"
+                f"right; {wrong.sum()} of {wrong.size} entries are wrong."
+                + (row and f" That row has {row}.")
             )
+
+
+def require_near(results: Any, expected: list[np.ndarray], when: str, limit: float) -> None:
+    """A small median error. Rounding may tip a hard choice or the edge of a window."""
+    for i, (found, wanted) in enumerate(zip(arrays(results), expected, strict=True)):
+        error = np.median(abs(found - wanted)[wanted != 0])
+        require(error < limit, f"{when}, the median error of {result_name(i)} is {error:.3g}.")
 
 
 def require_finite(results: Any, when: str, names: list[str] | None = None) -> None:
@@ -66,8 +74,3 @@ def own_message(error: Exception) -> str:
     """An error's message, less the list of all the call's arguments that Keras adds to it."""
     message = str(error).split("Arguments received by")[0]
     return re.sub(r"Exception encountered when calling .*|\x1b\[\d+m", "", message).strip()
-
-
-def _row(masks: Masks | None, at: tuple[int, ...]) -> str:
-    shown = [f"{name}={mask[at[0]].astype(int).tolist()}" for name, mask in (masks or {}).items()]
-    return f" That row has {' and '.join(shown)}." if shown else ""

@@ -8,24 +8,24 @@ from typing import Any
 import keras
 
 from keras_attn.layers.core import checks
-from keras_attn.testing import keras_rules, optional_rules, rules
+from keras_attn.testing import keras_rules, rules
 from keras_attn.testing.backends import without_tf32
 from keras_attn.testing.case import Case, Layout
 from keras_attn.testing.compare import NotApplicable, own_message
 
-# A rule's name and docstring are shown to the author of a layer that breaks it.
-_CHECKS = {x.__name__: x for x in (*rules.RULES, *keras_rules.RULES, *optional_rules.RULES)}
-
-OPTIONAL_RULES = tuple(rule.__name__ for rule in optional_rules.RULES)
-"""The names of the rules that are checked only when `only` names them."""
-
-RULES = tuple(name for name in _CHECKS if name not in OPTIONAL_RULES)
+RULES = tuple(rule.__name__ for rule in (*rules.RULES, *keras_rules.RULES))
 """The names of the rules that are checked by default, in their order."""
 
+OPTIONAL_RULES = tuple(rule.__name__ for rule in keras_rules.OPTIONAL_RULES)
+"""The names of the rules that are checked only when `only` names them."""
+
+# A rule's name and docstring are shown to the author of a layer that breaks it.
+_CHECKS = {x.__name__: x for x in (*rules.RULES, *keras_rules.RULES, *keras_rules.OPTIONAL_RULES)}
 _QUERY_INPUTS = {"query": ("queries", 12), "value": ("keys", 12)}
 _QUERY_OUTPUTS = (("queries", None), ("queries", "keys"))
 
 
+@without_tf32()
 def check_layer(
     make: Callable[..., keras.Layer],
     *,
@@ -55,7 +55,7 @@ def check_layer(
         options: Further arguments of every call, such as `{"use_causal_mask": True}`.
         only, skip: Names of rules to check, and to leave out. Skip "gradients" if the layer only
             estimates them, as `HardAttention` does, and "fit" if it needs `Reinforce`. The rule
-            "dropout" sets Keras's global seed.
+            "dropout" sets global seeds.
 
     Returns:
         The rules that were checked. It leaves out those that need another backend, `equations`, or
@@ -78,8 +78,7 @@ def check_layer(
     checked, broken = [], {}
     for name in (name for name in _CHECKS if name in only and name not in skip):
         try:
-            with without_tf32():
-                _CHECKS[name](case)
+            _CHECKS[name](case)
         except NotApplicable:
             continue
         except Exception as error:  # One rule's failure must not hide what the others find.
@@ -99,13 +98,8 @@ def _describe(name: str, error: Exception) -> str:
     return f"{name}: {inspect.getdoc(_CHECKS[name])}\n{textwrap.indent(found, '    ')}"
 
 
-def _listed(heading: str, names: Sequence[str]) -> str:
-    return f"\n\n{heading}:" + "".join(f"\n    {x}: {_CHECKS[x].__doc__}" for x in names)
-
-
 # `help(check_layer)` ends with what each rule asks.
-check_layer.__doc__ = (
-    inspect.cleandoc(check_layer.__doc__ or "")
-    + _listed("RULES", RULES)
-    + _listed("OPTIONAL_RULES", OPTIONAL_RULES)
-)
+check_layer.__doc__ = inspect.cleandoc(check_layer.__doc__ or "")
+for _heading, _names in (("RULES", RULES), ("OPTIONAL_RULES", OPTIONAL_RULES)):
+    check_layer.__doc__ += f"\n\n{_heading}:"
+    check_layer.__doc__ += "".join(f"\n    {name}: {_CHECKS[name].__doc__}" for name in _names)

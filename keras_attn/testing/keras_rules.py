@@ -1,51 +1,50 @@
 """The rules on what Keras does with a layer: precision, saving, training and compiling."""
 
 import contextlib
+import dataclasses
 import json
-import os
+import random
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_attn.layers.core.sublayers import all_layers, sublayers
 from keras_attn.layers.hard import collect_samples
 from keras_attn.ops.backend import on
 from keras_attn.ops.fast.xla import CompilesForEachLength
 from keras_attn.ops.tensors import Tensor, dtype_of
-from keras_attn.testing import backends
+from keras_attn.testing import backends, rules
 from keras_attn.testing.backends import arrays
 from keras_attn.testing.batches import POISON, SIZES
-from keras_attn.testing.case import Case, randomise
+from keras_attn.testing.case import Case, in_a_model, randomise
 from keras_attn.testing.compare import (
     needs,
+    own_message,
     require,
     require_close,
     require_finite,
+    require_near,
     result_name,
 )
 
 
 def mixed_precision(case: Case) -> None:
     """In float16 and bfloat16 the results are close, and finite for inputs 300 times as large."""
+    tensors, masks = case.batch(POISON)
     for dtype in ("float16", "bfloat16"):
         when = f"Under mixed_{dtype}"
         with policy(f"mixed_{dtype}"):
             layer = case.layer()
-        tensors, masks = case.batch(POISON, q=3)
         large = case.run(layer, [300 * x for x in tensors], masks)
         require_finite(large, f"{when}, with large inputs")
         _require_dtype(large, dtype, when)
-
         results, gradients = case.with_gradients(layer, tensors, masks)
-        require_finite(gradients, when, case.gradient_names(layer))
-        expected = case.expect(layer if case.equations else case.layer(), tensors, masks)
-        for i, (found, wanted) in enumerate(zip(arrays(results), expected, strict=True)):
-            # A median, because rounding may tip a hard choice or the edge of a window.
-            error = np.median(abs(found - wanted)[wanted != 0])
-            require(error < 0.01, f"{when}, the median error of {result_name(i)} is {error:.3g}.")
+        require_finite(gradients, when, case.gradient_names)
+        require_near(results, case.expected, when, 0.01)
 
 
 def float64(case: Case) -> None:
@@ -74,7 +73,7 @@ def config(case: Case) -> None:
 
     with collect_samples():
         first, second = (
-            case.run(randomise(case.build(x)), *case.batch(q=3), training="seed" in settings)
+            case.run(randomise(case.build(x)), *case.batch(), training="seed" in settings)
             for x in (layer, twin)
         )
     require_close(second, first, "Made from its config", tolerance=0)
@@ -82,52 +81,50 @@ def config(case: Case) -> None:
 
 def saving(case: Case) -> None:
     """A `.keras` file loads in safe mode, with no `custom_objects`, and gives the same."""
-    layer, model = in_a_model(case)
-    loaded = reloaded(model)
-    tensors, masks = case.batch()
-    expected = case.expect(layer, tensors, masks)
-    require_close(loaded([*tensors, *masks.values()]), expected, "After loading", masks)
+    (layer, model), (tensors, masks) = case.wired, case.batch()
+    results = reloaded(model)([*tensors, *masks.values()])
+    require_close(results, case.expect(layer, tensors, masks), "After loading", masks)
 
 
 def dropout(case: Case) -> None:
     """Dropout acts only in training, differs from step to step, and follows the seeds."""
     needs(case.attends and case.takes(dropout=0.5))
-    tensors, masks = case.batch(POISON, q=3)
-
-    def make(global_seed: int, **settings: Any) -> keras.Layer:
-        keras.utils.set_random_seed(global_seed)
-        return case.layer(dropout=0.5, **settings)
+    tensors, masks = case.batch(POISON)
 
     def train(layer: keras.Layer) -> np.ndarray:
         with collect_samples():
-            return arrays(case.run(layer, tensors, masks, training=True))[0]
+            output = arrays(case.run(layer, tensors, masks, training=True))[0]
+        require_finite(output, "In training")
+        return output
 
-    layer = make(1)
-    expected = case.expect(case.layer(), tensors, masks)
-    first = train(layer)
-    require_finite(first, "In training")
+    def seeded_by(set_seed: Callable) -> keras.Layer:
+        set_seed(1)
+        return case.layer(dropout=0.5)
+
+    # Keras's layers take their seeds from `random`, and seeding TensorFlow empties its caches.
+    first = train(layer := seeded_by(random.seed))
     for other, fault in [
-        (expected[0], "Training drops nothing."),
+        (case.expected[0], "Training drops nothing."),
         (train(layer), "Two steps of training drop the same."),
-        (train(make(2)), "Two global seeds drop the same."),
+        (train(case.layer(dropout=0.5)), "Two layers with no `seed` drop the same."),
     ]:
-        require_finite(other, "In training")
         require(not np.allclose(first, other, atol=1e-3), fault)
-    require_close(case.run(layer, tensors, masks), expected, "Out of training", masks)
-    require_close(train(make(1)), first, "After `set_random_seed` with the same seed")
+    require_close(case.run(layer, tensors, masks), case.expected, "Out of training", masks)
     if case.takes(seed=5):
-        require_close(train(make(1, seed=5)), train(make(2, seed=5)), "With the same `seed`")
+        one, other = (train(case.layer(dropout=0.5, seed=5)) for _ in range(2))
+        require_close(one, other, "With the same `seed`")
+    if not np.allclose(train(seeded_by(random.seed)), first):
+        one, other = (train(seeded_by(keras.utils.set_random_seed)) for _ in range(2))
+        require_close(one, other, "After `set_random_seed` with the same seed")
 
 
 def fit(case: Case) -> None:
     """`model.fit` runs on a padded batch, and moves the weights."""
     layer, model = in_a_model(case, outputs=1)
     needs(layer.trainable_weights)
-    tensors, masks = case.batch(POISON)
     before = arrays(layer.trainable_weights)
-    target = case.expect(layer, tensors, masks)[0] + 1
     model.compile("sgd", "mse")
-    model.fit([*tensors, *masks.values()], target, verbose=0, shuffle=False)
+    model.fit(_model_inputs(case, POISON), case.expected[0] + 1, verbose=0, shuffle=False)
     after = arrays(layer.trainable_weights)
     require_finite(after, "After `fit`", [f"`{x.path}`" for x in layer.trainable_weights])
     require(any((x != y).any() for x, y in zip(before, after, strict=True)), "No weight moved.")
@@ -135,27 +132,24 @@ def fit(case: Case) -> None:
 
 def graph(case: Case) -> None:
     """A TensorFlow graph of unknown batch size and length gives the eager results."""
-    needs(on("tensorflow"))
-    _require_eager_results(case, case.layer(), jit_compile=False)
+    _require_eager_results(case, jit_compile=False)
 
 
 def xla(case: Case) -> None:
     """Under TensorFlow's XLA the layer gives the eager results."""
-    needs(on("tensorflow"))
-    if case.takes(jit_compile=True):
-        _require_eager_results(case, case.layer(jit_compile=True), jit_compile=False)
-        return
     with warnings.catch_warnings(action="ignore", category=CompilesForEachLength):
-        _require_eager_results(case, case.layer(), jit_compile=True)
+        _require_eager_results(case, jit_compile=True)
 
 
 def export(case: Case) -> None:
     """`model.export` gives a SavedModel that takes any batch size and length."""
     needs(on("tensorflow"))
-    layer, model = in_a_model(case)
+    import tensorflow as tf
+
+    layer, model = case.wired
     with tempfile.TemporaryDirectory() as folder:
         model.export(folder, verbose=False)
-        loaded = backends.load_export(folder)
+        loaded = tf.saved_model.load(folder)
     for sizes in ({}, {"b": 2, "q": 3, "k": 19, "s": 2, "w": 7}, dict.fromkeys(SIZES, 1)):
         tensors, masks = case.batch(**sizes)
         results = loaded.serve([*tensors, *masks.values()])
@@ -163,6 +157,118 @@ def export(case: Case) -> None:
 
 
 RULES = (mixed_precision, float64, config, saving, dropout, fit, graph, xla, export)
+
+
+def freezing(case: Case) -> None:
+    """What is frozen, when made or afterwards, whole or in part, stays so in a copy or a file."""
+    layer, model = in_a_model(case)
+    needs(layer.weights)
+    if case.takes(trainable=False):
+        left = [x.path for x in case.build(case.make(trainable=False)).weights if x.trainable]
+        require(not left, f"With `trainable=False`, these still train: {left}.")
+    parts = [part for part in all_layers(layer) if part.weights]
+    for frozen in dict.fromkeys([parts[-1], layer]):
+        frozen.trainable = False
+        wanted = [weight.trainable for weight in model.weights]
+        copies = {"`load_model`": reloaded(model), "`clone_model`": keras.models.clone_model(model)}
+        for name, copy in copies.items():
+            found = [weight.trainable for weight in copy.weights]
+            require(found == wanted, f"After {name}, `trainable` is {found}, not {wanted}.")
+
+
+def changed_policy(case: Case) -> None:
+    """A `dtype_policy` set afterwards, on the layer or inside it, is what a file brings back."""
+    layer, model = in_a_model(case)
+    for part in [layer, *sublayers(layer)[:1]]:
+        part.dtype_policy = "mixed_bfloat16" if part is layer else "float32"
+        _require_same_after_loading(case, model, f"After loading a new policy of `{part.name}`")
+
+
+def quantizing(case: Case) -> None:
+    """After `model.quantize("int8")` the results are close, and the same after loading."""
+    layer, model = in_a_model(case)
+    needs(layer.weights)
+    before = arrays(model(_model_inputs(case)))
+    with warnings.catch_warnings(action="ignore"):  # Keras names each layer that stays as it is.
+        model.quantize("int8")
+    require_near(model(_model_inputs(case)), before, "In int8", 0.02)
+    _require_same_after_loading(case, model, "After loading in int8")
+
+
+def legacy_h5(case: Case) -> None:
+    """An `.h5` file gives the same."""
+    _require_same_after_loading(case, case.wired[1], "After loading an `.h5` file", ".h5")
+
+
+def scaled_inputs(case: Case) -> None:
+    """A functional model may hand the layer `x * number`, which Keras marks as sparse."""
+    layer, (symbols, _), (tensors, _) = case.make(), case.symbols(), case.batch()
+    model = randomise(keras.Model(symbols, case.run(layer, [2.0 * x for x in symbols], {})))
+    require_close(model(tensors), case.run(layer, [2 * x for x in tensors], {}), "After `x * 2`")
+
+
+def list_of_inputs(case: Case) -> None:
+    """`layer([query, value])` works, or is told to pass the tensors apart."""
+    needs(len(case.inputs) > 1)
+    try:
+        case.built(case.batch()[0])
+    except Exception as error:
+        require("separate arguments" in str(error), f"A list was told: {own_message(error)}")
+
+
+def empty_in_float64(case: Case) -> None:
+    """The rule `empty` holds in float64 too."""
+    needs(on("tensorflow"))
+    with policy("float64"):
+        rules.empty(dataclasses.replace(case))  # The copy builds a layer of its own.
+
+
+def masks_in_a_graph(case: Case) -> None:
+    """In a graph of unknown lengths, a mask of one step does not pass for any number of steps."""
+    needs(on("tensorflow"))
+    layer, (tensors, masks) = case.built, case.batch()
+    traced = backends.trace(lambda *batch: case.run(layer, *batch), case.symbols())
+    for name, mask in masks.items():
+        try:
+            traced(tensors, {**masks, name: mask[..., :1]})
+        except Exception:
+            continue
+        raise AssertionError(f"`{name}` was broadcast.")
+
+
+def attribution(case: Case) -> None:
+    """The output has a gradient with respect to the attention weights that the layer returns."""
+    needs(on("tensorflow") and case.attends)
+    import tensorflow as tf
+
+    layer, (tensors, masks) = case.built, case.batch()
+    with tf.GradientTape() as tape:
+        tape.watch(watched := list(map(tf.convert_to_tensor, tensors)))
+        output, *weights = case.run(layer, watched, masks)
+        loss = tf.sin(output)
+    for i, slope in enumerate(tape.gradient(loss, weights), 1):
+        require(slope is not None and np.any(slope), f"There is no gradient for {result_name(i)}.")
+
+
+def gradient_penalty(case: Case) -> None:
+    """The gradient can be differentiated again, in a graph as eagerly."""
+    needs(on("tensorflow"))
+    layer, (tensors, masks), names = case.built, case.batch(b=2), case.gradient_names
+
+    def first(tensors: list[Any]) -> list[Any]:
+        return case.with_gradients(layer, tensors, masks)[1][: len(tensors)]
+
+    def second(tensors: list[Any]) -> list[Any]:
+        return backends.differentiate(first, tensors, layer.trainable_weights)[1]
+
+    traced = backends.trace(second, [[keras.KerasTensor(x.shape) for x in tensors]])
+    require_close(traced(tensors), second(tensors), "In a graph", tolerance=1e-3, names=names)
+
+
+OPTIONAL_RULES = (  # A layer can be sound without these.
+    *(freezing, changed_policy, quantizing, legacy_h5, scaled_inputs, list_of_inputs),
+    *(empty_in_float64, masks_in_a_graph, attribution, gradient_penalty),
+)
 
 
 @contextlib.contextmanager
@@ -176,38 +282,40 @@ def policy(name: str) -> Iterator[None]:
         keras.config.set_dtype_policy(before)
 
 
+def reloaded(model: keras.Model, suffix: str = ".keras") -> keras.Model:
+    """`model`, saved to a file and loaded from it in safe mode."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/model{suffix}")
+        return keras.saving.load_model(f"{folder}/model{suffix}", safe_mode=True)
+
+
+def _model_inputs(case: Case, fill: Any = None) -> list[np.ndarray]:
+    tensors, masks = case.batch(fill)
+    return [*tensors, *masks.values()]
+
+
 def _require_dtype(results: list[Tensor], dtype: str, when: str) -> None:
     for i, x in enumerate(results):
         require(dtype_of(x) == dtype, f"{when}, the dtype of {result_name(i)} is {dtype_of(x)}.")
 
 
-def in_a_model(case: Case, outputs: int | None = None) -> tuple[keras.Layer, keras.Model]:
-    """A new layer, and a functional model that takes its inputs and then their masks."""
-    layer, (tensors, masks) = case.make(), case.symbols()
-    results = case.run(layer, tensors, masks)[:outputs]
-    model = keras.Model([*tensors, *masks.values()], results if len(results) > 1 else results[0])
-    return layer, randomise(model)
+def _require_same_after_loading(case: Case, model: keras.Model, when: str, *suffix: str) -> None:
+    inputs = _model_inputs(case)
+    require_close(reloaded(model, *suffix)(inputs), model(inputs), when)
 
 
-def reloaded(model: keras.Model, suffix: str = ".keras") -> keras.Model:
-    """`model`, saved to a file and loaded from it in safe mode."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, f"model{suffix}")
-        model.save(path)
-        return keras.saving.load_model(path, safe_mode=True)
-
-
-def _require_eager_results(case: Case, layer: keras.Layer, jit_compile: bool) -> None:
-    eager = case.layer(**{"jit_compile": False} if case.takes(jit_compile=False) else {})
+def _require_eager_results(case: Case, jit_compile: bool) -> None:
+    needs(on("tensorflow"))
+    layer = case.built
+    if jit_compile and case.takes(jit_compile=True):  # It compiles its own core.
+        layer, jit_compile = case.layer(jit_compile=True), False
     traced = backends.trace(lambda *x: case.with_gradients(layer, *x), case.symbols(), jit_compile)
     tensors, masks = case.batch(POISON)
-    results, gradients = traced(tensors, masks)
-    require_close(results, case.expect(eager, tensors, masks), "In the graph", masks)
-    _, expected = case.with_gradients(eager, tensors, masks)
-    names = case.gradient_names(eager)
-    require_close(gradients, expected, "In the graph", tolerance=2e-4, names=names)
+    (results, gradients), (_, eager) = traced(tensors, masks), case.differentiated
+    require_close(results, case.expected, "In the graph", masks)
+    require_close(gradients, eager, "In the graph", tolerance=2e-4, names=case.gradient_names)
 
     # The library rounds these sizes to the same ones, so they cost no further compilation.
     tensors, masks = case.batch(POISON, q=3, k=13, w=7)
-    expected = case.expect(eager, tensors, masks)
+    expected = case.expect(case.built, tensors, masks)
     require_close(traced(tensors, masks)[0], expected, "At other lengths", masks)

@@ -5,11 +5,14 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
+from keras_attn.layers.core.lost_masks.graph import graph_of
 from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.testing.tracing import Trace, Value
 
-SAY_WHERE = "pass `real_steps`, a boolean (batch, steps) array that is False at the padding"
+# Signs of padding, the least sure first. Zeros that every row shares may be the first position.
+_SHARED_BLANKS, _BLANKS, _MASK, _NAMED_MASK = range(4)
 
 
 @dataclass(eq=False)
@@ -18,7 +21,8 @@ class Input:
 
     name: str
     array: np.ndarray
-    real: np.ndarray | None = None
+    real: Any = None
+    sign: int = _SHARED_BLANKS
     is_mask: bool = False
     holds_anything: bool = False  # Its padding is marked by another input, not by its own values.
 
@@ -41,6 +45,27 @@ class Input:
         return array
 
 
+def named_inputs(model: keras.Layer, inputs: Any) -> list[Input]:
+    """The arrays of a batch, in the dtypes that the model declares."""
+    flat, batch = keras.tree.flatten_with_path(inputs), []
+    declared = model.inputs if graph_of(model) and len(model.inputs) == len(flat) else []
+    for index, (path, x) in enumerate(flat):
+        is_array = (isinstance(x, np.ndarray) or ops.is_tensor(x)) and None not in tuple(x.shape)
+        if not is_array or (array := ops.convert_to_numpy(x)).dtype.kind in "OSU" or not array.ndim:
+            raise ValueError(
+                "`inputs` must be one padded batch of numbers, in arrays or tensors. Put a list of "
+                "rows in `np.array`, take one batch of a dataset, and for a model of strings check "
+                f"the part after its tokenizer. Received: {x!r:.80}"
+            )
+        name = "/".join(map(str, path)) or "inputs"
+        if declared:
+            symbol = next((s for s in declared if s.name == name), declared[index])
+            name = name if isinstance(inputs, dict) else symbol.name
+            array = ops.convert_to_numpy(ops.convert_to_tensor(array, symbol.dtype))
+        batch.append(Input(name, array))
+    return batch
+
+
 def mark_as_given(inputs: list[Input], real_steps: Any) -> None:
     """Mark the padding where the user says that it is."""
     is_nest = isinstance(real_steps, dict) or (
@@ -55,7 +80,7 @@ def mark_as_given(inputs: list[Input], real_steps: Any) -> None:
     for x, real in zip(inputs, given, strict=True):
         if real is None:
             continue
-        real = keras.ops.convert_to_numpy(real) != 0
+        real = ops.convert_to_numpy(real) != 0
         if real.ndim > 1 and x.array.shape[: real.ndim] == real.shape:
             x.real = real
         elif is_nest or not any(y.array.shape[: max(real.ndim, 2)] == real.shape for y in inputs):
@@ -66,104 +91,69 @@ def mark_as_given(inputs: list[Input], real_steps: Any) -> None:
 
 
 def mark_padding(inputs: list[Input], model: keras.Layer, trace: Trace) -> None:
-    """Mark the padding by the masks that the model makes or takes, or else by blank steps."""
-    blanks = {0.0} | {
-        x.mask_value for x in all_layers(model) if isinstance(x, keras.layers.Masking)
-    }
+    """Each input takes the mask made of it, or else the surest sign among those of its length."""
+    blanks = {x.mask_value for x in all_layers(model) if isinstance(x, keras.layers.Masking)}
+    unsure = []
     for x, value in zip(inputs, trace.inputs, strict=True):
-        readers = [
-            result for result in trace.results if result.step and value in result.step.inputs
-        ]
-        x.real = _mask_made_from(x, readers)
-        if x.real is None and len(inputs) > 1:
-            x.real = x.array if _masks_a_grid(x, inputs) else _as_mask(x, readers)
-            x.is_mask = x.real is not None
+        readers = [result for result in trace.results if value in result.inputs]
+        if (made := _mask_made_from(x, readers)) is not None:
+            x.real, x.sign = made, _MASK
+            continue
+        unsure.append(x)
+        if len(inputs) > 1 and (real := _as_mask(x, inputs, readers)) is not None:
+            x.real, x.is_mask = real, True
+            x.sign = _NAMED_MASK if "mask" in x.name.lower() else _MASK
+        elif (real := _filled(x.array, blanks)) is not None and (len(inputs) == 1 or _at_end(real)):
+            x.real = real
+            x.sign = _BLANKS if len(real) == 1 or (x.array != x.array[:1]).any() else _SHARED_BLANKS
 
-    marked = [x for x in inputs if x.real is not None]
-    guesses = {x: _filled_steps(x.array, blanks) for x in inputs if x.real is None}
-    for x, guess in guesses.items():
-        if leaders := _along(x, marked):
-            x.real, x.holds_anything = _agreed(x, leaders), any(y.is_mask for y in leaders)
-        elif guess is not None and (len(inputs) == 1 or _pads_an_end(guess)):
-            x.real = guess
-    # What is left may run beside a guessed input, as positions or segment ids do.
-    for x in guesses:
-        others = [y for y in _along(x, list(guesses)) if y is not x and _can_lead(y)]
-        if others and not _along(x, marked) and not _can_lead(x):
-            x.real = _agreed(x, others)
+    for x in unsure:
+        surer = [y for y in inputs if y.sign > x.sign]
+        surer = [y for y in surer if y.real.shape == x.array.shape[: y.real.ndim]]
+        leaders = [y for y in surer if y.sign == max(z.sign for z in surer)]
+        for y in leaders:
+            if not np.array_equal(y.real, leaders[0].real):
+                raise ValueError(
+                    f"The input '{x.name}' could be padded like '{leaders[0].name}' or like "
+                    f"'{y.name}'. Pass `real_steps` in the structure of `inputs`: for each, a "
+                    "boolean (batch, steps) array that is False at its padding, or None."
+                )
+            x.real, x.holds_anything = y.real, not x.is_mask and any(z.is_mask for z in surer)
 
 
 def _mask_made_from(x: Input, readers: list[Value]) -> np.ndarray | None:
     """What an `Embedding(mask_zero=True)` or a `Masking` makes of this input."""
-    for result in readers:
-        assert result.step
-        if result.mask is None or len(result.step.inputs) > 1 or result.step.masks:
-            continue
-        if result.mask.ndim > 1 and result.mask.shape == x.array.shape[: result.mask.ndim]:
-            return result.mask.astype(bool)
-    return None
+    made = (y.mask for y in readers if y.mask is not None and len(y.inputs) == 1 and not y.padded)
+    masks = (ops.convert_to_numpy(mask) != 0 for mask in made)
+    return next((m for m in masks if m.ndim > 1 and m.shape == x.array.shape[: m.ndim]), None)
 
 
-def _masks_a_grid(x: Input, inputs: list[Input]) -> bool:
-    """Whether this is a boolean (batch, rows, columns) beside a grid of that shape."""
+def _as_mask(x: Input, inputs: list[Input], readers: list[Value]) -> np.ndarray | None:
+    """The real steps, if `x` is a mask: of a grid, (batch, steps), or with axes to broadcast."""
+    array, steps = x.array, max(x.array.shape[1:], default=1)
     grids = (y.array.shape[:3] for y in inputs if y.array.ndim == 4)
-    return x.array.dtype == bool and x.array.shape in grids
-
-
-def _as_mask(x: Input, readers: list[Value]) -> np.ndarray | None:
-    """The real steps, if this input is a mask: (batch, steps), or with axes to broadcast."""
-    array = x.array
-    steps = max(array.shape[1:], default=1)
+    if array.dtype == bool and array.shape in grids:
+        return array
     if steps == 1 or set(array.shape[1:]) - {1, steps} or not np.isin(array, (0, 1)).all():
         return None
-    real = array.reshape(len(array), -1, steps).max(1).astype(bool)
-    if array.dtype == bool or "mask" in x.name.lower():
-        return real
-    embedded = any(r.step and isinstance(r.step.operation, keras.layers.Embedding) for r in readers)
-    return real if _pads_an_end(real) and not embedded else None
+    real = array.reshape(len(array), -1, steps).any(1)
+    embedded = any(isinstance(y.place.operation, keras.layers.Embedding) for y in readers)
+    is_mask = array.dtype == bool or "mask" in x.name.lower() or (_at_end(real) and not embedded)
+    return real if is_mask else None
 
 
-def _filled_steps(array: np.ndarray, blanks: set[float]) -> np.ndarray | None:
-    """False where a step is all zeros, all NaN, or all a `Masking` layer's value."""
+def _filled(array: np.ndarray, blanks: set[float]) -> np.ndarray | None:
+    """False where a step is all NaN, all a `Masking` layer's value, or all zeros."""
     if array.ndim < 2:
         return None
     steps = array.reshape(*array.shape[:2], -1).astype("float64")
-    blank = np.isnan(steps).all(-1)
     # 0 comes last: if another value marks the padding, zeros are real data.
-    for value in sorted(blanks, key=abs, reverse=True):
-        if not blank.any():
-            blank = np.isclose(steps, value, atol=0).all(-1)
-    return ~blank if blank.any() else None
+    values = [np.nan, *sorted(blanks, key=abs, reverse=True), 0]
+    found = (np.isclose(steps, value, atol=0, equal_nan=True).all(-1) for value in values)
+    return next((~blank for blank in found if blank.any()), None)
 
 
-def _pads_an_end(real: np.ndarray) -> bool:
+def _at_end(real: np.ndarray) -> bool:
+    """Whether all the padding is on the right, or all on the left."""
     changes = np.diff(real.astype(int), axis=1)
     return bool((changes <= 0).all() or (changes >= 0).all())
-
-
-def _can_lead(x: Input) -> bool:
-    """Positions start at 0 in every row, and that is no padding."""
-    return x.real is not None and bool((x.array != x.array[:1]).any() or len(x.array) == 1)
-
-
-def _along(x: Input, others: list[Input]) -> list[Input]:
-    """Those whose padding could be that of `x` too."""
-    return [
-        y for y in others if y.real is not None and y.real.shape == x.array.shape[: y.real.ndim]
-    ]
-
-
-def _agreed(x: Input, leaders: list[Input]) -> np.ndarray | None:
-    named = [y for y in leaders if "mask" in y.name.lower()]
-    first, *rest = named or leaders
-    for other in rest:
-        if not np.array_equal(np.asarray(first.real), np.asarray(other.real)):
-            raise ValueError(
-                f"The input '{x.name}' could be padded like '{first.name}' or like '{other.name}'. "
-                "Pass `real_steps` in the structure of `inputs`: for each, a boolean "
-                "(batch, steps) array that is False at its padding, or None."
-            )
-    for y in leaders:
-        if y.is_mask and y not in (named or leaders):  # Segment ids, which only look like a mask.
-            y.real = first.real
-    return first.real

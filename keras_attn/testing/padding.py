@@ -1,7 +1,6 @@
 """Whether the padding of a batch changes what a user's model answers."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -11,16 +10,16 @@ from keras import ops
 from keras_attn.layers.core.lost_masks.graph import graph_of
 from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.ops.tensors import Tensor
-from keras_attn.testing.backends import without_tf32
+from keras_attn.testing.backends import arrays, without_tf32
 from keras_attn.testing.compare import own_message
 from keras_attn.testing.leaks import find_leak
-from keras_attn.testing.padded_inputs import SAY_WHERE, Input, mark_as_given, mark_padding
+from keras_attn.testing.padded_inputs import Input, mark_as_given, mark_padding, named_inputs
 from keras_attn.testing.tracing import Trace, Value
 
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3}
-_FLOAT32_TOLERANCE = 2e-5
 
 
+@without_tf32()
 def check_padding(
     model: keras.Layer, inputs: Any, *, real_steps: Any = None, tolerance: float | None = None
 ) -> None:
@@ -53,93 +52,51 @@ def check_padding(
         >>> model = keras.Sequential([embedding, keras_attn.AttentionPooling()])
         >>> keras_attn.testing.check_padding(model, np.array([[7, 9, 4], [5, 0, 0]]))
     """
-    with without_tf32():
-        _check(model, inputs, real_steps, tolerance)
-
-
-def _check(model: keras.Layer, inputs: Any, real_steps: Any, tolerance: float | None) -> None:
-    structure, batch = _named_inputs(model, inputs)
+    if not isinstance(model, keras.Layer):
+        raise ValueError(f"`model` must be a Keras model. Received: a {type(model).__name__}")
+    batch, pack = named_inputs(model, inputs), keras.tree.pack_sequence_as
     with keras.StatelessScope():  # It builds a new model, and Keras refuses what does not fit.
-        model(_packed(structure, [ops.convert_to_tensor(x.array) for x in batch]), training=False)
+        model(pack(inputs, [ops.convert_to_tensor(x.array) for x in batch]), training=False)
     if tolerance is None:
-        limits = (_TOLERANCES.get(x.compute_dtype, _FLOAT32_TOLERANCE) for x in all_layers(model))
-        tolerance = max(limits)
+        tolerance = max(_TOLERANCES.get(x.compute_dtype, 2e-5) for x in all_layers(model))
 
-    whole = _packed(structure, [x.array for x in batch])
-    padded = Trace(model, whole)
+    padded = Trace(model, pack(inputs, [x.array for x in batch]))
     mark_padding(batch, model, padded) if real_steps is None else mark_as_given(batch, real_steps)
     rows = [row for row in range(len(batch[0].array)) if any(x.kept(row) for x in batch)]
     if not rows:
         raise ValueError(
             "No row of `inputs` has both padding and real steps, so there is nothing to check. "
-            f"Pad some rows. If they are padded with something other than zeros, {SAY_WHERE}."
+            "Pad some rows. If they are padded with something other than zeros, pass `real_steps`, "
+            "a boolean (batch, steps) array that is False at the padding."
         )
-
     try:
-        alone = [Trace(model, _packed(structure, [x.unpadded(row) for x in batch])) for row in rows]
+        others = [Trace(model, pack(inputs, [x.unpadded(row) for x in batch])) for row in rows]
     except Exception as error:  # Each backend has its own error for a wrong shape.
-        noisy = _with_noise(model, structure, batch, error)
-        for row in rows:
-            _Comparison(padded, noisy, batch, row, tolerance, noisy=True).check(model)
-    else:
-        for row, trace in zip(rows, alone, strict=True):
-            _Comparison(padded, trace, batch, row, tolerance, noisy=False).check(model)
-
-
-def _packed(structure: Any, arrays: list[Any]) -> Any:
-    return keras.tree.pack_sequence_as(structure, arrays)
-
-
-def _named_inputs(model: keras.Layer, inputs: Any) -> tuple[Any, list[Input]]:
-    if not isinstance(model, keras.Layer):
-        raise ValueError(f"`model` must be a Keras model. Received: a {type(model).__name__}")
-    flat = keras.tree.flatten_with_path(inputs)
-    for _, x in flat:
-        is_array = isinstance(x, np.ndarray) or ops.is_tensor(x)
-        array = ops.convert_to_numpy(x) if is_array and None not in tuple(x.shape) else None
-        if array is None or array.ndim == 0 or array.dtype.kind in "OSU":
-            raise ValueError(
-                "`inputs` must be one padded batch of numbers, in arrays or tensors. Put a list of "
-                "rows in `np.array`, take one batch of a dataset, and for a model of strings check "
-                f"the part after its tokenizer. Received: {repr(x)[:80]}"
-            )
-
-    declared = model.inputs if graph_of(model) and len(model.inputs) == len(flat) else []
-    batch = []
-    for index, (path, x) in enumerate(flat):
-        name, array = "/".join(map(str, path)) or "inputs", ops.convert_to_numpy(x)
-        if declared:
-            symbol = next((s for s in declared if s.name == name), declared[index])
-            name = name if isinstance(inputs, dict) else symbol.name
-            array = ops.convert_to_numpy(ops.convert_to_tensor(array, symbol.dtype))
-        batch.append(Input(name, array))
-    return inputs, batch
+        others = [_with_noise(model, inputs, batch, error)] * len(rows)
+    for row, other in zip(rows, others, strict=True):
+        _compare(model, batch, row, padded, other, tolerance)
 
 
 def _with_noise(model: keras.Layer, structure: Any, batch: list[Input], error: Exception) -> Trace:
     """A pass with noise wherever the model ought not to look: at masked steps and in padding."""
-    rng = np.random.default_rng(0)
-    changed = []
+    rng, changed = np.random.default_rng(0), []
 
-    def noisy(x: Tensor, real: np.ndarray) -> Tensor:
-        array = ops.convert_to_numpy(x)
-        if not keras.backend.is_float_dtype(x.dtype) or array.shape[: real.ndim] != real.shape:
+    def noisy(x: Tensor, real: Any) -> Tensor:
+        is_float = keras.backend.is_float_dtype(x.dtype)
+        if real is None or not is_float or tuple(x.shape[: real.ndim]) != tuple(real.shape):
             return x
+        array, real = arrays([x, real])
         changed.append(not real.all())
-        real = real.astype(bool).reshape(real.shape + (1,) * (array.ndim - real.ndim))
-        moved = np.nan_to_num(array.astype("float64")) + rng.normal(size=array.shape)
-        return ops.convert_to_tensor(np.where(real, array.astype("float64"), moved), x.dtype)
+        real = real.reshape(real.shape + (1,) * (array.ndim - real.ndim))
+        moved = np.nan_to_num(array) + rng.normal(size=array.shape)
+        return ops.convert_to_tensor(np.where(real, array, moved), x.dtype)
 
     def change(value: Value) -> Tensor:
-        assert value.step
-        if value.mask is not None:
-            return noisy(value.tensor, value.mask)
-        if isinstance(value.step.operation, keras.layers.Embedding):
-            ids = value.step.inputs[0].array
-            for x in batch:
-                if x.real is not None and np.array_equal(x.array, ids):
-                    return noisy(value.tensor, x.real)
-        return value.tensor
+        real = value.mask
+        if real is None and isinstance(value.place.operation, keras.layers.Embedding):
+            (ids,) = arrays(value.inputs[0].tensor)
+            real = next((x.real for x in batch if np.array_equal(x.array, ids)), None)
+        return noisy(value.tensor, real)
 
     # An embedding inside a user's own layer is not a step, so its row for the padding changes.
     tables = [
@@ -148,11 +105,8 @@ def _with_noise(model: keras.Layer, structure: Any, batch: list[Input], error: E
         if isinstance(x, keras.layers.Embedding)
         if x.mask_zero and isinstance(x.embeddings, keras.Variable)
     ]
-    arrays = [
-        noisy(x.array, x.real) if x.holds_anything and x.real is not None else x.array
-        for x in batch
-    ]
-    trace = Trace(model, _packed(structure, arrays), change, tables)
+    inputs = [noisy(x.array, x.real) if x.holds_anything else x.array for x in batch]
+    trace = Trace(model, keras.tree.pack_sequence_as(structure, inputs), change, tables)
     if not any(changed):
         raise ValueError(
             f"'{model.name}' cannot be checked: it fails on a row without its padding, and makes "
@@ -162,78 +116,55 @@ def _with_noise(model: keras.Layer, structure: Any, batch: list[Input], error: E
     return trace
 
 
-class _Comparison:
+def _compare(
+    model: keras.Layer, batch: list[Input], row: int, padded: Trace, other: Trace, tolerance: float
+) -> None:
     """One row of the padded pass, beside the pass of that row alone or the one with noise."""
+    twins, noisy = dict(zip(padded.results, other.results, strict=False)), bool(other.change)
 
-    def __init__(
-        self, padded: Trace, other: Trace, batch: list[Input], row: int, limit: float, noisy: bool
-    ) -> None:
-        self.padded, self.other, self.row, self.limit, self.noisy = padded, other, row, limit, noisy
-        self.twins = dict(zip(padded.results, other.results, strict=False))
-        self.names = [f"'{x.name}'" for x in batch if x.kept(row)]
-        self.steps = [steps for x in batch for steps in x.kept(row).values()]
+    def difference(value: Value) -> str:
+        ours, theirs = arrays([value.tensor, twins[value].tensor])
+        if ours.ndim == theirs.ndim > 0 and (noisy or len(theirs) == 1):
+            ours, theirs = (x[row : row + 1] if len(x) > row else x[:1] for x in (ours, theirs))
+        known = [steps for x in batch for steps in x.kept(row).values()]
+        if value.mask is not None and value.mask.ndim == 2 and len(value.mask) > row:
+            known.append(ops.convert_to_numpy(value.mask)[row] != 0)
+        sizes = zip(ours.shape, theirs.shape, strict=False)
+        ways = itertools.product(*(_real_entries(known, *pair, noisy) for pair in sizes))
+        cuts = [np.ix_(*kept) for kept in ways if ours.ndim == theirs.ndim]
+        gaps = [_gap(ours[cut], theirs[cut] if noisy else theirs, tolerance) for cut in cuts]
+        if not gaps:
+            return f"changes its shape from {ours.shape} to {theirs.shape}"
+        return f"changes by {min(gaps):.2g}" if all(gaps) else ""
 
-    def check(self, model: keras.Layer) -> None:
-        for path, output in self.padded.outputs.items():
-            if not output.step or not (difference := self.difference(output)):
-                continue
+    for path, output in padded.outputs.items():
+        if output in twins and (found := difference(output)):
             name = f"the output {'/'.join(map(repr, path))}".strip()
-            change = "there is noise in" if self.noisy else "it is run without"
+            change = "there is noise in" if noisy else "it is run without"
+            inputs = " and ".join(f"'{x.name}'" for x in batch if x.kept(row))
             cause = (
-                find_leak(output, lambda x: bool(self.difference(x)))
+                find_leak(output, lambda x: bool(difference(x)))
                 if graph_of(model)
                 else "It is not a functional or Sequential model, so the layer cannot be named. In "
                 "its `call`, `x + positions` and functions of `keras.ops` keep no mask: pass it on."
             )
             raise AssertionError(
-                f"'{model.name}' leaks padding. In row {self.row}, {name} {difference} when "
-                f"{change} the padding of {' and '.join(self.names)}.\n{cause}"
+                f"'{model.name}' leaks padding. In row {row}, {name} {found} when {change} the "
+                f"padding of {inputs}.\n{cause}"
             )
 
-    def difference(self, value: Value) -> str:
-        """How this result differs at the real steps, or "" if it does not."""
-        ours, theirs = value.array, self.twins[value].array
-        if ours.ndim == theirs.ndim > 0 and (self.noisy or len(theirs) == 1):
-            ours = ours[self.row : self.row + 1] if len(ours) > self.row else ours[:1]
-            theirs = theirs[self.row : self.row + 1] if len(theirs) > self.row else theirs[:1]
-        gaps = [self._gap(a, b) for a, b in self._real_parts(value, ours, theirs)]
-        if not gaps:
-            return f"changes its shape from {ours.shape} to {theirs.shape}"
-        return f"changes by {min(gaps):.2g}" if all(gaps) else ""
 
-    def _gap(self, ours: np.ndarray, theirs: np.ndarray) -> float:
-        """The largest difference, or 0 if it is rounding."""
-        differs = ours != theirs  # Equal infinities are no difference.
-        gap = np.abs(ours[differs] - theirs[differs]).max(initial=0)
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-        return 0.0 if gap <= self.limit * scale else float(gap)
+def _real_entries(known: list[np.ndarray], size: int, other: int, noisy: bool) -> list[np.ndarray]:
+    """Which entries of an axis may be the real steps. An end may have gained or lost some."""
+    if noisy or size == other:
+        return [steps for steps in known if noisy and len(steps) == size] or [np.ones(size, bool)]
+    more = np.ones(size, bool)
+    ways = [x for real in known for x in (np.r_[more, real][len(real) :], np.r_[real, more][:size])]
+    return list(np.unique([x for x in ways if x.sum() == other], axis=0))
 
-    def _real_parts(
-        self, value: Value, ours: np.ndarray, theirs: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The two arrays without their padded steps, in each way that fits their shapes."""
-        if ours.ndim != theirs.ndim:
-            return
-        known = list(self.steps)
-        if value.mask is not None and value.mask.ndim == 2 and len(value.mask) > self.row:
-            known.append(value.mask[self.row].astype(bool))
-        choices = [
-            self._choices(known, *sizes) for sizes in zip(ours.shape, theirs.shape, strict=True)
-        ]
-        for kept in itertools.product(*choices):
-            index = np.ix_(*kept)
-            yield ours[index], theirs[index] if self.noisy else theirs
 
-    def _choices(self, known: list[np.ndarray], size: int, other: int) -> list[np.ndarray]:
-        """Which entries of an axis may be the real steps. Tokens may have been put at an end."""
-        if self.noisy:
-            return [steps for steps in known if len(steps) == size] or [np.ones(size, bool)]
-        if size == other:
-            return [np.ones(size, bool)]
-        choices = {}
-        for steps in known:
-            if len(steps) <= size and (~steps).sum() == size - other:
-                for ends in ((size - len(steps), 0), (0, size - len(steps))):
-                    choice = np.pad(steps, ends, constant_values=True)
-                    choices[choice.tobytes()] = choice
-        return list(choices.values())
+def _gap(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> float:
+    """The largest difference, or 0 if it is rounding."""
+    differs = ours != theirs  # Equal infinities are no difference.
+    gap = np.abs(ours[differs] - theirs[differs]).max(initial=0)
+    return 0.0 if gap <= tolerance * np.abs(theirs[np.isfinite(theirs)]).max(initial=0) else gap

@@ -12,9 +12,8 @@ from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import mask_of, with_mask
 from keras_attn.ops.backend import on
 from keras_attn.ops.tensors import Tensor, dtype_of
-from keras_attn.testing import backends
 from keras_attn.testing.backends import arrays
-from keras_attn.testing.batches import POISON, SIZES, normal
+from keras_attn.testing.batches import SIZES, normal
 from keras_attn.testing.case import Case, Masks, randomise
 from keras_attn.testing.compare import (
     needs,
@@ -28,24 +27,24 @@ from keras_attn.testing.compare import (
 
 def shapes(case: Case) -> None:
     """The outputs have the shapes stated, and a functional model knows all their fixed sizes."""
-    layer, (tensors, masks) = case.layer(), case.batch()
-    results = case.run(layer, tensors, masks)
+    tensors, masks = case.batch()
+    results = case.run(case.built, tensors, masks)
     _require_shapes(case, results, SIZES)
-    symbolic = case.run(case.make(), *case.symbols())
+    symbolic = case.wired[1].outputs
     require(len(symbolic) == len(results), f"On `keras.Input`s it gave {len(symbolic)} arrays.")
     for i, (x, axes) in enumerate(zip(results, case.output_axes, strict=True)):
         fixed = tuple(n if a == "." else None for a, n in zip("b" + axes, x.shape, strict=True))
         found, name = symbolic[i].shape, result_name(i)
         require(found == fixed, f"On `keras.Input`s the shape of {name} is {found}, not {fixed}.")
     with contextlib.suppress(NotImplementedError):
-        computed = tuple(layer.compute_output_shape(*(x.shape for x in tensors)))
+        computed = tuple(case.built.compute_output_shape(*(x.shape for x in tensors)))
         shape = tuple(results[0].shape)
         require(computed == shape, f"`compute_output_shape` gives {computed}, not {shape}.")
 
 
 def values(case: Case) -> None:
     """With no mask the layer equals its equations, whether or not its weights are asked for."""
-    layer, (tensors, masks) = case.layer(), case.batch()
+    layer, (tensors, masks) = case.built, case.batch()
     expected = case.expect(layer, tensors, _all_real(masks))
     require_close(case.run(layer, tensors, {}), expected, "With no mask")
     require_close(layer(*tensors, **case.options), expected[0], "With no weights asked for")
@@ -53,19 +52,17 @@ def values(case: Case) -> None:
 
 def padding(case: Case) -> None:
     """Padding changes nothing, wherever it lies and whatever it holds, and gives zeros itself."""
-    layer, (tensors, masks) = case.layer(), case.batch(POISON)
-    expected = case.expect(layer, tensors, masks)
-    results, gradients = case.with_gradients(layer, tensors, masks)
-    if not all(np.isfinite(x).all() for x in arrays(results)):  # A simpler fault comes first.
-        require_close(case.run(layer, *case.batch()), expected, "In a padded batch", masks)
+    (results, gradients), expected, masks = case.differentiated, case.expected, case.batch()[1]
+    if not _are_finite(results):  # A simpler fault comes first.
+        require_close(case.run(case.built, *case.batch()), expected, "In a padded batch", masks)
     cure = "0 * NaN is NaN, so clear the padding with `ops.where`"
     require_finite(results, f"With NaN under the mask ({cure})")
     require_close(results, expected, "In a padded batch", masks)
     zeros = [np.where(wanted, x, 0) for x, wanted in zip(arrays(results), expected, strict=True)]
     require_close(results, zeros, "At the padding", masks, tolerance=0)
 
-    names = case.gradient_names(layer)
-    require_finite(gradients, "With NaN under the mask, and a row that is all padding", names)
+    when = "With NaN under the mask, and a row that is all padding"
+    require_finite(gradients, when, case.gradient_names)
     for slot, gradient in zip(case.slots, arrays(gradients), strict=False):
         padded = ~masks.get(slot.mask_name, np.True_)
         require(not gradient[padded].any(), f"The padding of `{slot.name}` gets a gradient.")
@@ -74,8 +71,9 @@ def padding(case: Case) -> None:
 def gradients(case: Case) -> None:
     """The gradients of the inputs and of the weights equal the slope of the equations."""
     needs(case.equations)
-    layer, (tensors, masks) = case.layer(), case.batch(b=3, k=5)
-    _, found = case.with_gradients(layer, tensors, masks)
+    layer, (tensors, masks), (_, found) = case.built, case.batch(), case.differentiated
+    if not _are_finite(found):  # That is for the rule on padding to report.
+        _, found = case.with_gradients(layer, tensors, masks)
     moves = [normal(*x.shape, seed=100 + i).astype("float64") for i, x in enumerate(found)]
     slopes = [(x * move).sum() for x, move in zip(arrays(found), moves, strict=True)]
     count = len(tensors)
@@ -99,24 +97,23 @@ def gradients(case: Case) -> None:
 
 def empty(case: Case) -> None:
     """An input of length zero works, with or without a mask, and gives finite gradients."""
-    layer = case.layer()
     for axis in case.padded_axes:
         sizes = {**SIZES, "b": 2, "q": 2, axis: 0}
         tensors, masks = case.batch(**sizes)
-        expected = case.expect(layer, tensors, _all_real(masks))
+        expected = case.expect(case.built, tensors, _all_real(masks))
         for given in (_all_real(masks), {}):
             when = f"With inputs of shapes {[x.shape for x in tensors]}"
-            results, gradients = case.with_gradients(layer, tensors, given)
+            results, gradients = case.with_gradients(case.built, tensors, given)
             _require_shapes(case, results, sizes)
             # Equations need not know the width of an output that has no steps.
             pairs = zip(arrays(results), expected, strict=True)
             require_close(results, [x if x.size == 0 else y for x, y in pairs], when)
-            require_finite(gradients, when, case.gradient_names(layer))
+            require_finite(gradients, when, case.gradient_names)
 
 
 def rows(case: Case) -> None:
     """Rows of a batch never mix, also when the batch is as large as the inputs are long."""
-    layer, (tensors, masks) = case.layer(), case.batch(**dict.fromkeys(SIZES, 3))
+    layer, (tensors, masks) = case.built, case.batch(**dict.fromkeys(SIZES, 3))
     expected = case.expect(layer, tensors, masks)
     for x in tensors:
         x[1] = np.nan
@@ -148,22 +145,21 @@ def mask_flow(case: Case) -> None:
 
 def mask_by_hand(case: Case) -> None:
     """A boolean or integer mask given by hand replaces the implicit one, and goes on instead."""
-    layer, (tensors, masks) = case.layer(), case.batch()
-    expected = case.expect(layer, tensors, masks)
+    tensors, masks = case.batch()
     for given in (masks, {name: ops.convert_to_tensor(3 * mask) for name, mask in masks.items()}):
         misleading = [
             with_mask(ops.copy(x), ops.logical_not(masks[slot.mask_name]) if slot.axes else None)
             for slot, x in zip(case.slots, tensors, strict=True)
         ]
-        results = case.run(layer, misleading, given)
-        require_close(results, expected, "With the opposite mask implicit", masks)
+        results = case.run(case.built, misleading, given)
+        require_close(results, case.expected, "With the opposite mask implicit", masks)
         _require_mask(case, results[0], masks)
         require(all(mask_of(x) is None for x in results[1:]), "The weights carry a mask.")
 
 
 def refusals(case: Case) -> None:
     """Wrong input gets a `ValueError` that names the argument and what is wrong with it."""
-    layer, (tensors, masks) = case.layer(), case.batch()
+    layer, (tensors, masks) = case.built, case.batch()
 
     def refuses(name: str, wrong: Any, word: str, tensors: list[Any], masks: Masks) -> None:
         what = f"`{name}` of shape {wrong.shape} and dtype {dtype_of(wrong)}"
@@ -187,12 +183,19 @@ def refusals(case: Case) -> None:
         wrongs = [(x[:, None, None, None], "shape")]
         wrongs += [(x[..., 1:], "width")] * bool(layer.weights or len(tensors) > 1)
         wrongs += [(x[:1], "batch size")] * (len(tensors) > 1)
-        wrongs += [(backends.ragged(x), "ragged")] if on("tensorflow") else []
+        if on("tensorflow"):
+            import tensorflow as tf
+
+            wrongs.append((tf.RaggedTensor.from_tensor(x), "ragged"))
         for wrong, word in wrongs:
             refuses(slot.name, wrong, word, [*tensors[:i], wrong, *tensors[i + 1 :]], {})
 
 
 RULES = (shapes, values, padding, gradients, empty, rows, mask_flow, mask_by_hand, refusals)
+
+
+def _are_finite(tensors: list[Tensor]) -> bool:
+    return all(np.isfinite(x).all() for x in arrays(tensors))
 
 
 def _all_real(masks: Masks) -> Masks:

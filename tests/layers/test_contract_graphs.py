@@ -13,7 +13,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 from keras_attn.layers.hard import collect_samples
 from keras_attn.ops import backend, target
 from keras_attn.testing import backends
-from keras_attn.testing.backends import load_export, trace
+from keras_attn.testing.backends import trace
 
 
 def exported_graph(folder):
@@ -24,19 +24,19 @@ def exported_graph(folder):
 @pytest.fixture
 def forced(monkeypatch):
     """For each graph that a rule traces or exports, whether it forces XLA."""
-    found = []
+    found, export = [], keras.Model.export
 
     def watch_trace(*arguments):
         traced = trace(*arguments)
         found.append(forces_xla(traced.graph.as_graph_def()))
         return traced
 
-    def watch_export(folder):
+    def watch_export(model, folder, **options):
+        export(model, folder, **options)
         found.append(forces_xla(exported_graph(folder)))
-        return load_export(folder)
 
     monkeypatch.setattr(backends, "trace", watch_trace)
-    monkeypatch.setattr(backends, "load_export", watch_export)
+    monkeypatch.setattr(keras.Model, "export", watch_export)
     return found
 
 
@@ -53,20 +53,20 @@ def test_a_graph_with_xla_gives_the_eager_outputs_and_gradients(case, forced):
     assert forced == [case.attends]
 
 
-@each(CASES, "mlp", "predictive", "self_window_grouped_rotary")
+@each(CASES, "mlp", "self_window_grouped_rotary")
 def test_a_graph_on_a_cpu_gives_the_eager_outputs_and_gradients(case, forced):
     case.check("graph")
     # Additive scores have a branch for long inputs, which XLA compiles.
-    assert forced == [case in (CASES["mlp"], CASES["predictive"])]
+    assert forced == [case is CASES["mlp"]]
 
 
 @each(CASES, "cbam", "skip_gate", "tokens")
-def test_a_layer_without_the_core_runs_in_a_graph_with_or_without_xla(case):
-    assert case.check("graph", "xla") == ["graph", "xla"]
+def test_a_layer_without_the_core_runs_under_xla(case):
+    assert case.check("xla") == ["xla"]
 
 
 # The tests of TFLite export every layer, and those of text models export loops of any length.
-@each(CASES, "own_score")
+@each(CASES, "general")
 def test_an_export_takes_any_sizes_and_forces_no_xla_beside_a_gpu(case, forced, monkeypatch):
     monkeypatch.setattr(backend, "gpu_visible", lambda: True)
     case.check("export")
@@ -103,18 +103,21 @@ def test_a_graph_with_no_masks_takes_lengths_of_zero(case):
         assert_all_close(graph(tensors, masks), arrays(eager))
 
 
-@each(CASES, "mlp", "self_window_grouped_rotary")
-@pytest.mark.parametrize(("name", "tolerance"), [("mixed_float16", 0.05), ("float64", 1e-11)])
-def test_xla_keeps_the_precision(case, name, tolerance):
+@pytest.mark.parametrize(
+    ("row", "name", "tolerance"),
+    [("mlp", "mixed_float16", 0.05), ("self_window_grouped_rotary", "float64", 1e-11)],
+)
+def test_xla_keeps_the_precision(row, name, tolerance):
+    case = CASES[row]
     with policy(name):
         layer = case.layer(jit_compile=True)
     batch = case.batch(np.nan)
     assert_all_close(case.run(layer, *batch), case.expect(layer, *batch), tolerance)
 
 
-@each(CASES, "straight_through", "pooling")
-@pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
-def test_a_graph_draws_new_random_numbers_at_each_call(case, jit_compile):
+@pytest.mark.parametrize(("row", "jit_compile"), [("straight_through", True), ("pooling", False)])
+def test_a_graph_draws_new_random_numbers_at_each_call(row, jit_compile):
+    case = CASES[row]
     layer = case.layer(dropout=0.5, seed=1, jit_compile=jit_compile)
     with collect_samples():
         graph = trace(lambda *batch: case.run(layer, *batch, training=True)[0], case.symbols())

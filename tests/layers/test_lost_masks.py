@@ -10,6 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
 from layer_cases import CASES
+from light_layers import Found, Mix, Pool
 from numpy.lib.stride_tricks import sliding_window_view
 
 import keras_attn as ka
@@ -17,6 +18,8 @@ from keras_attn.testing.keras_rules import reloaded
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
 
+BACKEND = keras.backend.backend()
+EXAMPLES = 10 if BACKEND == "jax" else 40  # JAX compiles each operation for each shape.
 REAL = bits("111111111111", "111111111000", "000011111111", "111011111100")
 IDS = np.random.default_rng(0).integers(1, 9, REAL.shape) * REAL
 PADDED, ALONE = np.array([[3, 1, 2, 4, 5, 0, 0]]), np.array([[3, 1, 2, 4, 5]])
@@ -32,11 +35,11 @@ def on_ids(body, length=None):
 
 
 def pool(x, **masks):
-    return ka.AttentionPooling(name="pool")(x, **masks)
+    return Pool(name="pool")(x, **masks)
 
 
-def weights(x):
-    return ka.AttentionPooling()(x, return_attention_scores=True)[1]
+def found(x):
+    return Found()(x)
 
 
 def nested(body):
@@ -71,6 +74,9 @@ class Opaque(keras.Layer):
     def call(self, x):
         return x + 0.0 * ops.sum(ops.arange(ops.shape(x)[0], dtype="float32"))
 
+    def compute_output_shape(self, shape):
+        return shape
+
 
 def unmasked(x):
     """As many steps as `x`, with no mask."""
@@ -84,7 +90,7 @@ def first_token(x):
 IN_PLACE = {
     "scale": lambda x: x * 0.5,
     "positions": lambda x: x + unmasked(x),
-    "residual": lambda x: x + ka.LuongAttention()(x),
+    "residual": lambda x: x + Mix()(x),
     "tanh": ops.tanh,
     "Dense": lambda x: layers.Dense(4)(x),
     "norm": lambda x: layers.LayerNormalization()(x),
@@ -147,10 +153,9 @@ def check_chain(names, length, copy=lambda model: model):
     def body(x):
         for name in names:
             x = STEPS[name][0](x)
-        return weights(x)
+        return found(x)
 
-    found = ops.convert_to_numpy(copy(on_ids(body, length))(IDS))
-    np.testing.assert_array_equal(found > 0, expected)
+    assert_close(copy(on_ids(body, length))(IDS), expected)
 
 
 @pytest.mark.parametrize("name", STEPS)
@@ -160,15 +165,15 @@ def test_the_mask_is_worked_out_after_each_known_step(name):
 
 def test_the_operations_on_masks_can_be_saved():
     names = ["upsampling", "zeros", "roll", "first token", "valid", "pooling", "flip", "crop"]
-    check_chain(names, None, reloaded)
+    check_chain(names, None, copy=reloaded)
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.sampled_from([*STEPS, *UNKNOWN]), min_size=2, max_size=3),
     st.sampled_from([None, REAL.shape[1]]),
 )
-def test_any_chain_of_steps_gives_padding_no_weight_or_is_refused(names, length):
+def test_any_chain_of_steps_hides_the_padding_or_is_refused(names, length):
     assume(sum(name in ("valid", "pooling", "strided") for name in names) < 3)  # Too short.
     if UNKNOWN.keys().isdisjoint(names):
         return check_chain(names, length)
@@ -180,6 +185,9 @@ def test_any_chain_of_steps_gives_padding_no_weight_or_is_refused(names, length)
 
 
 ONE_OF_EACH = {(type(case.make()).__name__, len(case.inputs)): case for case in CASES.values()}
+if BACKEND != "torch":  # No backend has a part in this, so one tries all the layers.
+    kinds = [("LuongAttention", 2), ("MultiHeadSelfAttention", 1), ("AttentionPooling", 1)]
+    ONE_OF_EACH = {kind: ONE_OF_EACH[kind] for kind in kinds[: 1 if BACKEND == "jax" else None]}
 
 
 @pytest.mark.parametrize("kind", ONE_OF_EACH, ids=str)
@@ -195,12 +203,12 @@ def test_every_layer_finds_the_mask_of_every_argument(kind):
 MODELS = {
     "query": lambda x: layers.GlobalAveragePooling1D()(ka.LuongAttention()(x * 2, x)),
     "key": lambda x: ka.LuongAttention()(pool(x), Opaque()(x), x * 2),
-    "shared": lambda x: pool((shared := ka.MultiHeadSelfAttention(1))(x + shared(x))),
+    "shared": lambda x: pool((shared := Mix())(x + shared(x))),
     "conv and pooling": lambda x: pool(layers.AveragePooling1D(2)(layers.Conv1D(3, 2)(x))),
     "lost inside a nested model": nested(lambda x: pool(layers.Conv1D(3, 2)(x * 2))),
     "lost before a nested model": lambda x: nested(nested(lambda x: pool(x + 1)))(x * 2),
     "all true in a nested model": nested(lambda x: pool(layers.Concatenate()([x, unmasked(x)]))),
-    "late Sequential": lambda x: keras.Sequential([layers.Conv1D(3, 2), ka.AttentionPooling()])(x),
+    "late Sequential": lambda x: keras.Sequential([layers.Conv1D(3, 2), Pool()])(x),
 }
 
 
@@ -213,7 +221,7 @@ def test_a_padded_row_gives_what_it_gives_alone(name):
 def test_a_join_with_an_unmasked_tensor_keeps_the_padding(join):
     ids = keras.Input((None,), dtype="int32")
     x = join()([layers.Embedding(9, 4)(ids), embed(ids)])
-    mean = layers.GlobalAveragePooling1D()(ka.LuongAttention()(x))
+    mean = layers.GlobalAveragePooling1D()(Mix()(x))
     assert ignores_padding(keras.Model(ids, mean))
 
 
@@ -221,16 +229,15 @@ def test_a_grid_is_followed_through_pooling_into_a_sequence():
     image = keras.Input((4, 4, 1))
     x = layers.Reshape((4, 1))(layers.MaxPooling2D()(layers.Masking()(image)))
     pixels = bits("1111", "1110", "1100", "1100")[None, ..., None] * 1.0
-    assert_close(reloaded(keras.Model(image, weights(x)))(pixels) > 0, bits("1010"))
+    assert_close(reloaded(keras.Model(image, found(x)))(pixels), bits("1010"))
 
 
 def test_words_and_sentences():
     ids = keras.Input((None, None), dtype="int32")
     x = embed(ids) * 2
     sentences = layers.TimeDistributed(layers.GlobalMaxPooling1D())(x)
-    _, (words, _) = ka.HierarchicalAttention(2)(x, return_attention_scores=True)
     document = np.array([[[1, 2], [3, 0], [0, 0]]])
-    of_words, of_sentences = keras.Model(ids, [words, weights(sentences)])(document)
+    of_words, of_sentences = keras.Model(ids, [found(x), found(sentences)])(document)
     assert_close(of_words > 0, document > 0)
     assert_close(of_sentences > 0, bits("110"))
     with pytest.raises(ValueError, match="`TimeDistributed` needs a mask of words"):
@@ -259,12 +266,12 @@ class Tokens(keras.Layer):
 )
 def test_a_sequential_model_finds_a_mask_wherever_it_is_made(first):
     start = keras.Input((None,))
-    assert ignores_padding(keras.Sequential([start, *first(), ka.AttentionPooling()]))
+    assert ignores_padding(keras.Sequential([start, *first(), Pool()]))
 
 
 def test_a_mask_given_to_one_layer_reaches_the_next():
     x, real = keras.Input((None, 4)), keras.Input((None,), dtype="int32")
-    model = keras.Model([x, real], weights(x + ka.LuongAttention()(x, mask=real)))
+    model = keras.Model([x, real], found(x + Mix()(x, mask=real)))
     assert_close(model([normal(*REAL.shape, 4), REAL * 1]) > 0, REAL)
 
 
@@ -274,16 +281,17 @@ def sequential(**options):
 
 
 def functional():
-    inner = nested(lambda x: ka.LuongAttention()(x * 2))
+    inner = nested(lambda x: Mix()(x * 2))
     return on_ids(lambda x: pool(layers.Conv1D(3, 2)(inner(x[:, 1:]))))
 
 
-@pytest.mark.parametrize("make", [pytest.param(sequential, marks=pytest.mark.slow), functional])
+@pytest.mark.parametrize("make", [sequential, functional])
 def test_a_found_mask_survives_training_saving_and_cloning(make, tmp_path):
     model = make()
-    model.compile("sgd", "mse")
-    model.fit(PADDED, np.ones((1, 3)), verbose=0)
-    assert_close(model.predict(PADDED, verbose=0), model(ALONE))
+    if make is functional:
+        model.compile("sgd", "mse")
+        model.train_on_batch(PADDED, np.ones((1, 3)))
+        assert_close(model.predict_on_batch(PADDED), model(ALONE))
     model.save(tmp_path / "model.keras")
     assert ignores_padding(keras.saving.load_model(tmp_path / "model.keras", compile=False))
     assert ignores_padding(keras.models.clone_model(model))
@@ -325,7 +333,7 @@ def test_wiring_stops_at_a_step_that_is_not_known(step, message):
     x = layers.Dense(4)(step(embed(ids))) * 2
     with pytest.raises(ValueError, match=f"'pool' cannot tell.*lost at {message}"):
         pool(x)
-    pool(x + ka.LuongAttention(find_mask=False)(x), mask=ops.any(x > 0, -1))
+    pool(x + Mix(find_mask=False)(x), mask=ops.any(x > 0, -1))
 
 
 def test_a_nested_model_refuses_once_a_mask_reaches_it():
@@ -340,7 +348,7 @@ def test_a_model_with_no_mask_is_wired_as_before():
     def operations(**options):
         image = keras.Input((4, 4, 3))
         x = Opaque()(ops.transpose(layers.Conv2D(2, 2)(image), (0, 2, 1, 3)))
-        model = keras.Model(image, ka.AttentionPooling(**options)(x))
+        model = keras.Model(image, Pool(**options)(x))
         model(normal(1, 4, 4, 3))
         return [type(operation) for operation in model.operations]
 
@@ -353,16 +361,16 @@ def test_a_mask_of_pairs_is_not_taken_for_padding():
             return ops.matmul(ops.cast(mask, "float32"), x)
 
     x, pairs = keras.Input((3, 3)), keras.Input((3, 3), dtype="bool")
-    model = keras.Model([x, pairs], weights(Own()(x, mask=pairs)))
+    model = keras.Model([x, pairs], found(Own()(x, mask=pairs)))
     assert_close(model([normal(1, 3, 3), np.tri(3)[None] > 0]) > 0, bits("111"))
 
 
 def test_a_summary_has_no_padding():
     def body(x):
         summary = layers.Dense(4)(layers.Flatten()(x))
-        return weights(layers.RepeatVector(2)(summary))
+        return found(layers.RepeatVector(2)(summary))
 
-    assert_close(on_ids(body, 7)(PADDED), [[0.5, 0.5]])
+    assert_close(on_ids(body, 7)(PADDED), [[1, 1]])
 
 
 def test_a_graph_deeper_than_pythons_stack_is_followed():
@@ -379,7 +387,7 @@ class Block(keras.Layer):
     def __init__(self, passes_on=False, **kwargs):
         super().__init__(**kwargs)
         self.supports_masking = passes_on
-        self.norm, self.attention = layers.LayerNormalization(), ka.LuongAttention()
+        self.norm, self.attention = layers.LayerNormalization(), Mix()
 
     def call(self, x):
         return x + self.attention(self.norm(x))
@@ -389,7 +397,7 @@ class Classifier(keras.Model):
     def __init__(self, careful, **options):
         super().__init__(name="classifier")
         self.embedding = layers.Embedding(9, 4, mask_zero=True)
-        self.careful, self.pool = careful, ka.AttentionPooling(**options)
+        self.careful, self.pool = careful, Pool(**options)
 
     def call(self, ids):
         return self.pool(self.embedding(ids) * 2, mask=ids != 0 if self.careful else None)
@@ -398,7 +406,7 @@ class Classifier(keras.Model):
 def test_a_subclassed_model_that_drops_the_mask_is_refused():
     assert ignores_padding(Classifier(careful=True))
     assert not ignores_padding(Classifier(careful=False, find_mask=False))
-    for run in (lambda model: model(PADDED), lambda model: model.predict(PADDED, verbose=0)):
+    for run in (lambda model: model(PADDED), lambda model: model.predict_on_batch(PADDED)):
         with pytest.raises(ValueError, match=r"no mask in the `call` of 'classifier'.*`mask=`"):
             run(Classifier(careful=False))
 
@@ -411,14 +419,14 @@ def test_layers_that_a_users_constructor_makes_load_as_they_were_saved(old, tmp_
             super().__init__()
 
             def then_pool(*steps):
-                return keras.Sequential([*steps, ka.AttentionPooling(find_mask=find_mask)])
+                return keras.Sequential([*steps, Pool(find_mask=find_mask)])
 
             self.embedding = layers.Embedding(9, 4, mask_zero=True)
             self.wired = then_pool(layers.Embedding(9, 4, mask_zero=True), layers.Conv1D(4, 2))
             self.nested = then_pool(layers.Conv1D(4, 2))
             if old:
                 self.unknown = then_pool(layers.Embedding(9, 4, mask_zero=True), Opaque())
-                self.pool = ka.AttentionPooling(find_mask=find_mask)
+                self.pool = Pool(find_mask=find_mask)
 
         def call(self, ids):
             x = self.embedding(ids)

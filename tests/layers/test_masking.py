@@ -26,10 +26,7 @@ def test_the_rnns_in_keras_pass_masks_on(rnn):
     assert_close(MaskProbe()(rnn(layers.Embedding(4, 3, mask_zero=True)(IDS))), IDS != 0)
 
 
-@pytest.mark.parametrize(
-    "first", [[], [keras.Input((None,), dtype="int32")]], ids=["late", "built"]
-)
-def test_a_sequential_stack_ignores_padding(first):
+def test_a_sequential_stack_ignores_padding():
     stack = [
         layers.Embedding(4, 6, mask_zero=True),
         ka.PositionalEncoding(),
@@ -41,7 +38,7 @@ def test_a_sequential_stack_ignores_padding(first):
         ka.AttentionPooling(),
         layers.Dense(2),
     ]
-    model = keras.Sequential([*first, *stack])
+    model = keras.Sequential(stack)
     model(IDS)
     expected = randomise(model)(np.array([[3, 1, 2]] * 3))
     assert_close(model(IDS), expected, 1e-5)

@@ -1,16 +1,19 @@
 """`check_padding` on models as users write them: sound ones pass, and a leak is named."""
 
+import random
+
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
+from light_layers import Pool
 
 from keras_attn import (
     AttentionPooling,
     LuongAttention,
     PositionalEncoding,
+    SqueezeExcitation,
     TransformerBlock,
-    TransformerStack,
 )
 from keras_attn.testing import check_padding
 
@@ -24,7 +27,7 @@ FLOATS = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("float32")
 
 @pytest.fixture(autouse=True)
 def _seed():
-    keras.utils.set_random_seed(0)
+    random.seed(0)  # Keras's initializers take their seeds from it.
 
 
 def embed(ids, **options):
@@ -37,7 +40,7 @@ def on_ids(body, length=None, **options):
 
 
 def pool(x, **given):
-    return AttentionPooling(name="pool")(x, **given)
+    return Pool(name="pool")(x, **given)
 
 
 def average(x):
@@ -62,7 +65,7 @@ class Subclassed(keras.Model):
     def __init__(self, keeps_mask, fixed=False):
         super().__init__()
         self.embed = layers.Embedding(10, 4, mask_zero=True)
-        self.pool = AttentionPooling(find_mask=False)
+        self.pool = Pool(find_mask=False)
         self.keeps_mask, self.fixed = keeps_mask, fixed
 
     def call(self, ids):
@@ -72,10 +75,8 @@ class Subclassed(keras.Model):
 
 SOUND = {
     "sequence": lambda x: TransformerBlock(2, 4, dropout=0.5)(PositionalEncoding()(x)),
-    "the cure": lambda x: TransformerStack(1, 2, 4)(
-        PositionalEncoding(learned=True, max_length=5)(x)
-    ),
-    "found in a nested model": lambda x: keras.Sequential([AttentionPooling()])(x * 2),
+    "the cure": lambda x: AttentionPooling()(PositionalEncoding(learned=True, max_length=5)(x)),
+    "found in a nested model": lambda x: keras.Sequential([Pool()])(x * 2),
     "two outputs": lambda x: {"steps": layers.Dense(3)(x), "pooled": pool(x)},
     "weights": lambda x: layers.MultiHeadAttention(1, 2)(x, x, return_attention_scores=True),
     "nested": lambda x: keras.Sequential([layers.Dense(3), layers.GlobalAveragePooling1D()])(x),
@@ -104,7 +105,7 @@ LEAKS = {
         r"layer 'c' \(Conv1D\).*window",
     ),
     "max": (lambda x: layers.GlobalMaxPooling1D(name="m")(x), r"layer 'm' .*AttentionPooling"),
-    "mean": (lambda x: ops.mean(x, axis=1), r"operation 'mean.*counts the padded"),
+    "mean": (lambda x: ops.mean(x, axis=1), r"operation 'mean.*counts padding"),
     "own layer": (lambda x: Mean(name="mine")(x), r"layer 'mine' \(Mean\).*supports_masking"),
     "nested": (nested_leak, r"layer 'inner/conv'"),
     "before nested": (
@@ -144,6 +145,12 @@ def test_a_harmless_loss_of_the_mask_is_not_blamed():
     both = layers.Concatenate()([harmless, layers.GlobalMaxPooling1D(name="max")(x)])
     with pytest.raises(AssertionError, match="lost at the layer 'max'"):
         check_padding(keras.Model(ids, both), RIGHT)
+
+
+def test_a_valid_convolution_that_shortens_the_steps_is_not_blamed():
+    check_padding(on_ids(layers.Conv1D(4, 2)), RIGHT)
+    with pytest.raises(AssertionError, match="first changes a result at the layer 'mean'"):
+        check_padding(on_ids(lambda x: Mean(name="mean")(layers.Conv1D(4, 2)(x))), RIGHT)
 
 
 def test_the_size_of_the_leak_is_reported():
@@ -187,7 +194,7 @@ def test_floats_are_padded_with_the_value_of_masking():
     series[1, 0] = 0  # A reading, which must stay.
     check_padding(keras.Sequential([layers.Masking(-1.0), layers.GRU(2)]), series)
     with pytest.raises(AssertionError, match=r"'pool'.*No mask reaches it.*Masking"):
-        check_padding(keras.Sequential([AttentionPooling(name="pool")]), FLOATS * REAL[..., None])
+        check_padding(keras.Sequential([Pool(name="pool")]), FLOATS * REAL[..., None])
 
 
 @pytest.mark.parametrize("length", [None, 5])
@@ -211,7 +218,7 @@ def test_a_grid_is_cut_along_both_axes(columns):
     x, valid = keras.Input((None, None, 4)), keras.Input((None, None), dtype="bool")
     batch = [np.stack([FLOATS] * 2)[:, :, :columns], np.ones((2, 3, columns), bool)]
     batch[1][1, :, 2:] = False
-    check_padding(keras.Model([x, valid], TransformerBlock(2, 4)(x, mask=valid)), batch)
+    check_padding(keras.Model([x, valid], SqueezeExcitation(2)(x, mask=valid)), batch)
     with pytest.raises(AssertionError, match=r"(?s)In row 1.*run without.*No mask reaches it"):
         check_padding(keras.Model([x, valid], [pool(x), ops.any(valid, axis=(1, 2))]), batch)
 

@@ -1,25 +1,22 @@
 """Looking for the masks that Keras did not deliver to a layer."""
 
-from typing import Any, NamedTuple
+import itertools
+from typing import Any
 
 import keras
 
 from keras_attn.layers.core.lost_masks import callers, graph, trails
-from keras_attn.layers.core.lost_masks.callers import Caller
-from keras_attn.layers.core.lost_masks.found import found_masks, wire
 from keras_attn.layers.core.lost_masks.trails import Place
 from keras_attn.ops import backend
 from keras_attn.ops.tensors import Tensor
 
-
-class _Loss(NamedTuple):
-    cause: str
-    advice: str
+_numbers = itertools.count()
 
 
 def forget_found_masks(layer: keras.Layer) -> bool:
     """Give the layer only what Keras delivers. Returns whether it had found more."""
-    masks = [mask for mask in found_masks(layer) if mask.active]
+    makers = (graph.maker(x) for call in graph.calls_of(layer) for x in call.input_tensors)
+    masks = [x for x in makers if isinstance(x, graph.FoundMask) and x.active]
     for mask in masks:
         mask.active = False
     return bool(masks)
@@ -36,30 +33,35 @@ def with_found_masks(layer: keras.Layer, args: tuple, kwargs: dict[str, Any]) ->
         found = _find_in_call(layer, {name: given[name] for name in lacking}, around)
     else:
         return kwargs
-    lost = {name: x for name, x in found.items() if isinstance(x, _Loss)}
-    masks = {lacking[name]: x for name, x in found.items() if not isinstance(x, _Loss | None)}
-    for name, loss in lost.items():
+    lost = {name: x for name, x in found.items() if isinstance(x, str)}
+    masks = {lacking[name]: x for name, x in found.items() if not isinstance(x, str | None)}
+    for name, cause in lost.items():
         if not (_is_harmless(name, given | masks, lost) or callers.is_loading()):
             raise ValueError(
-                f"Layer '{layer.name}' cannot tell which steps of `{name}` are padding: "
-                f"{loss.cause}. Pass the mask to '{layer.name}' as `{lacking[name]}=`, or, if "
-                f"there is no padding, create it with `find_mask=False`. {loss.advice}".strip()
+                f"Layer '{layer.name}' cannot tell which steps of `{name}` are padding: {cause} "
+                f"Pass the mask to '{layer.name}' as `{lacking[name]}=`, or, if there is no "
+                "padding, create it with `find_mask=False`."
             )
     return kwargs | masks
 
 
-def _find_in_wiring(layer: keras.Layer, x: Tensor) -> Tensor | _Loss | None:
+def _find_in_wiring(layer: keras.Layer, x: Tensor) -> Tensor | str | None:
+    """The mask to give `layer` beside `x`, or why that is not known, or None if it needs none."""
     trail = trails.arriving(x) if isinstance(x, keras.KerasTensor) else None
     if not trail or not trail.dropped_at:
         return None
     if trail.unknown_at or trail.mask.ndim != x.ndim - 1:
-        return _loss_at(trail.unknown_at or trail.dropped_at)
-    return wire(trail.mask, x, layer)
+        return _lost_at(trail.unknown_at or trail.dropped_at)
+    mask, calls = graph.FoundMask()(trail.mask, graph.implicit_mask(x)), graph.calls_of(layer)
+    # Keras's automatic names could clash with those in a loaded model, and users cannot set these.
+    for operation in map(graph.maker, graph.leading_to(mask, lambda y: bool(graph.notes(y)))):
+        if not isinstance(operation, keras.Layer | None):
+            operation.name = f"{layer.name}_mask_{len(calls)}_{next(_numbers)}"
+    return mask
 
 
-def _find_in_call(
-    layer: keras.Layer, tensors: dict[str, Tensor], around: list[Caller]
-) -> dict[str, Any]:
+def _find_in_call(layer: keras.Layer, tensors: dict[str, Tensor], around: list) -> dict[str, Any]:
+    """The same for real tensors, by their names."""
     node, found, saw_masks = around[0].node, {}, False
     symbols = graph.arguments(node) if node and node.operation is layer else {}
     for name, x in tensors.items():
@@ -67,32 +69,29 @@ def _find_in_call(
         in_graph = isinstance(symbol, keras.KerasTensor)
         mask = callers.mask_in_graph(symbol, around) if in_graph else None
         if mask is not None and mask is not delivered:
-            found[name] = _loss_at(mask) if isinstance(mask, Place) else mask
+            found[name] = _lost_at(mask) if isinstance(mask, Place) else mask
         elif delivered is None and not layer._trusts_its_caller:
             # It may be that mask's sequence, or the same reversed, or another: never guess.
             for caller, shape in callers.padded_shapes(x, around):
                 saw_masks = True
-                if shape == tuple(x.shape)[:-1]:
-                    found.setdefault(name, _loss_in(caller))
+                if shape == tuple(x.shape)[:-1] and name not in found:
+                    found[name] = (
+                        f"it got no mask in the `call` of '{caller.name}', which has a padded "
+                        "input of that size. `+`, `*` and functions of `keras.ops` drop masks. A "
+                        "layer of your own gets the mask with `call(self, x, mask=None)`, and "
+                        "passes it on if it sets `self.supports_masking = True`."
+                    )
     if saw_masks and not found:  # These are other sequences, even if a later batch is as long.
         layer._trusts_its_caller = True
     return found
 
 
-def _loss_at(place: Place) -> _Loss:
-    cause = f"the mask is lost at {place}, and cannot be worked out"
-    return _Loss(cause, trails.how_to_keep_mask(place.operation))
+def _lost_at(place: Place) -> str:
+    advice = trails.how_to_keep_mask(place.operation)
+    return f"the mask is lost at {place}, and cannot be worked out. {advice}".strip()
 
 
-def _loss_in(layer: keras.Layer) -> _Loss:
-    return _Loss(
-        f"it got no mask in the `call` of '{layer.name}', which has a padded input of that size",
-        "`+`, `*` and functions of `keras.ops` drop masks. A layer of your own gets the mask with "
-        "`call(self, x, mask=None)`, and passes it on if it sets `self.supports_masking = True`.",
-    )
-
-
-def _is_harmless(name: str, given: dict[str, Any], lost: dict[str, _Loss]) -> bool:
+def _is_harmless(name: str, given: dict[str, Any], lost: dict[str, str]) -> bool:
     """Padded queries change no real step, and keys and values have the same steps."""
     if name == "query":
         return not given.keys().isdisjoint({"value", "value_mask"})

@@ -1,4 +1,4 @@
-"""Reading the graph of a functional model, which Keras keeps private."""
+"""Reading and extending the graph of a functional model, which Keras keeps private."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 import keras
+from keras import ops
 
 from keras_attn.layers.core.masking import mask_of
 from keras_attn.layers.core.sublayers import all_layers
@@ -16,6 +17,26 @@ Node: TypeAlias = Any
 """One call in a graph, with its `operation`, `arguments`, `input_tensors` and `outputs`."""
 
 
+@keras.saving.register_keras_serializable(package="keras_attn")
+class FoundMask(keras.Operation):
+    """Gives the mask that was found or, once it is not `active`, the one that Keras delivered."""
+
+    def __init__(self, active: bool = True, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.active = active
+
+    def call(self, found: Tensor, delivered: Tensor | None = None) -> Tensor:
+        if self.active:
+            return ops.cast(found, "bool")
+        return ops.ones_like(found, "bool") if delivered is None else delivered
+
+    def compute_output_spec(self, found: Tensor, delivered: Tensor | None = None) -> Tensor:
+        return keras.KerasTensor(found.shape, "bool")
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "active": self.active}
+
+
 def producer(x: Tensor) -> Node | None:
     """The call that made a symbolic tensor, or None for a model's input."""
     operation, index, _ = getattr(x, "_keras_history", (None, 0, 0))
@@ -23,10 +44,14 @@ def producer(x: Tensor) -> Node | None:
     return None if node is None or node.is_input else node
 
 
+def maker(x: Tensor) -> Any:
+    """The operation that made a symbolic tensor."""
+    return getattr(x, "_keras_history", [None])[0]
+
+
 def readers(x: Tensor) -> list[Node]:
     """The calls so far that were given a symbolic tensor."""
-    operation = getattr(x, "_keras_history", [None])[0]
-    nodes = [] if operation is None else operation._outbound_nodes
+    nodes = getattr(maker(x), "_outbound_nodes", ())
     return [node for node in nodes if any(x is y for y in node.input_tensors)]
 
 
@@ -43,7 +68,7 @@ def nodes_of(graph: keras.Model) -> Iterator[Node]:
 
 def implicit_mask(x: Tensor) -> Tensor | None:
     """The mask that Keras has put on a tensor, real or symbolic."""
-    if keras.backend.backend() == "jax" and keras.ops.is_tensor(x):
+    if keras.backend.backend() == "jax" and ops.is_tensor(x):
         return mask_of(x)  # Slower, but Keras keeps the masks of JAX's tracers out of reach.
     return getattr(x, "_keras_mask", None)
 

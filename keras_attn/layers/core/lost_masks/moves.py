@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
@@ -16,8 +16,6 @@ from keras import ops
 
 from keras_attn.layers.core.lost_masks.graph import Node, arguments
 from keras_attn.ops.tensors import Tensor
-
-Move: TypeAlias = Callable[[Node, Tensor, Tensor], Tensor | None]
 
 
 class Unknown(Exception):
@@ -46,6 +44,7 @@ IN_PLACE = frozenset(
     Array Copy StopGradient Relu Relu6 LeakyRelu Elu Selu Celu Gelu Silu
     HardSilu Sigmoid HardSigmoid LogSigmoid HardTanh Softplus Softsign Squareplus Threshold Softmax
     LogSoftmax Sparsemax Normalize BatchNorm LayerNorm RMSNorm RMSNormalization Embedding
+    Cumsum Cumprod
     """.split()  # noqa: SIM905
 )
 """Each step stays where it is. With several tensors, they broadcast against each other."""
@@ -59,26 +58,17 @@ def _step_axes(axis: Any, rank: int, mask: Tensor) -> list[int]:
     return axes
 
 
-def _on_features(node: Node, x: Tensor, mask: Tensor) -> Tensor:
-    require(not _step_axes(node.operation.axis, max(x.ndim, node.outputs[0].ndim), mask))
-    return mask
-
-
 def _along_axes(node: Node, x: Tensor, mask: Tensor) -> Tensor:
+    """Most of these operations are known only where they work on the features."""
     operation, name = node.operation, keras_name(node.operation)
-    for axis in _step_axes(operation.axis, x.ndim, mask):
+    for axis in _step_axes(operation.axis, max(x.ndim, node.outputs[0].ndim), mask):
         if name == "Flip":
             mask = ops.flip(mask, axis)
-        elif name == "Roll":
-            require(np.ndim(operation.axis) == 0)
+        elif name == "Roll" and np.ndim(operation.axis) == 0:
             mask = ops.roll(mask, operation.shift, axis)
         else:
+            require(name == "Repeat")
             mask = ops.repeat(mask, operation.repeats, axis)
-    return mask
-
-
-def _cumulative(node: Node, x: Tensor, mask: Tensor) -> Tensor:
-    require(node.operation.axis is not None)
     return mask
 
 
@@ -199,14 +189,9 @@ def _time_distributed(node: Node, x: Tensor, mask: Tensor) -> Tensor:
     return mask
 
 
-def _unknown(node: Node, x: Tensor, mask: Tensor) -> None:
-    raise Unknown
-
-
-_MOVES: dict[str, Move] = {
-    r"Split|Unstack|Take|TakeAlongAxis|Sort|Glu|Diff|Squeeze|ExpandDims|OneHot": _on_features,
+_MOVES: dict[str, Callable[[Node, Tensor, Tensor], Tensor | None]] = {
+    r"Split|Unstack|Take|TakeAlongAxis|Sort|Glu|Diff|Squeeze|ExpandDims|OneHot": _along_axes,
     r"Flip|Roll|Repeat": _along_axes,
-    r"Cumsum|Cumprod": _cumulative,
     r"Sum|Mean|Prod|Max|Min|Amax|Amin|Argmax|Argmin|Std|Var|Any|All|Logsumexp|Norm": _reduce,
     r"GetItem": _index,
     r"Permute|Transpose|Swapaxes": _transpose,
@@ -219,11 +204,10 @@ _MOVES: dict[str, Move] = {
     r"ZeroPadding\dD|Pad": _pad,
     r"TimeDistributed": _time_distributed,
     r"Global(Max|Average)Pooling\dD|RepeatVector|(Ones|Zeros|Full)Like": lambda *_: None,
-    r"Dot": _unknown,  # Its `compute_mask` says that no steps are left, though some may be.
 }
 
 
 @cache
-def move_of(name: str) -> Move | None:
+def move_of(name: str) -> Callable | None:
     """The move of one of Keras's classes, if it is known."""
     return next((move for names, move in _MOVES.items() if re.fullmatch(names, name)), None)

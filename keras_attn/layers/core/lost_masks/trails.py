@@ -10,13 +10,13 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.lost_masks import graph
-from keras_attn.layers.core.lost_masks.found import is_found
 from keras_attn.layers.core.lost_masks.graph import Node
 from keras_attn.layers.core.lost_masks.moves import IN_PLACE, Unknown, keras_name, move_of, require
 from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.ops.tensors import Tensor
 
-_STRIPPERS = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
+STRIPPERS = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
+"""They take the mask off their inputs."""
 
 
 class Place(NamedTuple):
@@ -28,6 +28,9 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         kind = "layer" if isinstance(self.operation, keras.Layer) else "operation"
         return f"the {kind} '{self.path}' ({type(self.operation).__name__})"
+
+    def under(self, prefix: str) -> "Place":
+        return Place(self.operation, prefix + self.path)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,11 +74,13 @@ def arriving(x: Tensor, masked: Masked = frozenset(), node: Node = None) -> Trai
     if _marks_steps(given, x) and given is not graph.implicit_mask(x):
         if not isinstance(given, keras.KerasTensor):
             return replace(_start(_stand_in(x)), unknown_at=_place(node))
-        known = trail and not trail.unknown_at and is_found(given)
-        return replace(trail, dropped_at=None) if trail and known else _start(given)
+        is_found = isinstance(graph.maker(given), graph.FoundMask)
+        if not (trail and is_found) or trail.unknown_at:
+            return _start(given)
+        return replace(trail, dropped_at=None)
     if trail and not trail.dropped_at:
-        for other in graph.readers(x):  # Keras's attention takes the mask off its inputs.
-            if other is not node and isinstance(other.operation, _STRIPPERS):
+        for other in graph.readers(x):
+            if other is not node and isinstance(other.operation, STRIPPERS):
                 return replace(trail, dropped_at=_place(other))
     return trail
 
@@ -185,7 +190,8 @@ def _cross(node: Node, trails: dict[Tensor, Trail]) -> list[Trail | None]:
         mask = move(node, x, trails[x].mask)
         keeps = getattr(operation, "supports_masking", False) and mask is trails[x].mask
         return [_moved(node, trails[x], mask, keeps)] * len(made)
-    if getattr(operation, "supports_masking", False):
+    # `Dot` declares that no steps are left, though some may be.
+    if getattr(operation, "supports_masking", False) and name != "Dot":
         return _as_declared(node, trails)
     return _look_inside(node, trails)
 
@@ -247,7 +253,7 @@ def _joined(node: Node, trails: dict[Tensor, Trail]) -> Trail | None:
     spanning = [
         trail
         for x, trail in trails.items()
-        if not (x.shape[1] == 1 != y.shape[1] or (x.ndim == 2 < y.ndim and trail.unknown_at))
+        if not (x.shape[1:2] == (1,) != y.shape[1:2] or (x.ndim == 2 < y.ndim and trail.unknown_at))
     ]
     if not spanning:
         return None
@@ -304,7 +310,7 @@ def _inside(
 
     def within(place: Place | None) -> Place | None:
         if place and graph.graph_of(node.operation):
-            return Place(place.operation, f"{node.operation.name}/{place.path}")
+            return place.under(f"{node.operation.name}/")
         return place and _place(node)
 
     def outside(y: Tensor) -> Trail | None:
