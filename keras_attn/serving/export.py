@@ -1,20 +1,16 @@
 """`keras_attn.export`: a model as the next version for TF Serving."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
 
 from keras_attn.layers.bidirectional_encoder import without_cudnn
-from keras_attn.layers.core.sublayers import all_layers
+from keras_attn.layers.core import checks
 from keras_attn.ops import backend, target
-from keras_attn.serving.endpoints import Endpoints
-from keras_attn.serving.keras_models import keras_endpoints
-from keras_attn.serving.server_ops import check_runs_on_stock_server
 from keras_attn.serving.versions import write_version
-from keras_attn.serving.warmup import write_warmup
 
 
 def export(
@@ -54,7 +50,10 @@ def export(
         >>> keras_attn.export(model, "models/pooling").name
         '1'
     """
-    _check_arguments(model, base_dir, xla)
+    _check_arguments(model, base_dir)
+    from keras_attn.serving import keras_models, saved_model  # They import TensorFlow.
+
+    server = "xla server" if checks.flag("xla", xla) else "server"
     options = {"beam_size": beam_size, "length_penalty": length_penalty, "max_length": max_length}
     options |= {"no_repeat_ngram": no_repeat_ngram, "n_best": n_best}
     search = {name: value for name, value in options.items() if value is not None}
@@ -63,11 +62,19 @@ def export(
     if search and not (own and hasattr(model, "translate")):
         raise ValueError(f"`{next(iter(search))}` is for translators, not '{model.name}'.")
     with target.resolved(export="server"), without_cudnn(model):
-        served = own(warmup, **search) if own else keras_endpoints(model, warmup, input_signature)
-    return write_version(Path(base_dir).expanduser(), lambda to: _write(to, model, served, xla))
+        endpoints = (
+            own(warmup, **search) if own else keras_models.endpoints(model, warmup, input_signature)
+        )
+
+    def write(folder: Path) -> None:
+        with target.resolved(export=server), without_cudnn(model):
+            saved_model.write_saved_model(folder, model, endpoints)
+        saved_model.check_runs_on_stock_server(folder, xla=xla)
+
+    return write_version(Path(base_dir).expanduser(), write)
 
 
-def _check_arguments(model: Any, base_dir: Any, xla: Any) -> None:
+def _check_arguments(model: Any, base_dir: Any) -> None:
     if not backend.on("tensorflow"):
         raise ValueError(
             f"`export` needs Keras's TensorFlow backend, not {keras.backend.backend()}. Save the "
@@ -85,53 +92,3 @@ def _check_arguments(model: Any, base_dir: Any, xla: Any) -> None:
             "`base_dir` must be a local folder, where a version can appear in one step. Export "
             f"there, then upload. Received: {base_dir}"
         )
-    if not isinstance(xla, bool):
-        raise ValueError(f"`xla` must be True or False. Received: {xla=}")
-
-
-def _write(folder: Path, model: keras.Model, endpoints: Endpoints, xla: bool) -> None:
-    import tensorflow as tf
-
-    # Not the model itself, which would bring its optimizer and metrics along.
-    root = tf.Module()
-    root.state = _state(model)
-    # They are traced inside `save`, where a distributed variable stands for its first copy.
-    signatures = {
-        name: _as_function(name, function, endpoints.inputs)
-        for name, function in endpoints.signatures.items()
-    }
-    try:
-        with target.resolved(export="xla server" if xla else "server"), without_cudnn(model):
-            options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-            tf.saved_model.save(root, str(folder), signatures, options)
-        write_warmup(folder, signatures, endpoints.warmup)
-    except tf.errors.OpError as error:
-        if str(folder) not in error.message:
-            raise
-        raise OSError(f"Could not write under {folder.parent}: {error.message}") from error
-    check_runs_on_stock_server(folder, xla=xla)
-
-
-def _as_function(name: str, function: Callable, inputs: dict[str, Any]) -> Any:
-    import tensorflow as tf
-
-    def signature(*tensors: Any) -> Any:
-        return function(dict(zip(inputs, tensors, strict=True)))
-
-    signature.__name__ = name
-    return tf.function(signature, input_signature=list(inputs.values()), autograph=False)
-
-
-def _state(model: keras.Model) -> list[Any]:
-    """What the graphs may refer to: variables, tokenizers and lookup tables."""
-    import tensorflow as tf
-
-    kinds = (tf.Variable, tf.Module, tf.saved_model.experimental.TrackableResource)
-    state = [variable.value for variable in model.variables]
-    for layer in all_layers(model):
-        for value in vars(layer).values():
-            for part in value if isinstance(value, list | tuple) else [value]:
-                held = part.resource if hasattr(type(part), "resource") else part
-                if isinstance(held, kinds):
-                    state.append(held)
-    return state

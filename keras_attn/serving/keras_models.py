@@ -3,26 +3,24 @@
 import functools
 import re
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from keras_attn.explain.weights import traced_weights
-from keras_attn.ops.tensors import Tensor, Tensors
+from keras_attn.ops.tensors import Tensors
 from keras_attn.serving.endpoints import Endpoints, as_request
 
-_HALVES = ("float16", "bfloat16")  # REST carries neither.
 # Keras numbers these anew in every process, so a client could not rely on them.
 _AUTOMATIC_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
 _GRAPH_NAME = re.compile(r"[A-Za-z][\w.-]*", re.ASCII)
 _TRIAL_ROWS, _TRIAL_LENGTH = 3, 32
 
 
-def keras_endpoints(model: keras.Model, warmup: Any, input_signature: Any) -> Endpoints:
+def endpoints(model: keras.Model, warmup: Any, input_signature: Any) -> Endpoints:
     """`serving_default`, and `explain` if the model holds attention layers of this library."""
-    import tensorflow as tf
-
     arguments = _own_signature(model) if input_signature is None else input_signature
     if not isinstance(arguments, list | tuple):
         arguments = [arguments]
@@ -35,9 +33,14 @@ def keras_endpoints(model: keras.Model, warmup: Any, input_signature: Any) -> En
         outputs, found = (
             traced_weights(model, *tensors) if explain else (model(*tensors, training=False), {})
         )
-        return _by_name(outputs, "output"), _weights_by_name(found)
+        # The key in `attention_weights` names them, and the two of a pair add `/0` and `/1`.
+        return _by_name(outputs, "output"), {
+            "/".join(["weights", key.replace(":", "_use_"), *map(str, path)]): weights
+            for key in found
+            for path, weights in keras.tree.flatten_with_path(found[key])
+        }
 
-    request = _made_up_request(inputs) if warmup is None else as_request(warmup, inputs)
+    request = as_request(_made_up(inputs) if warmup is None else warmup, inputs)
     with_rows = _try_out(functools.partial(run, explain=True), request)
     if warmup is None:  # A batching server refuses more rows than its `max_batch_size`.
         request = {name: tensor[:1] for name, tensor in request.items()}
@@ -45,7 +48,7 @@ def keras_endpoints(model: keras.Model, warmup: Any, input_signature: Any) -> En
     def serve(request: Tensors, explain: bool) -> Tensors:
         outputs, weights = run(request, explain)
         outputs |= {name: x for name, x in weights.items() if name in with_rows}
-        return {name: _widened(x) for name, x in outputs.items()}
+        return {name: tf.cast(x, _as_sent(x.dtype)) for name, x in outputs.items()}
 
     signatures: dict[str, Any] = {"serving_default": functools.partial(serve, explain=False)}
     if with_rows:
@@ -90,18 +93,7 @@ def _by_name(nest: Any, kind: str) -> dict[str, Any]:
     return named
 
 
-def _weights_by_name(found: Mapping[str, Any]) -> Tensors:
-    """`weights/` and the key in `attention_weights`; the two of a pair add `/0` and `/1`."""
-    return {
-        "/".join(["weights", key.replace(":", "_use_"), *map(str, path)]): weights
-        for key in found
-        for path, weights in keras.tree.flatten_with_path(found[key])
-    }
-
-
 def _input_spec(name: str, spec: Any) -> Any:
-    import tensorflow as tf
-
     if not _GRAPH_NAME.fullmatch(name):  # TensorFlow would silently rename the input.
         raise ValueError(
             f"The input '{name}' needs another name: an ASCII letter, then letters, digits, "
@@ -114,25 +106,24 @@ def _input_spec(name: str, spec: Any) -> Any:
             f"The input '{name}' needs a shape that starts with the batch, as in "
             f'keras.InputSpec("int32", (None, None)). Received: {spec}'
         )
-    dtype = tf.as_dtype(spec.dtype or "float32").name
-    return tf.TensorSpec([None, *spec.shape[1:]], "float32" if dtype in _HALVES else dtype, name)
+    return tf.TensorSpec([None, *spec.shape[1:]], _as_sent(spec.dtype or "float32"), name)
 
 
-def _made_up_request(inputs: dict[str, Any]) -> Tensors:
-    import tensorflow as tf
+def _as_sent(dtype: Any) -> Any:
+    """REST carries no half precision."""
+    return tf.float32 if tf.as_dtype(dtype) in (tf.float16, tf.bfloat16) else dtype
 
+
+def _made_up(inputs: dict[str, Any]) -> dict[str, np.ndarray]:
     request = {}
     for name, spec in inputs.items():
         shape = [_TRIAL_ROWS, *(size or _TRIAL_LENGTH for size in spec.shape[1:])]
-        is_text = spec.dtype == tf.string
-        request[name] = tf.fill(shape, "warm up") if is_text else tf.ones(shape, spec.dtype)
+        request[name] = np.full(shape, "warm up" if spec.dtype == tf.string else 1)
     return request
 
 
 def _try_out(run: Any, request: Tensors) -> set[str]:
     """Run the warm-up, check the outputs, and name the weights that have a row for each row."""
-    import tensorflow as tf
-
     try:
         with keras.StatelessScope():  # It discards what a call would change.
             outputs, weights = run(request)
@@ -157,9 +148,3 @@ def _try_out(run: Any, request: Tensors) -> set[str]:
                 f"{x.shape}. Give it the batch as its first axis."
             )
     return {name for name, x in weights.items() if x.shape[0] == rows}
-
-
-def _widened(x: Tensor) -> Tensor:
-    import tensorflow as tf
-
-    return tf.cast(x, tf.float32) if x.dtype.name in _HALVES else x

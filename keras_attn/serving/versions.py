@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 import time
 import uuid
@@ -16,7 +15,10 @@ _ABANDONED_AFTER = 24 * 3600  # Seconds. A younger folder may belong to a runnin
 def write_version(base_dir: Path, write: Callable[[Path], None]) -> Path:
     """Have `write` fill a hidden folder, then give it the next number in one rename."""
     base_dir.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(base_dir)
+    for folder in base_dir.glob(f"{_UNFINISHED}*"):
+        with contextlib.suppress(OSError):  # Another export may have renamed or removed it.
+            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER:
+                shutil.rmtree(folder)
     # Not `mkdtemp`, whose folder a server that runs as another user could not read.
     unfinished = base_dir / f"{_UNFINISHED}{uuid.uuid4().hex}"
     unfinished.mkdir()
@@ -25,26 +27,21 @@ def write_version(base_dir: Path, write: Callable[[Path], None]) -> Path:
         for path in [*unfinished.rglob("*"), unfinished]:
             _flush(path)
         version = _rename_to_next(unfinished)
-    except BaseException:
+    finally:
         shutil.rmtree(unfinished, ignore_errors=True)
-        raise
     _flush(base_dir)
     return version
 
 
 def _rename_to_next(unfinished: Path) -> Path:
     while True:
-        version = unfinished.with_name(str(_highest_number(unfinished.parent) + 1))
+        numbers = (int(x) for x in os.listdir(unfinished.parent) if x.isascii() and x.isdigit())
+        version = unfinished.with_name(str(max(numbers, default=0) + 1))
         try:
             return unfinished.rename(version)  # It cannot replace a folder that holds anything.
         except OSError:
             if not version.exists():  # Otherwise another export took the number first.
                 raise
-
-
-def _highest_number(base_dir: Path) -> int:
-    names = os.listdir(base_dir)
-    return max((int(name) for name in names if re.fullmatch("[0-9]+", name)), default=0)
 
 
 def _flush(path: Path) -> None:
@@ -56,10 +53,3 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _remove_abandoned(base_dir: Path) -> None:
-    for folder in base_dir.glob(f"{_UNFINISHED}*"):
-        with contextlib.suppress(OSError):  # Another export may have renamed or removed it.
-            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER:
-                shutil.rmtree(folder)

@@ -13,7 +13,9 @@ GROUPS = by_arguments({**ANY_SIZE, **FIXED_SIZE})
 
 
 @pytest.fixture
-def session(need):
+def session(need, monkeypatch):
+    # Otherwise it copies the whole graph before each of its passes, in case that one fails.
+    monkeypatch.setenv("TF2ONNX_CATCH_ERRORS", "false")
     need("tf2onnx")
     return lambda path: need("onnxruntime").InferenceSession(path)
 

@@ -22,7 +22,7 @@ from keras import layers
 from tensorflow.core.protobuf import saved_model_pb2
 
 import keras_attn as ka
-from keras_attn.serving.server_ops import check_runs_on_stock_server
+from keras_attn.serving.saved_model import check_runs_on_stock_server
 
 pytestmark = on_linux
 
