@@ -1,5 +1,6 @@
 """The wrapper that joins REINFORCE hard attention to each example's loss."""
 
+import types
 from typing import Any
 
 import keras
@@ -20,12 +21,6 @@ class _Mean(keras.losses.Loss):
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         return y_pred
-
-
-class _Handover:
-    """Carries a step's samples from `call` to `compute_loss`, out of sight of Keras's tracking."""
-
-    statistics: Tensor | None = None
 
 
 @register
@@ -64,7 +59,8 @@ class Reinforce(WholeModel):
             aggregation="mean",
         )
         self.supports_masking = True
-        self._handover = _Handover()
+        # It takes a step's samples from `call` to `compute_loss`, unseen by Keras's tracking.
+        self._handover = types.SimpleNamespace(statistics=None)
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         with collect_samples() as samples:
@@ -98,9 +94,7 @@ class Reinforce(WholeModel):
         baseline = ops.cast(self.baseline, dtype_of(losses))
         terms = (losses - baseline) * log_chosen - self.entropy * entropy
         self.baseline.assign(BASELINE_DECAY * baseline + (1 - BASELINE_DECAY) * ops.mean(losses))
-        surrogate = ops.cast(
-            _Mean("surrogate", dtype=dtype_of(terms))(terms, terms), dtype_of(loss)
-        )
+        surrogate = ops.cast(_Mean("mean", dtype=dtype_of(terms))(terms, terms), dtype_of(loss))
         return loss + (surrogate - ops.stop_gradient(surrogate))
 
     def get_config(self) -> dict[str, Any]:
@@ -125,22 +119,15 @@ class Reinforce(WholeModel):
         parts = unreduced(expected, predicted)
 
         def like_parts(factor: Tensor | None) -> Tensor:
-            if factor is None:
-                return ops.ones_like(parts)
-            factor = ops.cast(factor, dtype_of(parts))
-            return ops.broadcast_to(_with_rank(factor, len(parts.shape)), ops.shape(parts))
+            factor = ops.cast(1 if factor is None else factor, dtype_of(parts))
+            rank = len(parts.shape)  # Trailing axes of size 1 are added or dropped to suit it.
+            factor = ops.reshape(factor, (*ops.shape(factor), *(1,) * rank)[:rank])
+            return ops.broadcast_to(factor, ops.shape(parts))
 
-        counted = like_parts(mask_of(y_pred))
-        weights = counted * like_parts(sample_weight)
-        reduction = getattr(loss, "reduction", "mean")
+        # A loss hides its ignored targets behind a mask of its own.
+        counted = like_parts(mask_of(y_pred)) * like_parts(mask_of(parts))
+        weights, batch = counted * like_parts(sample_weight), ops.shape(parts)[0]
         divisors = {"sum": 1.0, "mean_with_sample_weight": ops.sum(weights)}
-        batch = ops.shape(parts)[0]
-        scale = ops.divide_no_nan(
-            ops.cast(batch, dtype_of(parts)), divisors.get(reduction, ops.sum(counted))
-        )
+        divisor = divisors.get(getattr(loss, "reduction", "mean"), ops.sum(counted))
+        scale = ops.divide_no_nan(ops.cast(batch, dtype_of(parts)), divisor)
         return ops.sum(ops.reshape(parts * weights, (batch, -1)), axis=1) * scale
-
-
-def _with_rank(x: Tensor, rank: int) -> Tensor:
-    """Add or drop trailing axes of size 1."""
-    return ops.reshape(x, (*ops.shape(x), *(1,) * rank)[:rank])

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from scipy.special import softmax
 
-from keras_attn import HardAttention, Reinforce
+from keras_attn import HardAttention, Reinforce, TokenCrossentropy
 from keras_attn.ops import backend
 
 QUERIES = np.array([[1.0, -0.5], [0.3, 0.8]])
@@ -60,12 +60,12 @@ def force(monkeypatch, choice):
     monkeypatch.setattr(backend, "uniform", lambda shape, seed: tf.broadcast_to(noise, shape))
 
 
-@pytest.mark.parametrize("baseline", [0.0, 5.0])
-def test_the_mean_gradient_over_every_choice_is_the_exact_one(monkeypatch, baseline):
-    mean = 0
+def test_the_mean_gradient_over_every_choice_is_the_exact_one_under_a_baseline(monkeypatch):
+    mean, baseline, trainer = 0, 5.0, make_trainer()
     for choice in CHOICES:
         force(monkeypatch, choice)
-        trainer = make_trainer()
+        trainer.model.set_weights([KERNEL[None]])
+        trainer.reset_metrics()
         trainer.baseline.assign(baseline)
         gradient, loss = gradient_of_one_step(trainer)
         assert loss == pytest.approx(loss_of(choice), rel=1e-5)
@@ -87,6 +87,18 @@ def test_real_samples_average_to_the_exact_gradient(loss, weight, factor):
     gradient, _ = gradient_of_one_step(make_trainer(loss=loss), 100_000, weights)
     np.testing.assert_allclose(gradient / factor, EXACT, atol=0.015)
     assert np.abs(EXACT).max() > 0.15
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [TokenCrossentropy(0.0), keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-100)],
+)
+def test_an_ignored_target_earns_no_reward(monkeypatch, loss):
+    force(monkeypatch, (0, 1))
+    trainer = make_trainer(loss=loss)
+    trainer.train_on_batch((QUERIES[None], VALUES[None]), np.array([[1, -100]]))
+    cost = np.log(1 + np.e)  # Of class 1, under the logits (1, 0).
+    assert float(trainer.baseline.value) == pytest.approx(0.1 * cost, rel=1e-5)
 
 
 def test_the_bonus_pushes_the_entropy_up(monkeypatch):
