@@ -15,7 +15,6 @@ from keras_attn.cli.flags import DATA_FLAGS, fail, plain_messages
 from keras_attn.cli.outputs import Outputs, say
 from keras_attn.data.splits import Corpus
 from keras_attn.text.training import checkpoints, workers
-from keras_attn.text.training.cluster import read_place
 
 
 class Run(Outputs):
@@ -33,7 +32,7 @@ class Run(Outputs):
         self, parser: argparse.ArgumentParser, args: argparse.Namespace, corpus: Corpus
     ) -> None:
         with plain_messages(parser):
-            read_place()  # Refuses a wrong TF_CONFIG.
+            workers.read_place()  # Refuses a wrong TF_CONFIG.
         self._strategy = workers.choose_strategy()
         self.is_chief = workers.is_chief(self._strategy)
         self.checkpoint = args.out / "checkpoint" / "last.keras"

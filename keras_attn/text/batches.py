@@ -3,47 +3,34 @@
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+
+from keras_attn.ops.backend import without_autograph
+from keras_attn.text.graphs import check_backend, tf
 
 _shuffled: weakref.WeakSet = weakref.WeakSet()
 
 
 def length_batches(
-    rows: Any,
-    lengths: np.ndarray,
-    *,
-    max_rows: int,
-    max_tokens: int,
-    shuffle: bool,
-    jitter: float = 0.0,
+    rows: Any, lengths: np.ndarray, max_rows: int, max_tokens: int, shuffle: bool, jitter: float = 0
 ) -> Any:
-    """A `tf.data.Dataset` of known size that gives every row once an epoch.
+    """A dataset of known size from a nest of tensors, of which ragged ones are padded with zeros.
 
-    Args:
-        rows: A nest of tensors with one entry for each row. Ragged ones are padded with zeros
-            on the right, to a size of at least 1.
-        lengths: What each row costs, in tokens.
-        max_rows: The most rows in a batch.
-        max_tokens: The most rows times longest length in a batch of several rows.
-        shuffle: Whether to make new batches, in a new order, for each epoch. This follows
-            `keras.utils.set_random_seed`. Otherwise the rows keep their order.
-        jitter: When shuffling, rows this share apart in length may change places, which mixes
-            batches better and may take them over `max_tokens` by as much.
+    `max_tokens` bounds the rows times the longest length in a batch of several rows. With `shuffle`
+    each epoch has new batches, in which rows a share of `jitter` apart in length may trade places.
     """
-    import tensorflow as tf
-
     in_turn = np.sort(lengths) if shuffle else lengths
     bounds = tf.constant(_batch_bounds(in_turn, max_rows, max_tokens), tf.int32)
-    count = len(bounds) - 1
-    costs = tf.constant(lengths, tf.float32)
+    count, costs = len(bounds) - 1, tf.constant(lengths, tf.float32)
 
     def epoch(order: Any, batch_numbers: Any) -> Any:
         numbers = tf.data.Dataset.from_tensor_slices(batch_numbers)
-        return numbers.map(lambda number: order[bounds[number] : bounds[number + 1]])
+        return numbers.map(without_autograph(lambda n: order[bounds[n] : bounds[n + 1]]))
 
+    @without_autograph
     def shuffled_epoch(seed: Any) -> Any:
         noise = tf.random.stateless_uniform(tf.shape(costs), [seed, 0])
         batch_numbers = tf.argsort(tf.random.stateless_uniform([count], [seed, 1]))
@@ -54,48 +41,40 @@ def length_batches(
         indices = seeds.take(1).flat_map(shuffled_epoch)
     else:
         indices = epoch(tf.range(len(lengths)), tf.range(count))
-
-    takers = [_row_taker(part) for part in tf.nest.flatten(rows)]
-    batches = indices.map(lambda i: tf.nest.pack_sequence_as(rows, [take(i) for take in takers]))
-    batches = batches.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
+    batches = indices.map(_batch_taker(rows)).apply(tf.data.experimental.assert_cardinality(count))
     # There is nothing to tune, and closing an iterator can wait seconds for the tuner to wake.
     options = tf.data.Options()
     options.autotune.enabled = False
-    batches = batches.with_options(options)
+    batches = batches.prefetch(2).with_options(options)
     if shuffle:
         _shuffled.add(batches)
     return batches
 
 
 def is_shuffled(data: Any) -> bool:
-    """Whether `length_batches` made `data` with `shuffle`."""
     return count_batches(data) is not None and data in _shuffled
-
-
-def sorted_batches(
-    rows: Any, lengths: np.ndarray, *, max_rows: int, max_tokens: int
-) -> Iterator[tuple[Any, np.ndarray]]:
-    """Batches from short to long, with their row numbers, without a pipeline's slow start."""
-    import tensorflow as tf
-
-    order = np.argsort(lengths, kind="stable")
-    takers = [_row_taker(part) for part in tf.nest.flatten(rows)]
-    for start, end in itertools.pairwise(_batch_bounds(lengths[order], max_rows, max_tokens)):
-        numbers = order[start:end]
-        yield tf.nest.pack_sequence_as(rows, [take(numbers) for take in takers]), numbers
 
 
 def count_batches(data: Any) -> int | None:
     """The size of a `tf.data.Dataset`, negative if unknown or endless. None for other data."""
-    tf = sys.modules.get("tensorflow")  # If it was never imported, `data` is no dataset.
-    return int(data.cardinality()) if tf and isinstance(data, tf.data.Dataset) else None
+    is_dataset = sys.modules.get("tensorflow") and isinstance(data, tf.data.Dataset)
+    return int(data.cardinality()) if is_dataset else None
 
 
-def skip_epochs(batches: Any, epochs: int) -> None:
-    """Bring a dataset that reshuffles itself to where `epochs` epochs of `fit` would leave it."""
-    # Each opening of a dataset draws its next order, and Keras opens it before and after an epoch.
-    for _ in range(2 * epochs):
-        iter(batches)
+def sorted_batches(rows: Any, lengths: np.ndarray, max_rows: int, max_tokens: int) -> Iterator[Any]:
+    """Batches from short to long, with their row numbers, without a pipeline's slow start."""
+    check_backend()
+    order, take = np.argsort(lengths, kind="stable"), _batch_taker(rows)
+    for start, end in itertools.pairwise(_batch_bounds(lengths[order], max_rows, max_tokens)):
+        yield take(order[start:end]), order[start:end]
+
+
+def predict_rows(function: Callable, rows: Any, lengths: np.ndarray, **limits: int) -> list[Any]:
+    """Run `function(batch)` over `sorted_batches`. Returns a result for each row, in order."""
+    results: dict[int, Any] = {}
+    for batch, numbers in sorted_batches(rows, lengths, **limits):
+        results.update(zip(numbers, function(batch), strict=True))
+    return [results[number] for number in range(len(lengths))]
 
 
 def _batch_bounds(lengths: np.ndarray, max_rows: int, max_tokens: int) -> list[int]:
@@ -107,23 +86,15 @@ def _batch_bounds(lengths: np.ndarray, max_rows: int, max_tokens: int) -> list[i
     return bounds
 
 
-def _row_taker(part: Any) -> Any:
-    """A function from row numbers to a dense batch.
+def _batch_taker(rows: Any) -> Callable:
+    """From row numbers to a dense batch. A ragged `tf.gather` would check all rows on each call."""
+    parts = []
+    for part in tf.nest.flatten(rows):
+        # One more entry at each level, an empty row or a zero, is where padding points.
+        levels = [tf.concat([x, x[-1:]], 0) for x in getattr(part, "nested_row_splits", ())]
+        parts.append((levels, tf.pad(part.flat_values, [[0, 1]]) if levels else tf.identity(part)))
 
-    `tf.gather` on a ragged tensor checks all its rows on every call, so an epoch would take
-    time quadratic in the corpus.
-    """
-    import tensorflow as tf
-
-    if not isinstance(part, tf.RaggedTensor):
-        dense = tf.convert_to_tensor(part)
-        return lambda indices: tf.gather(dense, indices)
-
-    # One more entry at each level, an empty row or a zero, is where padding points.
-    levels = [tf.concat([splits, splits[-1:]], 0) for splits in part.nested_row_splits]
-    values = tf.pad(part.flat_values, [[0, 1]])
-
-    def take(indices: Any) -> Any:
+    def take(indices: Any, levels: list[Any], values: Any) -> Any:
         for splits in levels:
             starts = tf.gather(splits, indices)[..., None]
             lengths = tf.gather(splits, indices + 1)[..., None] - starts
@@ -131,4 +102,8 @@ def _row_taker(part: Any) -> Any:
             indices = tf.where(offsets < lengths, starts + offsets, splits[-1])
         return tf.gather(values, indices)
 
-    return take
+    @without_autograph
+    def take_all(indices: Any) -> Any:
+        return tf.nest.pack_sequence_as(rows, [take(indices, *part) for part in parts])
+
+    return take_all

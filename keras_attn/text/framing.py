@@ -1,8 +1,12 @@
-"""The markers around a text, or around and between a pair of texts."""
+"""The markers around a text or a pair of texts, and the cutting of texts that are too long."""
 
+import warnings
 from typing import Any, NamedTuple
 
+import numpy as np
 from keras import ops
+
+from keras_attn.text.graphs import tf
 
 
 class Frame(NamedTuple):
@@ -13,11 +17,9 @@ class Frame(NamedTuple):
     closing: tuple[int, ...] = ()
 
     def size(self, texts: int) -> int:
-        """The number of markers around one text or two."""
         return len(self.opening) + len(self.between) * (texts - 1) + len(self.closing)
 
     def check_room(self, max_length: int, texts: int) -> None:
-        """Refuse a length that leaves no room beside the markers."""
         if max_length < (least := self.size(texts) + texts):
             raise ValueError(
                 f"`max_length` counts the markers too, so it must be at least {least}. "
@@ -25,13 +27,7 @@ class Frame(NamedTuple):
             )
 
     def around(self, texts: list[Any], max_length: int | None = None) -> tuple[Any, Any]:
-        """Join the ragged ids of one text or two for each row. Works inside a graph.
-
-        Returns:
-            The rows, with the longer text cut first to fit `max_length`, and their uncut lengths.
-        """
-        import tensorflow as tf
-
+        """Ragged ids of one text or two, joined and cut to `max_length`; and the uncut lengths."""
         lengths = sum(ids.row_lengths() for ids in texts) + self.size(len(texts))
         if max_length is not None:
             texts = _cut(texts, max_length - self.size(len(texts)))
@@ -44,7 +40,6 @@ class Frame(NamedTuple):
         return tf.concat(parts, axis=1) if parts[1:] else parts[0], lengths
 
     def is_marker(self, ids: Any) -> Any:
-        """True at the markers of dense ids."""
         markers = ops.convert_to_tensor([*self.opening, *self.between, *self.closing], "int32")
         return ops.any(ops.cast(ids, "int32")[..., None] == markers, axis=-1)
 
@@ -54,10 +49,22 @@ class Frame(NamedTuple):
         return ops.cumsum(ends, axis=-1) - ends > 0
 
 
+def columns(text: Any) -> list[Any]:
+    """The `(batch,)` strings of single texts, or both columns of `(batch, 2)` pairs."""
+    return tf.unstack(text, 2, axis=1) if text.shape.rank == 2 else [text]
+
+
+def warn_of_cuts(lengths: Any, limit: int, what: str = "texts", unit: str = "tokens") -> None:
+    if count := int(np.sum(np.asarray(lengths) > limit)):
+        warnings.warn(
+            f"{count:,} of {len(lengths):,} {what} are cut to {limit:,} {unit}; the longest has "
+            f"{np.max(lengths):,}. Split them, or take a model with a larger `max_length`.",
+            stacklevel=3,
+        )
+
+
 def _cut(texts: list[Any], room: int) -> list[Any]:
     """As `transformers` cuts: 6 and 9 ids to 2 and 3. `RoundRobinTrimmer` would keep 3 and 2."""
-    import tensorflow as tf
-
     if len(texts) == 1:
         return [texts[0][:, :room]]
     first, second = (ids.row_lengths() for ids in texts)
@@ -67,8 +74,5 @@ def _cut(texts: list[Any], room: int) -> list[Any]:
 
 
 def _starts(ids: Any, counts: Any) -> Any:
-    """The first `counts` ids of each row."""
-    import tensorflow as tf
-
     places = tf.ragged.range(ids.row_starts(), ids.row_starts() + counts)
     return places.with_values(tf.gather(ids.values, places.values))

@@ -1,7 +1,6 @@
 """What the tokenizers of pretrained encoders share: a vocabulary, markers and a config."""
 
 import dataclasses
-import functools
 import json
 import re
 from collections.abc import Callable
@@ -10,61 +9,61 @@ from typing import Any, Self
 import numpy as np
 from keras import ops
 
-from keras_attn.text.framing import Frame
+from keras_attn.text.framing import Frame, columns, warn_of_cuts
+from keras_attn.text.graphs import tf, tf_text
 from keras_attn.text.inputs import as_texts
-from keras_attn.text.predicting import warn_of_cuts
-from keras_attn.text.tokenizer import PAD, as_tensor, tensorflow_text
+from keras_attn.text.tokenizer import PAD, GraphTokenizer, as_tensor
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class PretrainedTokenizer:
-    """Text to the ids that an encoder was trained on. `load_pretrained` makes one.
-
-    Attributes:
-        vocabulary: The piece of each id.
-        markers: The pieces that spell no text, such as "[CLS]".
-        padding, unknown: Two of those.
-        opening, between, closing: Those that go before, between and after the texts of a row.
-        second_type: The token type of the second text of a pair.
-        max_length: The most ids in a row. Its encoder sets it.
-    """
+class PretrainedTokenizer(GraphTokenizer):
+    """Text to the ids that an encoder was trained on. `load_pretrained` makes one."""
 
     vocabulary: list[str]
-    markers: list[str]
+    markers: list[str]  # The pieces that spell no text, such as "[CLS]" and the two below.
     padding: str
     unknown: str
-    opening: list[str]
+    opening: list[str]  # The markers before, between and after the texts of a row.
     between: list[str]
     closing: list[str]
-    second_type: int = 0
+    second_type: int = 0  # The token type of the second text of a pair.
 
     def __post_init__(self) -> None:
-        self.vocab_size = len(self.vocabulary)
-        self.pad_id = self.vocabulary.index(self.padding)
+        self.vocab_size, self.pad_id = len(self.vocabulary), self.vocabulary.index(self.padding)
         parts = (self.opening, self.between, self.closing)
         self.frame = Frame(*(tuple(map(self.vocabulary.index, part)) for part in parts))
-        self.max_length: Any = None
+        self.max_length: Any = None  # Its encoder sets it.
         # Written in a text, these must neither pad nor end it, so they get ids of their own.
         self._disguises = {self.vocab_size: self.pad_id, self.vocab_size + 1: self.frame.between[0]}
 
-    def encode(
-        self, texts: Any, *, max_length: int | None = None, pad: bool = False
-    ) -> list[list[int]]:
+    def encode(self, texts: Any, *, max_length: int | None = None, pad: bool = False) -> list[Any]:
         """The ids of each text or `(first, second)` pair, with its markers.
 
         Args:
-            max_length: Cut the texts so that a row has at most this many ids. By default they are
-                cut to the encoder's limit, with a warning.
+            max_length: The most ids in a row. By default the encoder's limit, with a warning.
             pad: Fill each row with `pad_id` to the length of the longest.
         """
-        ids, lengths = self._framed(as_tensor(as_texts(texts)), max_length)
+        ids, lengths = self.framed(as_tensor(as_texts(texts)), max_length)
         if self.max_length and not max_length:
             warn_of_cuts(lengths, self.max_length)
         return ids.to_tensor(self.pad_id).numpy().tolist() if pad else ids.to_list()
 
     def tokenize(self, text: Any, max_length: int | None = None) -> Any:
         """`(batch,)` or `(batch, 2)` strings to ragged ids with markers. Works inside a graph."""
-        return self._framed(text, max_length)[0]
+        return self.framed(text, max_length)[0]
+
+    def framed(self, text: Any, max_length: int | None) -> tuple[Any, Any]:
+        """What `tokenize` gives, and each row's length before the cut."""
+        texts = [self.marked_ids(column) for column in columns(text)]
+        if max_length is not None:
+            self.frame.check_room(max_length, len(texts))
+            self.check_positions(max_length)
+        return self.frame.around(texts, max_length or self.max_length)
+
+    def check_positions(self, max_length: int) -> None:
+        if self.max_length and max_length > self.max_length:
+            limit = f"This encoder has {self.max_length} positions"
+            raise ValueError(f"{limit}, so `max_length` can be no more. Received: {max_length=}")
 
     def token_types(self, ids: Any) -> Any:
         """For a padded batch of pairs, what an encoder takes as `token_types`."""
@@ -75,17 +74,12 @@ class PretrainedTokenizer:
         raise NotImplementedError
 
     def marked_ids(self, text: Any, disguised: bool = False) -> Any:
-        """`plain_ids`, but as in `transformers`, a marker that is written in a text gets its id.
-
-        Args:
-            disguised: Give the padding and the separator ids that only `undisguised` knows.
-        """
+        """`plain_ids`, but as in `transformers`, a marker that is written in a text gets its id."""
         own = {number: other for other, number in self._disguises.items()} if disguised else {}
         numbers = {marker: self.vocabulary.index(marker) for marker in self.markers}
         return split_out(text, {x: own.get(n, n) for x, n in numbers.items()}, self.plain_ids)
 
     def undisguised(self, ids: Any) -> Any:
-        """The places in the vocabulary of what `marked_ids` gave."""
         for other, number in self._disguises.items():
             ids = ops.where(ids == other, number, ids)
         return ids
@@ -96,25 +90,15 @@ class PretrainedTokenizer:
         return (f" {piece} " if piece in self.markers else self._spell(piece)).encode()
 
     def names(self, ids: Any) -> Any:
-        """The piece of each id. Works inside a graph."""
-        import tensorflow as tf
-
         return tf.gather(tf.constant(self.vocabulary), self.undisguised(ids))
-
-    @functools.cached_property
-    def resource(self) -> Any:
-        """The state of its ops, which an export must hold."""
-        import tensorflow as tf
-
-        with tf.init_scope():  # It must outlive the graph that first asks for it.
-            return self._make_resource()
 
     def with_zero_padding(self) -> Self:
         """This tokenizer, with its padding traded for id 0, as the text models need."""
         if self.pad_id == PAD:
             return self
-        order = self.traded(np.arange(self.vocab_size))
-        other = dataclasses.replace(self, **self._reordered(np.asarray(order).tolist()))
+        order = np.asarray(self.traded(np.arange(self.vocab_size))).tolist()
+        by_id = {key: x for key, x in vars(self).items() if key in ("vocabulary", "scores")}
+        other = dataclasses.replace(self, **{k: [x[n] for n in order] for k, x in by_id.items()})
         other.max_length = self.max_length
         return other
 
@@ -126,54 +110,33 @@ class PretrainedTokenizer:
         return ops.where(ids == PAD, self.pad_id, ops.where(ids == self.pad_id, PAD, ids))
 
     def get_config(self) -> dict[str, Any]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        # A checkpoint resumes only with the config that it was saved with.
+        fields = {key: x for key, x in fields.items() if x or key != "added_words"}
         # One string, since Keras would take seconds to walk a long list.
-        return {"json": json.dumps(self._fields(), ensure_ascii=False, separators=(",", ":"))}
+        return {"json": json.dumps(fields, ensure_ascii=False, separators=(",", ":"))}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**json.loads(config["json"]))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "resource"}
-
-    def _fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-
-    def _reordered(self, order: list[int]) -> dict[str, Any]:
-        return {"vocabulary": [self.vocabulary[number] for number in order]}
-
-    def _make_resource(self) -> Any:
-        raise NotImplementedError
-
     def _spell(self, piece: str) -> str:
-        raise NotImplementedError
-
-    def _framed(self, text: Any, max_length: int | None) -> tuple[Any, Any]:
-        import tensorflow as tf
-
-        texts = tf.unstack(text, 2, axis=1) if text.shape.rank == 2 else [text]
-        if max_length is not None:
-            self.frame.check_room(max_length, len(texts))
-            check_positions(max_length, self.max_length or max_length)
-        return self.frame.around(list(map(self.marked_ids, texts)), max_length or self.max_length)
+        return piece.replace("▁", " ")
 
 
-def check_positions(max_length: int, positions: int) -> None:
-    """Refuse a length that an encoder cannot read."""
-    if max_length > positions:
-        raise ValueError(
-            f"This encoder has {positions} positions, so `max_length` can be no more. "
-            f"Received: {max_length=}"
-        )
+def by_word(text: Any, split: Callable) -> Any:
+    """Ragged ids of `(batch,)` strings, from `split` of the words between their spaces."""
+    words = tf.strings.split(text)
+    pieces = split(words.values)
+    splits = tf.gather(pieces.row_splits, words.row_splits)
+    return tf.RaggedTensor.from_row_splits(pieces.values, splits, validate=False)
 
 
 def split_out(text: Any, numbers: dict[str, int], rest: Callable) -> Any:
     """Ragged ids of `(batch,)` strings: `numbers` wherever their keys stand, and `rest` between."""
-    import tensorflow as tf
-
     pattern = "|".join(map(re.escape, sorted(numbers, key=len, reverse=True)))
     text = tf.strings.regex_replace(text, r"\x00", "\x01")  # `regex_split` would stop there.
-    parts = tensorflow_text().regex_split(text, pattern, pattern)
+    parts = tf_text.regex_split(text, pattern, pattern)
     matches = parts.values[:, None] == tf.constant(list(numbers))
     found = tf.ragged.boolean_mask(tf.broadcast_to([*numbers.values()], tf.shape(matches)), matches)
     others = rest(tf.where(tf.reduce_any(matches, axis=1), "", parts.values))

@@ -2,19 +2,17 @@
 
 import numpy as np
 
-STEPS = 3
-
 
 def train_briefly(model, batches, eager=True):
-    """A few steps of the default optimizer must reach every weight, and lower the loss."""
+    """The default optimizer must reach every weight, and lower the loss."""
     inputs, targets = next(iter(batches))
 
     def loss():
         return float(model.compute_loss(inputs, targets, model(inputs)))
 
-    model.compile(total_steps=10, run_eagerly=eager)
+    model.compile(total_steps=100 if eager else 10, run_eagerly=eager)
     before = loss()
-    model.fit(batches, epochs=STEPS, verbose=0)
+    model.fit(batches, epochs=1 if eager else 3, verbose=0)  # In a graph, only the first is slow.
     assert loss() < before
     # Adam's mean square of the gradients. A weight itself would move by decay alone.
     squares = [x for x in model.optimizer.variables if x.name.endswith("velocity")]

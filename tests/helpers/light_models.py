@@ -6,8 +6,7 @@ import keras
 
 from keras_attn import StructuredSelfAttention, Tokenizer
 from keras_attn.text.models.base import real_tokens
-from keras_attn.text.models.classifier import Classifier
-from keras_attn.text.models.encoders import Encoder
+from keras_attn.text.models.classifier import Classifier, Encoder
 from keras_attn.text.models.translator import Translator
 
 TEXTS = [f"{word} {'x' * (i % 5)} {i}" for i in range(12) for word in ("good", "bad")]

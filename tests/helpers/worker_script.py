@@ -4,6 +4,7 @@ Several steps share a process because importing TensorFlow is much of their cost
 """
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -18,8 +19,7 @@ import tensorflow as tf
 import keras_attn
 from keras_attn.cli import flags
 from keras_attn.data.splits import Corpus, Split
-from keras_attn.text.training.cluster import read_place
-from keras_attn.text.training.workers import choose_strategy
+from keras_attn.text.training.workers import choose_strategy, read_place
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -32,13 +32,13 @@ def two_devices():
     )
 
 
-def train_small_models():
+def train_small_models(*kinds):
     strategy = choose_strategy()
     import light_models
 
     assert strategy.num_replicas_in_sync == 2
     with strategy.scope():
-        results = {kind: light_models.train(kind) for kind in ("translator", "classifier")}
+        results = {kind: light_models.train(kind) for kind in kinds}
     Path("results.json").write_text(json.dumps(results))
 
 
@@ -85,9 +85,13 @@ def no_graph_rewriting():
 
 
 def save_time():
-    """For the examples that follow: the thinnest Transformer, no graph rewriting, no export."""
+    """For the examples that follow: no graph rewriting, and documents that need no RNN."""
     no_graph_rewriting()
-    keras_attn.TransformerTranslator.sizes["narrow"]["num_layers"] = 1
+    documents = keras_attn.DocumentClassifier
+    documents.for_corpus = functools.partial(documents.for_corpus, encoder=None)
+
+
+def no_export():
     keras_attn.export = lambda model, folder, **search: None
 
 

@@ -8,9 +8,6 @@ import numpy as np
 import keras_attn as ka
 
 TEXTS = ["good food", "the food was bad", "food"]
-CLASSIFIERS = ["text", "document", "aspect"]
-TRANSLATORS = ["transformer", "recurrent"]
-ALL = CLASSIFIERS + TRANSLATORS
 
 
 @functools.cache
@@ -36,7 +33,7 @@ def make(name, labels=(1, 2, 3), **options):
 def batch(name):
     """Three rows of three steps, so that a mix-up of the two axes passes in silence."""
     ids = np.array([[270, 271, 3], [265, 3, 0], [272, 266, 3]], "int32")
-    if name in TRANSLATORS:
+    if name in ("transformer", "recurrent"):
         return (ids, np.where(ids, np.roll(ids, 1, axis=0) | 1, 0).astype("int32")), ids
     inputs = {"document": ids[:, None], "aspect": (ids, np.eye(3, dtype="int32")[[0, 0, 1]])}
     return inputs.get(name, ids), np.arange(3)

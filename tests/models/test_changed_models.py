@@ -3,7 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from five_models import ALL, TEXTS, batch, make, tokenizer
+from five_models import TEXTS, batch, make, tokenizer
+from light_models import SmallClassifier
 
 import keras_attn as ka
 
@@ -20,10 +21,11 @@ def example(kind, **options):
         model(inputs)
     else:
         special = {"subwords": {"subwords": True}, "vectors": {"pretrained_sizes": (6, 268)}}
-        name = "text" if kind in special else kind
+        name = "document" if kind in special else kind
+        options |= {"encoder": None} if kind in special else {}  # An RNN would only take time.
         model, inputs = make(name, **special.get(kind, {}), **options), batch(name)[0]
         dense = model.head if kind in ("document", "vectors") else model.embedding
-        inner = model.hierarchy if kind == "document" else model.encoder
+        inner = model.hierarchy if name == "document" else model.encoder
     random = np.random.default_rng(0)
     model.set_weights([random.normal(0, 0.5, weight.shape) for weight in model.weights])
     return model, inputs, dense, inner
@@ -76,7 +78,7 @@ def test_other_modes_are_kept(kind, mode, tmp_path):
     np.testing.assert_allclose(loaded(inputs), model(inputs), atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["document", "recurrent", "reinforce"])
+@pytest.mark.parametrize("kind", ["subwords", "recurrent", "reinforce"])
 def test_lora_and_a_frozen_part_are_kept_in_either_format(kind, tmp_path):
     model, inputs, dense, inner = example(kind)
     before = np.asarray(model(inputs))
@@ -89,16 +91,17 @@ def test_lora_and_a_frozen_part_are_kept_in_either_format(kind, tmp_path):
     assert_copies_are_whole(model, inputs, tmp_path / "model.keras", tmp_path / "model.h5")
 
 
-@pytest.mark.parametrize("kind", [*ALL, "vectors", "reinforce"])
+@pytest.mark.parametrize("kind", ["text", "recurrent", "vectors", "reinforce"])
 def test_a_model_made_frozen_has_nothing_to_train_until_it_is_thawed(kind):
     model = example(kind, trainable=False)[0]
     for frozen in (model, keras.models.clone_model(model)):
         assert not any(weight.trainable for weight in frozen.weights)
-        frozen.trainable = True
-    assert form(model) == form(example(kind)[0])
+    model.trainable = True
+    fixed = {"vectors": ["vectors"], "reinforce": ["baseline"]}.get(kind, [])
+    assert [weight.name for weight in model.weights if not weight.trainable] == fixed
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", ["aspect", "transformer"])
 def test_a_new_policy_is_as_if_the_model_were_made_with_it(name):
     model, inputs, _, _ = example(name)
     model.dtype_policy = "mixed_bfloat16"
@@ -109,7 +112,7 @@ def test_a_new_policy_is_as_if_the_model_were_made_with_it(name):
 
 
 def test_what_cannot_work_is_refused_and_changes_nothing():
-    model = make("text")
+    model = make("document", encoder=None)
     before = form(model), model.get_config()
     for policy, cure in (("float64", "set_weights"), ("int8_from_float32", "model.quantize")):
         with pytest.raises(ValueError, match=cure):
@@ -128,8 +131,8 @@ def test_saving_as_h5_does_not_lose_the_optimizer_for_later_saves(tmp_path):
         assert keras.saving.load_model(tmp_path / name).optimizer.learning_rate == 0.25
 
 
-def test_probabilities_follow_each_change():
-    model = make("document", encoder=None)
+def test_the_graph_of_probabilities_follows_each_change():
+    model = SmallClassifier()
     ids = model.encode(TEXTS)[0].to_tensor()
     changes = (
         lambda: model.embedding.enable_lora(1, b_initializer="he_normal"),

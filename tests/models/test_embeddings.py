@@ -57,11 +57,11 @@ def test_explanations_show_the_words_as_written():
     model = TextClassifier.for_corpus(
         ["it is good", "bad"], ["up", "down"], vectors=VECTORS, **SMALL
     )
-    assert model.explain("Superb, is IT?").tokens == [["Superb", ",", "is", "IT", "?"]]
+    assert model.explain("Superb, is IT?", method=None).tokens == [["Superb", ",", "is", "IT", "?"]]
 
 
 def test_an_aspect_keeps_its_place_among_pretrained_words():
     model = AspectClassifier.for_corpus(["good $T$", "$T$"], ["it"] * 2, [0, 1], vectors=VECTORS)
-    (((ids, in_aspect), _),) = model.dataset("awful bad $T$ superb", "it", 0)
+    ids, in_aspect = (x.to_tensor() for x in model.encode("awful bad $T$ superb", "it")[0])
     assert model.tokenizer.decode([ids[in_aspect > 0].numpy().tolist()]) == ["it"]
     assert in_aspect.numpy().tolist() == [[0, 0, 1, 0]]

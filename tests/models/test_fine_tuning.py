@@ -9,17 +9,19 @@ from scipy.special import softmax
 from tiny_encoders import tiny_encoder, unigram, wordpiece, write_checkpoint
 
 from keras_attn import AspectClassifier, DocumentClassifier, TextClassifier, faithfulness
-from keras_attn.text.training.optimizers import FineTuningAdam
+from keras_attn.text.models.fine_tuning import FineTuningAdam
 
 TEXTS, LABELS = ["The Café is good!", "bad cards", ""], ["up", "down", "down"]
+DATA = np.array([[2, 5, 6, 3], [2, 7, 3, 0]]), np.array([1, 0])
 
 
 def classifier(tokenizer=None, texts=TEXTS, **options):
     return TextClassifier.for_corpus(texts, LABELS, encoder=tiny_encoder(tokenizer), **options)
 
 
-@pytest.mark.parametrize("tokenizer", [wordpiece, unigram])
-@pytest.mark.parametrize("text", ["the food is good", ("the food", "is bad")])
+@pytest.mark.parametrize(
+    ("tokenizer", "text"), [(unigram, "the food is good"), (wordpiece, ("the food", "is bad"))]
+)
 def test_a_new_classifier_is_a_head_on_the_mean_state_of_the_texts_own_tokens(tokenizer, text):
     model = classifier(tokenizer(), [text] * 3)
     own = model.encoder.tokenizer
@@ -63,7 +65,7 @@ def test_the_first_step_moves_new_layers_thirty_times_as_far_and_no_word_vector(
     model.compile(total_steps=2, run_eagerly=True)
     watched = [model.head.kernel, model.encoder.norm.beta, model.encoder.embedding.embeddings]
     before = [weight.numpy() for weight in watched]
-    model.fit(model.dataset(TEXTS, LABELS), verbose=0)
+    model.train_on_batch(*DATA)
     # Adam's first step is as long as its rate.
     moves = [abs(weight.numpy() - old).max() for weight, old in zip(watched, before, strict=True)]
     assert_allclose(moves, [3e-3, 1e-4, 0], rtol=1e-2)
@@ -78,42 +80,38 @@ def test_its_optimizer_takes_the_steps_of_keras_adam():
     assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-5)
 
 
-def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
-    def train(model, *stops):
-        for epochs in stops:
-            keras.utils.set_random_seed(1)
-            model.compile(run_eagerly=True)
-            checkpoint = tmp_path / f"{len(stops)}.keras"
-            model.fit(model.dataset(TEXTS, LABELS), epochs=epochs, checkpoint=checkpoint, verbose=0)
-            model = keras.saving.load_model(checkpoint)
-        assert not model.encoder.embedding.trainable
-        return model.get_weights()
-
-    for resumed, unbroken in zip(train(classifier(), 1, 2), train(classifier(), 2), strict=True):
+def test_the_model_in_a_checkpoint_goes_on_from_it_with_its_words_frozen(tmp_path):
+    model, path = classifier(), tmp_path / "last.keras"
+    model.compile(run_eagerly=True)
+    model.fit(*DATA, checkpoint=path, shuffle=False, verbose=0)
+    loaded = keras.saving.load_model(path)
+    assert not loaded.encoder.embedding.trainable
+    assert loaded.fit(*DATA, checkpoint=path, shuffle=False, verbose=0).epoch == []
+    for either in (model, loaded):
+        either.train_on_batch(*DATA)
+    for resumed, unbroken in zip(loaded.get_weights(), model.get_weights(), strict=True):
         assert_array_equal(resumed, unbroken)
 
 
 @pytest.mark.filterwarnings("ignore:.*quantiz")
-@pytest.mark.parametrize("change", ["lora", "int8", "mixed_bfloat16"])
-def test_what_keras_can_do_to_a_model_is_kept_in_its_file(tmp_path, change):
-    model = classifier()
-    ids = model.encode(TEXTS)[0].to_tensor()
+@pytest.mark.parametrize("quantized", [False, True])
+def test_what_keras_can_do_to_a_model_is_kept_in_its_file(tmp_path, quantized):
+    model, ids = classifier(), DATA[0]
     before = model(ids)
-    if change == "lora":
-        model.encoder.stack.enable_lora(2)
-    elif change == "int8":
+    if quantized:
         model.quantize("int8")
     else:
-        model.dtype_policy = change
+        model.encoder.stack.enable_lora(2)
+        model.dtype_policy = "mixed_bfloat16"
     loaded = reloaded(model, tmp_path)
     assert len(loaded.trainable_weights) == len(model.trainable_weights)
-    assert_allclose(loaded(ids), model(ids), atol=1e-6)
-    assert_allclose(loaded(ids), before, atol=0.05)
+    assert_allclose(after := loaded(ids), model(ids), atol=1e-6)
+    assert_allclose(after, before, atol=0.05)
 
 
 def test_an_explanation_has_the_users_words_and_markers_only_in_the_grid():
     model = with_random_weights(classifier())
-    first, _, empty = explained = model.explain(TEXTS)
+    first, _, empty = explained = model.explain(TEXTS, method="gradient_input")
     assert first.tokens == ["The", "Café", "is", "good", "!"]
     assert first.weights.sum() == pytest.approx(1)
     assert first._card.views[1].rows == ["[CLS]", *first.tokens, "[SEP]"]
@@ -139,7 +137,7 @@ def test_an_aspect_is_marked_in_its_text_and_follows_it_even_when_the_text_is_cu
         "[CLS] g card ##s h [SEP] card ##s [SEP]",
     ]
     assert in_aspect.to_list() == [[0, 0, 1, 0, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0, 0, 0]]
-    (explained,) = model.explain(texts[:1], aspects[:1])
+    (explained,) = model.explain(texts[:1], aspects[:1], method=None)
     assert explained.tokens == texts[0].split()
     assert explained._card.note.endswith("aspect: food")
 
@@ -150,6 +148,7 @@ def test_a_small_corpus_gets_more_epochs_and_a_large_one_fewer():
 
 
 def test_options_that_cannot_go_with_an_encoder_are_named(tmp_path):
+    encoder = tiny_encoder()
     for options, message in [
         ({"vectors": {"good": [1.0]}}, "leave out `vectors`"),
         ({"architecture": "transformer"}, "takes the place of architecture='transformer'"),
@@ -157,7 +156,7 @@ def test_options_that_cannot_go_with_an_encoder_are_named(tmp_path):
         ({"max_length": 2}, "at least 3"),
     ]:
         with pytest.raises(ValueError, match=message):
-            classifier(**options)
+            TextClassifier.for_corpus(TEXTS, LABELS, encoder=encoder, **options)
     write_checkpoint(tmp_path)
     with pytest.warns(UserWarning, match="`width` has no effect with `encoder`"):
         assert TextClassifier.for_corpus(TEXTS, LABELS, encoder=tmp_path, width=9).width == 6

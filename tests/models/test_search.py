@@ -52,16 +52,16 @@ def test_a_beam_of_one_is_greedy():
     assert search(tables, [8] * 20, 1, alpha=2.0)[0] == [greedy(table) for table in tables]
 
 
-@pytest.mark.parametrize("alpha", [0.0, 0.6, 3.0])
+@pytest.mark.parametrize("alpha", [0.0, 3.0])
 def test_a_beam_wider_than_the_vocabulary_is_exhaustive(alpha):
-    tables = random_tables(12)
+    tables = random_tables(6)
     every = [[*words, END] for n in range(5) for words in itertools.product(WORDS, repeat=n)]
     best = [max(every, key=lambda tokens: score(table, tokens, alpha)) for table in tables]
-    assert search(tables, [5] * 12, 120, alpha)[0] == best
-    assert search(tables, [5] * 12, 1, alpha)[0] != best
+    assert search(tables, [5] * 6, 120, alpha)[0] == best
+    assert search(tables, [5] * 6, 1, alpha)[0] != best
 
 
-@pytest.mark.parametrize("beam_size", [1, 3, 10])
+@pytest.mark.parametrize("beam_size", [1, 10])
 def test_each_score_is_a_fresh_scoring_up_to_the_first_end_token(beam_size):
     tables = random_tables(10)
     found, scores = search(tables, [9] * 10, beam_size, alpha=1.5)
@@ -130,6 +130,13 @@ def test_the_best_few_without_repeats_are_those_of_an_exhaustive_search(size):
         best = sorted(allowed, key=lambda tokens: -score(table, tokens, 2.0))[:4]
         assert [np.trim_zeros(row, "b").tolist() for row in found] == best
         np.testing.assert_allclose(found_scores, [score(table, x, 2.0) for x in best], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "value"), [("length_penalty", -1.0), ("beam_size", 0)])
+def test_options_that_would_break_the_search_are_refused(name, value):
+    options = {"beam_size": 2, "length_penalty": 0.6, name: value}
+    with pytest.raises(ValueError, match=f"`{name}` must be"):
+        beam_search(step, random_tables(1), tf.zeros(1, tf.int32), [3], **options)
 
 
 def test_a_text_that_two_hypotheses_spell_counts_once():

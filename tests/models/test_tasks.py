@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 from exporting import reloaded, with_random_weights
 from light_models import LABELS, TEXTS, TOKENIZER, SmallClassifier, SmallTranslator
 from numpy.testing import assert_allclose
@@ -11,7 +12,7 @@ from scipy.special import logit, softmax
 from sklearn.metrics import f1_score
 
 from keras_attn import DocumentClassifier, KeepBest, TextClassifier
-from keras_attn.text.training.thresholds import LabelCounts
+from keras_attn.text.training.metrics import LabelCounts
 
 SIZES = {"width": 4, "units": 2}
 LISTS = [["good", "bad"], ["good"], [], ["good"]]
@@ -37,10 +38,11 @@ def test_each_label_has_its_threshold_in_answers_pages_and_files(tmp_path):
     model.head.kernel.assign(np.zeros((4, 2)))
     model.thresholds.assign([0.3, 0.7])
     assert reloaded(model, tmp_path).answers(np.array([[0.4, 0.6], [0.2, 0.6]])) == [["bad"], []]
-    (explained,) = model.explain("good")
+    (explained,) = model.explain("good", method=None)
     assert (explained.prediction, explained._card.note) == (["bad"], "probability 0.33")
     model.thresholds.assign([0.9, 0.9])
-    assert model.explain("good")[0]._card[:2] == ("no label", "the likeliest is good, at 0.67")
+    card = model.explain("good", method=None)[0]._card
+    assert (card.title, card.note) == ("no label", "the likeliest is good, at 0.67")
 
 
 def test_a_threshold_has_the_best_f1_for_its_label_or_if_that_is_rare_for_all():
@@ -75,8 +77,8 @@ def test_fit_chooses_thresholds_on_the_validation_data_alone():
 
 def test_with_several_labels_a_text_weighs_the_mean_of_its_labels():
     model = several()
-    batches = model.dataset(TEXTS[:4], LISTS)
-    weighted = model.dataset(TEXTS[:4], LISTS, sample_weight=[3, 5, 1, 5])
+    weighted = model.dataset(TEXTS[:4], LISTS, shuffle=False, sample_weight=[3, 5, 1, 5])
+    batches = tf.data.Dataset.from_tensors(next(iter(weighted))[:2])
     expected = model.evaluate(weighted, verbose=0)[0]
     assert expected > 2 * model.evaluate(batches, verbose=0)[0]
     loss = model.fit(batches, class_weight={"good": 5}, verbose=0).history["loss"]
@@ -113,8 +115,8 @@ def test_each_text_of_a_pair_is_read_alone_and_the_head_compares_them(architectu
     expected = softmax(np.concatenate([u, v, abs(u - v), u * v]) @ kernel + bias)
     assert_allclose(model(model.encode([pair])[0].to_tensor())[0], expected, atol=1e-5)
 
-    (explained,) = model.explain([pair])
-    first, second = single.explain(pair).weights
+    (explained,) = model.explain([pair], method=None)
+    first, second = single.explain(pair, method=None).weights
     assert explained.tokens == ["good", "xx", "3", "<end>", "bad"]
     assert_allclose(explained.weights, np.array([*first, 0, *second]) / 2, atol=1e-5)
 
@@ -144,8 +146,8 @@ def test_a_rows_weight_stays_with_it_through_shuffling():
     ("weights", "message"),
     [
         ([1], "2 texts and 1 sample_weight"),
-        ([1, -1], "-1.0 at row 1"),
-        ([np.nan, 1], "nan at row 0"),
+        ([1, -1], r"sample_weight\[1\] must be one number of 0 or more. Received: -1"),
+        ([np.nan, 1], r"sample_weight\[0\].*nan"),
         (["a", "b"], "one number of 0 or more"),
     ],
 )

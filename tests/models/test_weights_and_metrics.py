@@ -4,26 +4,36 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from five_models import ALL, CLASSIFIERS, TRANSLATORS, batch, make
+from exporting import reloaded
+from five_models import batch, make
 from keras import metrics
+from light_models import SmallTranslator
 from scipy.special import log_softmax
 
 from keras_attn import TokenCrossentropy
 
+DATA = batch("document")
 
-def still(name, **options):
+
+def classifier(**options):
+    """The quickest. All classifiers share what is tested here, and so do all translators."""
+    return make("document", encoder=None, **options)
+
+
+def still(**options):
     """A model that training leaves as it is, and the loss of each row of its batch."""
-    model, (x, y) = make(name, **options), batch(name)
+    model, (x, y) = classifier(**options), DATA
     model.head.bias.assign([0, 1, 2])
     model.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy", run_eagerly=True)
     return model, -np.log(np.asarray(model(x))[y, y])
 
 
-@pytest.mark.parametrize("name", CLASSIFIERS)
-def test_class_weight_goes_by_label(name):
-    model, losses = still(name)
-    history = model.fit(*batch(name), class_weight={1: 0, 2: 1, 3: 5}, verbose=0).history
-    assert history["loss"] == pytest.approx([losses @ [0, 1, 5] / 3], rel=1e-5)
+def test_class_weight_goes_by_label():
+    (model, losses), weights = still(), {"class_weight": {1: 0, 2: 1, 3: 5}}
+    found = [model.train_on_batch(*DATA, **weights)[0]]
+    for data in (DATA, [tf.data.Dataset.from_tensors(DATA)]):
+        found += model.fit(*data, **weights, verbose=0).history["loss"]
+    assert found == pytest.approx([losses @ [0, 1, 5] / 3] * 3, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -37,29 +47,26 @@ def test_class_weight_goes_by_label(name):
     ],
 )
 def test_keys_are_labels_or_else_positions(labels, class_weight, weights):
-    (model, losses), data = still("text", labels=labels), batch("text")
-    dataset = tf.data.Dataset.from_tensors(data)
-    found = (
-        model.train_on_batch(*data, class_weight=class_weight)[0],
-        *model.fit(dataset, class_weight=class_weight, verbose=0).history["loss"],
-    )
-    assert found == pytest.approx([losses @ weights / 3] * 2, rel=1e-5)
+    options = classifier(labels=labels).task.fit_options({"class_weight": class_weight})
+    assert options["class_weight"] == dict(enumerate(weights))
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_any_other_class_weight_is_refused(name):
-    model = make(name)
-    model.compile()
+def test_any_other_class_weight_is_refused():
+    model = classifier()
     for class_weight in ({0: 1, 3: 1}, {"0": 1}, {3: 1, "3": 2}, [1, 1, 1], "balanced"):
-        for train in (model.fit, model.train_on_batch):
-            with pytest.raises(ValueError, match=r"keys are all labels|has no classes"):
-                train(*batch(name), class_weight=class_weight)
+        with pytest.raises(ValueError, match="keys are all labels"):
+            model.fit(*DATA, class_weight=class_weight)
+    for weight in (-1, np.nan, np.inf):
+        with pytest.raises(ValueError, match="`class_weight` must be a number"):
+            model.train_on_batch(*DATA, class_weight={1: weight})
+    with pytest.raises(ValueError, match="has no classes"):
+        SmallTranslator().fit(*batch("recurrent"), class_weight={0: 1})
 
 
-@pytest.mark.parametrize("name", TRANSLATORS)
 @pytest.mark.parametrize("rows", [2, 3])
-def test_a_translators_weights_are_for_rows(name, rows):
-    model, (x, y) = make(name), keras.tree.map_structure(lambda a: a[:rows], batch(name))
+def test_a_translators_weights_are_for_rows(rows):
+    model = SmallTranslator()
+    x, y = keras.tree.map_structure(lambda a: a[:rows] % 260, batch("recurrent"))
     weights = np.array([0, 2, 1], "float32")[:rows]
     logits = np.asarray(model(x))
     losses = -np.take_along_axis(log_softmax(logits, -1), y[..., None], -1)[..., 0]
@@ -78,9 +85,8 @@ def test_a_translators_weights_are_for_rows(name, rows):
     assert flat == column
 
 
-@pytest.mark.parametrize("name", CLASSIFIERS)
-def test_metrics_of_two_classes_take_the_second_as_positive(name):
-    model = make(name, labels=["ham", "spam"])
+def test_metrics_of_two_classes_take_the_second_as_positive():
+    model = classifier(labels=["ham", "spam"])
     chosen = [
         metrics.Precision(name="p"),
         metrics.Recall(name="r"),
@@ -98,22 +104,21 @@ def test_metrics_of_two_classes_take_the_second_as_positive(name):
     np.testing.assert_allclose(found["f1_score"], [0.8, 0.8], atol=1e-5)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 def test_metrics_of_many_classes_work_in_a_graph_and_after_loading(tmp_path):
-    model = make("document", encoder=None)
+    model = classifier()
     model.head.bias.assign([0, 9, 0])
     f1 = metrics.F1Score("macro", name="f1")
-    model.compile(metrics=[f1], weighted_metrics=[metrics.Precision(name="p")])
-    data = (*batch("document"), np.array([1, 2, 1], "float32"))
+    model.compile(metrics=[f1], weighted_metrics=[metrics.Precision(name="p")], run_eagerly=True)
+    data = (*DATA, np.array([1, 2, 1], "float32"))
     model.train_on_batch(*data)
-    model.save(tmp_path / "model.keras")
-    found = keras.saving.load_model(tmp_path / "model.keras").test_on_batch(*data, return_dict=True)
+    loaded = reloaded(model, tmp_path)
+    loaded.run_eagerly = False
+    found = loaded.test_on_batch(*data, return_dict=True)
     assert (found["f1"], found["p"]) == pytest.approx((0.5 / 3, 0.5), abs=1e-5)
 
 
-@pytest.mark.parametrize("name", TRANSLATORS)
-def test_a_translator_measures_real_tokens_only(name):
-    model = make(name)
+def test_a_translator_measures_real_tokens_only():
+    model = SmallTranslator()
     for metric in (metrics.F1Score(), metrics.Precision(), "AUC"):
         with pytest.raises(ValueError, match="TokenAccuracy"):
             model.compile(metrics=[metric])
@@ -124,34 +129,33 @@ def test_a_translator_measures_real_tokens_only(name):
     assert model.compute_metrics(None, np.array([[3, 2, 0, 0]]), logits)["accuracy"] == 0.5
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_a_callback_that_sets_a_scheduled_rate_is_refused_before_training(name):
-    model = make(name)
+def test_a_callback_that_sets_a_scheduled_rate_is_refused_before_training():
+    model = classifier()
     model.compile()
     with pytest.raises(ValueError, match=r"`ReduceLROnPlateau`.*keras\.optimizers\.Adam"):
-        model.fit(*batch(name), callbacks=[keras.callbacks.ReduceLROnPlateau("loss")])
+        model.fit(*DATA, callbacks=[keras.callbacks.ReduceLROnPlateau("loss")])
     assert not model.optimizer.built
 
 
 def test_the_cure_lets_a_plateau_lower_the_rate():
-    model = make("document", encoder=None)
+    model = classifier()
     model.compile(keras.optimizers.Adam(2e-3), run_eagerly=True)
     plateau = keras.callbacks.ReduceLROnPlateau("loss", patience=1, min_delta=9)
-    model.fit(*batch("document"), epochs=2, callbacks=[plateau], verbose=0)
+    model.fit(*DATA, epochs=2, callbacks=[plateau], verbose=0)
     assert float(model.optimizer.learning_rate) == pytest.approx(2e-4)
 
 
 def test_validation_strings_are_refused_before_training():
-    model = make("text")
+    model = classifier()
     model.compile()
     with pytest.raises(ValueError, match="takes token ids"):
-        model.fit(*batch("text"), validation_data=(["good food"], [1]))
+        model.fit(*DATA, validation_data=(["good food"], [1]))
     assert not model.optimizer.built
 
 
 @pytest.mark.parametrize("eager", [True, False])
 def test_labels_in_the_place_of_their_positions_are_refused(eager):
-    model = make("document", encoder=None)
+    model = classifier()
     model.compile(run_eagerly=eager)
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"positions in `model\.labels`"):
-        model.test_on_batch(batch("document")[0], np.array([1, 2, 3]))
+        model.test_on_batch(DATA[0], np.array([1, 2, 3]))

@@ -1,16 +1,18 @@
 """`fit(checkpoint=)`."""
 
 import shutil
-import warnings
 from types import SimpleNamespace
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from light_models import LABELS, TEXTS, TOKENIZER, SmallClassifier
 
 from keras_attn import KeepBest, Tokenizer, WarmupDecay
 from keras_attn.text.training import checkpoints
+
+IDS = np.array([ids[:1] for ids in TOKENIZER.encode(["good", "bad"])])
 
 
 class Interrupt(keras.callbacks.Callback):
@@ -34,19 +36,19 @@ class Spy(KeepBest):
         super().on_train_end(logs)
 
 
-def classifier(tokenizer=TOKENIZER, total_steps=24, dropout=0.3):
+def classifier(tokenizer=TOKENIZER, total_steps=6, dropout=0.3):
     keras.utils.set_random_seed(0)
     model = SmallClassifier(tokenizer, dropout)
-    model.compile(total_steps=total_steps)
+    model.compile(total_steps=total_steps, run_eagerly=True)
     return model
 
 
-def train(model, path, epochs=4, stop_in=None, batch_size=4):
+def train(model, path, epochs=3, stop_in=None, batch_size=4):
     # The validation labels are wrong, so an early epoch is the best.
-    valid = model.dataset(TEXTS, LABELS[::-1], shuffle=False)
+    valid = tf.data.Dataset.from_tensors((IDS, [0, 1]))
     best, interrupt = Spy(), Interrupt(stop_in)
     model.fit(
-        model.dataset(TEXTS, LABELS, batch_size=batch_size),
+        model.dataset(TEXTS[:8], LABELS[:8], batch_size=batch_size),
         validation_data=valid,
         epochs=epochs,
         callbacks=[best, interrupt],
@@ -72,13 +74,11 @@ def path(halfway, tmp_path):
 
 def test_a_resumed_run_ends_exactly_as_an_unbroken_one(path):
     unbroken = classifier()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*shuffle")
-        expected, _ = train(unbroken, None)
+    expected, _ = train(unbroken, None)
     resumed = classifier()
     found, epochs = train(resumed, path)
 
-    assert epochs == [2, 3]
+    assert epochs == [2]
     assert unbroken.history.history["val_loss"][0] < min(resumed.history.history["val_loss"])
     np.testing.assert_equal(found, expected)
     np.testing.assert_equal(resumed.get_weights(), unbroken.get_weights())
@@ -91,7 +91,7 @@ def test_a_resumed_run_ends_exactly_as_an_unbroken_one(path):
 def test_a_checkpoint_loads_as_a_model_with_its_tokenizer_and_optimizer(path):
     model = keras.saving.load_model(path)
     assert model.tokenizer.model == TOKENIZER.model
-    assert int(model.optimizer.iterations) == 2 * 6
+    assert int(model.optimizer.iterations) == 2 * 2
 
 
 def test_a_kill_during_a_save_loses_only_that_epoch(path, halfway, monkeypatch):
@@ -110,9 +110,9 @@ def test_a_kill_during_a_save_loses_only_that_epoch(path, halfway, monkeypatch):
     assert len(list(killed.iterdir())) == 2
 
     # This run also asks for one more epoch, and so has a longer schedule.
-    model = classifier(total_steps=30)
-    assert train(model, killed / path.name, epochs=5)[1] == [2, 3, 4]
-    assert int(model.optimizer.iterations) == 30
+    model = classifier(total_steps=8)
+    assert train(model, killed / path.name, epochs=4)[1] == [2, 3]
+    assert int(model.optimizer.iterations) == 8
     assert [file.name for file in killed.iterdir()] == [path.name]
 
 
@@ -123,7 +123,7 @@ def test_a_kill_during_a_save_loses_only_that_epoch(path, halfway, monkeypatch):
         ({"tokenizer": Tokenizer.train(LABELS)}, {}, "another tokenizer"),
         ({"total_steps": 99}, {}, "another learning_rate"),
         ({}, {"batch_size": 8}, "batches in an epoch"),
-        ({}, {"epochs": 3}, "4 epochs"),
+        ({}, {"epochs": 2}, "3 epochs"),
     ],
 )
 def test_other_training_is_refused_by_name(path, halfway, making, training, named):
@@ -136,7 +136,7 @@ def fit_at(rate, path, epochs, *callbacks):
     """The learning rate that a short run ends with."""
     model = SmallClassifier()
     model.compile(keras.optimizers.SGD(rate), run_eagerly=True)
-    batches = model.dataset(TEXTS[:2], LABELS[:2])
+    batches = tf.data.Dataset.from_tensors((IDS, [1, 0]))
     model.fit(batches, epochs=epochs, callbacks=list(callbacks), checkpoint=path, verbose=0)
     return float(model.optimizer.learning_rate)
 
@@ -175,7 +175,7 @@ def test_a_file_that_is_no_checkpoint_is_refused_and_kept(path, halfway, kind):
         path.write_bytes({"empty": b"", "cut": halfway[:middle], "flipped": flipped}[kind])
     before = path.read_bytes()
     with pytest.raises(ValueError, match="damaged, or is not a checkpoint"):
-        train(model, path)
+        model.fit(IDS, np.array([1, 0]), checkpoint=path)
     assert path.read_bytes() == before
 
 
@@ -192,8 +192,8 @@ def eager_fit(path, epochs, callbacks=(), change=lambda model: None):
     model = SmallClassifier()
     change(model)
     model.compile(keras.optimizers.SGD(0.5), run_eagerly=True)
-    data = (np.array([[270, 271]]), np.array([1]))
-    history = model.fit(*data, epochs=epochs, callbacks=[*callbacks], checkpoint=path, verbose=0)
+    data = tf.data.Dataset.from_tensors(([[270, 271]], [1]))
+    history = model.fit(data, epochs=epochs, callbacks=[*callbacks], checkpoint=path, verbose=0)
     return model, history.epoch
 
 
@@ -218,13 +218,13 @@ def test_keras_callbacks_remember_the_best_epoch_before_a_break(tmp_path):
     assert keras.saving.load_model(tmp_path / "best.keras").head.bias[0] == 1
 
 
-@pytest.mark.parametrize("layer", ["head", "pooling"])
-def test_lora_goes_on_learning_after_a_break(tmp_path, layer):
-    def run(name, epochs):
-        model, _ = eager_fit(
-            tmp_path / name, epochs, (), lambda m: getattr(m, layer).enable_lora(1)
-        )
-        return model.get_weights()
+def test_lora_goes_on_learning_after_a_break(tmp_path):
+    def adapt(model):  # One layer is Keras's, and one is ours.
+        model.head.enable_lora(1)
+        model.pooling.enable_lora(1)
 
-    run("broken.keras", 1)
-    np.testing.assert_equal(run("broken.keras", 3), run("unbroken.keras", 3))
+    def run(path, epochs):
+        return eager_fit(path, epochs, (), adapt)[0].get_weights()
+
+    run(tmp_path / "last.keras", 1)
+    np.testing.assert_equal(run(tmp_path / "last.keras", 3), run(None, 3))

@@ -12,7 +12,7 @@ from light_models import LABELS, TEXTS, SmallClassifier
 
 from keras_attn.cli import Run, read_corpus, script_parser
 from keras_attn.text.training import checkpoints
-from keras_attn.text.training.cluster import read_place
+from keras_attn.text.training.workers import read_place
 
 DATA = "text,label\n" + "".join(f"text {index},{'ab'[index % 2]}\n" for index in range(20))
 

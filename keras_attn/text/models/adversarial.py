@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.tensors import Tensor, dtype_of, widen
+from keras_attn.text.graphs import tf
 from keras_attn.text.models.base import real_tokens
 
 _tap: contextvars.ContextVar[Callable | None] = contextvars.ContextVar("tap", default=None)
@@ -21,12 +22,7 @@ def tapped(embed: Callable[[], Tensor], ids: Tensor) -> Tensor:
 
 
 def adversarial_step(model: Any, data: Any) -> dict[str, Tensor]:
-    """Train a classifier on a batch as it is, and on the batch pushed towards a higher loss.
-
-    Both passes go through `call`. The reported loss and metrics are those of the batch as it is.
-    """
-    import tensorflow as tf
-
+    """Train on a batch as it is, which the logs report, and pushed towards a higher loss."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     weights, lookup = model.trainable_weights, tf.GradientTape()
     masks, embedded = [], []  # One for each time that `call` embeds.
@@ -63,10 +59,8 @@ def adversarial_step(model: Any, data: Any) -> dict[str, Tensor]:
             "Adversarial training moves what `embed` returns, but this `call` uses neither that "
             "nor `super().call`. Use one, or make the model with `adversarial=0`."
         )
-    pushed = (
-        vectors + push(vectors, slope, mask, model.adversarial)
-        for vectors, slope, mask in zip(embedded, slopes, masks, strict=True)
-    )
+    uses = zip(embedded, slopes, masks, strict=True)
+    pushed = (one + push(one, slope, mask, model.adversarial) for one, slope, mask in uses)
     *_, pushed_slopes, resisted = learn(lambda *_: next(pushed))
     looked_up = lookup.gradient(embedded, weights, list(map(_sum, slopes, pushed_slopes)))
     gradients = map(_sum, plain, resisted, looked_up)
@@ -91,7 +85,5 @@ def push(embedded: Tensor, slope: Tensor, mask: Tensor, size: float) -> Tensor:
 
 def _sum(*gradients: Any) -> Any:
     """A weight that a pass does not use has None from it."""
-    import tensorflow as tf
-
     found = [tf.convert_to_tensor(gradient) for gradient in gradients if gradient is not None]
     return sum(found[1:], found[0]) if found else None

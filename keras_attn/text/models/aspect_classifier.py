@@ -11,16 +11,15 @@ from keras import ops
 from keras_attn.data.aspects import split_at_aspect
 from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import register
 from keras_attn.layers.recurrent_memory import RecurrentMemoryAttention
 from keras_attn.ops.masks import masked_mean, real_lengths, real_positions
 from keras_attn.ops.tensors import Tensor, dtype_of
+from keras_attn.text import explaining
 from keras_attn.text.framing import Frame
-from keras_attn.text.inputs import as_labels, as_strings
-from keras_attn.text.models.base import real_tokens
-from keras_attn.text.models.checks import check_paired
-from keras_attn.text.models.classifier import Classifier
-from keras_attn.text.models.encoders import Encoder
+from keras_attn.text.graphs import tf
+from keras_attn.text.inputs import as_labels, as_strings, check_rows
+from keras_attn.text.models.base import real_tokens, register
+from keras_attn.text.models.classifier import Classifier, Encoder
 from keras_attn.text.models.fine_tuning import EncoderSource, Pretrained
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
 from keras_attn.text.vocabulary import VectorSource
@@ -42,12 +41,6 @@ class _Memory(Encoder):
         aspect = masked_mean(embedded, in_aspect)
         return model.memory(aspect, memory, value_mask=mask, training=training)
 
-    def token_weights(self, model: Any, found: dict[str, Any]) -> Tensor:
-        return found["memory"]
-
-    def rows(self, model: Any, pieces: Any) -> tuple[Any, Tensor]:
-        return _around_aspect(pieces, model.max_length)
-
 
 class _AsPair(Pretrained):
     def build(self, model: Any) -> int:
@@ -59,35 +52,20 @@ class _AsPair(Pretrained):
         pooled = model.pooling(states, mask=model.text_tokens(inputs[0]), training=training)
         return ops.concatenate([pooled, masked_mean(states, ops.cast(inputs[1], "bool"))], axis=-1)
 
-    def rows(self, model: Any, pieces: Any) -> tuple[Any, Tensor]:
-        import tensorflow as tf
-
-        frame = model.tokenizer.frame
-        room = model.max_length - frame.size(2)
-        aspect = pieces[1::3][:, : room // 2]
-        (text, in_aspect), lengths = _around_aspect(pieces, room - aspect.row_lengths())
-        zeros = Frame(*((0,) * len(markers) for markers in frame))
-        in_aspect, _ = zeros.around([in_aspect, tf.zeros_like(aspect)])
-        ids, _ = frame.around([text, aspect])
-        return (ids, in_aspect), lengths + frame.size(2) + aspect.row_lengths()
-
 
 @register
 class AspectClassifier(Classifier):
     """`RecurrentMemoryAttention` over a BiLSTM's output, weighted by distance to the aspect.
 
-    From Chen et al. 2017. A text either holds its aspect, whose first mention is then meant, or
-    has `$T$` in its place. `call` takes `(ids, in_aspect)`, both `(batch, steps)`; the second is
-    1 at the aspect's tokens.
-
-    A pretrained `encoder` reads the text and the aspect as a pair instead. The head then gets an
-    `AttentionPooling` of the text's states, and the mean of those at the aspect's place.
+    From Chen et al. 2017. An aspect refers to its first mention, or to `$T$` in its text. `call`
+    takes `(ids, in_aspect)`, both `(batch, steps)`; the second is 1 at the aspect's tokens.
 
     Args:
         units: The width of each direction of the LSTM, and of an episode.
         episodes: The number of rounds of attention.
         max_length: Texts are cut to this many tokens around the aspect, with a warning.
-        encoder: As in `TextClassifier`.
+        encoder: As in `TextClassifier`. It reads the text and the aspect as a pair. The head gets
+            an `AttentionPooling` of the text's states, and the mean of those at the aspect's place.
         tokenizer, labels, width, dropout, token_dropout, adversarial, subwords, pretrained_sizes,
             multi_label: As in `TextClassifier`.
     """
@@ -98,7 +76,6 @@ class AspectClassifier(Classifier):
     weight_decay = 0.1
     merge_factor = 6.0
     pretrained_encoder = _AsPair
-    _encoder: _Memory | _AsPair
 
     def __init__(
         self,
@@ -119,10 +96,10 @@ class AspectClassifier(Classifier):
         **kwargs: Any,
     ) -> None:
         labels, dtype = as_labels(labels), kwargs.get("dtype")
-        chosen = _Memory() if encoder is None else _AsPair.of(encoder, labels, multi_label, dtype)
+        ours = _Memory() if encoder is None else _AsPair.of(encoder, labels, multi_label, dtype)
         sizes = (width, units, dropout, token_dropout, max_length)
         options = (adversarial, subwords, pretrained_sizes, multi_label)
-        super().__init__(tokenizer, labels, chosen, *sizes, *options, **kwargs)
+        super().__init__(tokenizer, labels, ours, *sizes, *options, **kwargs)
         self.episodes = checks.size("episodes", episodes)
         self.build()
 
@@ -137,20 +114,14 @@ class AspectClassifier(Classifier):
         encoder: EncoderSource | None = None,
         **options: Any,
     ) -> Self:
-        """A model with the labels of a training corpus, and a lower-casing tokenizer for it.
+        """As `TextClassifier.for_corpus`, with an aspect for each text.
 
         Args:
-            vectors: Pretrained vectors to build on, as in `DocumentClassifier.for_corpus`.
-            encoder: A pretrained encoder to fine-tune: a name or folder as `load_pretrained` takes
-                it, or what that returns.
+            vectors, encoder: Pretrained vectors to build on, or an encoder to fine-tune.
             options: For the constructor.
         """
         whole = ["".join(parts) for parts in _split(texts, aspects)]
-        return cls._for_texts(whole, labels, vectors, encoder=encoder, **options)
-
-    def text_tokens(self, ids: Tensor) -> Tensor:
-        """The aspect that follows the text is no part of it."""
-        return super().text_tokens(ids) & ~self.tokenizer.frame.in_second(ids)
+        return super().for_corpus(whole, labels, vectors=vectors, encoder=encoder, **options)
 
     def dataset(
         self,
@@ -163,8 +134,8 @@ class AspectClassifier(Classifier):
         sample_weight: Any = None,
     ) -> Any:
         """Batches of `((ids, in_aspect), targets)`, by length, and any `sample_weight`."""
-        inputs, lengths = self.encode(texts, aspects)
-        return self._batches(inputs, lengths, labels, batch_size, shuffle, sample_weight)
+        encoded = self.encode(texts, aspects)
+        return self._batches(encoded, labels, batch_size, shuffle, sample_weight)
 
     def probabilities(self, texts: Any, aspects: Any) -> np.ndarray:
         """`(texts, labels)` probabilities."""
@@ -180,27 +151,36 @@ class AspectClassifier(Classifier):
         """As `TextClassifier.explain`, with the attention of each episode."""
         texts, aspects = as_strings(texts), as_strings(aspects, "aspects")
         whole = ["".join(parts) for parts in _split(texts, aspects)]
-        return self._explain(method, whole, *self.encode(texts, aspects))
-
-    def tokenize(self, parts: Tensor) -> tuple[Any, Tensor]:
-        """From three strings for each row: before the aspect, the aspect, and after it."""
-        return self._encoder.rows(self, self._encoder.text_ids(self, parts))
+        return explaining.classified(self, method, whole, *self.encode(texts, aspects))
 
     def encode(self, texts: Any, aspects: Any) -> tuple[Any, np.ndarray]:
         parts = [part for parts in _split(texts, aspects) for part in parts]
         ids, in_aspect = self._tokenize_and_warn(as_tensor(parts))
         return (ids, in_aspect), ids.row_lengths().numpy()
 
+    def tokenize(self, parts: Tensor) -> tuple[Any, Tensor]:
+        """From three strings for each row: before the aspect, the aspect, and after it."""
+        pieces, frame = self._encoder.text_ids(self, parts), self.tokenizer.frame
+        if not self._encoder.network:
+            return _around_aspect(pieces, self.max_length)
+        room = self.max_length - frame.size(2)
+        aspect = pieces[1::3][:, : room // 2]
+        (text, in_aspect), lengths = _around_aspect(pieces, room - aspect.row_lengths())
+        zeros = Frame(*((0,) * len(markers) for markers in frame))
+        rows = frame.around([text, aspect])[0], zeros.around([in_aspect, tf.zeros_like(aspect)])[0]
+        return rows, lengths + frame.size(2) + aspect.row_lengths()
+
+    def text_tokens(self, ids: Tensor) -> Tensor:
+        """The aspect that follows the text is no part of it."""
+        return super().text_tokens(ids) & ~self.tokenizer.frame.in_second(ids)
+
 
 def _around_aspect(pieces: Any, room: Any) -> tuple[Any, Tensor]:
     """From three rows of ids for each text: at most `room` ids, and the lengths before the cut."""
-    import tensorflow as tf
-
     before, aspect, after = tf.unstack(tf.reshape(pieces.row_lengths(), (-1, 3)), axis=1)
     lengths = before + aspect + after
     kept = tf.minimum(lengths, room)
     first = tf.minimum(tf.maximum(before + (aspect - kept) // 2, 0), lengths - kept)
-
     steps = tf.ragged.range(first, first + kept)
     rows = steps.value_rowids()
     offsets = steps.values - tf.gather(before, rows)
@@ -211,7 +191,7 @@ def _around_aspect(pieces: Any, room: Any) -> tuple[Any, Tensor]:
 
 def _split(texts: Any, aspects: Any) -> list[tuple[str, str, str]]:
     texts, aspects = as_strings(texts), as_strings(aspects, "aspects")
-    check_paired(texts=texts, aspects=aspects)
+    check_rows(texts=texts, aspects=aspects, may_be_empty=True)
     return list(map(split_at_aspect, texts, aspects))
 
 

@@ -1,11 +1,9 @@
-"""What every text model shares: a tokenizer, a config, training defaults, batched prediction."""
+"""What every text model shares: a tokenizer, a config, and training defaults."""
 
-import functools
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,48 +12,28 @@ import numpy as np
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.ops import backend
-from keras_attn.ops.tensors import Tensor
+from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.batches import count_batches, is_shuffled
-from keras_attn.text.models.checks import NoEffect, check_ids
-from keras_attn.text.predicting import check_backend, warn_of_cuts
-from keras_attn.text.tokenizer import PAD
-from keras_attn.text.training import replicas
+from keras_attn.text.framing import warn_of_cuts
+from keras_attn.text.graphs import check_backend
+from keras_attn.text.tokenizer import PAD, Tokenizer
 from keras_attn.text.training.checkpoints import with_checkpoint
+from keras_attn.text.training.replicas import ReplicatedModel
 from keras_attn.training.schedules import WarmupDecay, check_rate_can_be_set
 from keras_attn.training.whole_model import WholeModel
 
+register = keras.saving.register_keras_serializable(package="keras_attn")
 
-class TextModel(WholeModel):
-    """A model that carries its tokenizer, so that one `.keras` file is all of it.
 
-    `call` takes token ids. Strings stay in `dataset` and the methods that predict, where XLA
-    never meets them. A model is built when it is made.
+class NoEffect(UserWarning):
+    """An option was given that the rest of the model's options leave unused."""
 
-    Attributes:
-        config_keys: The constructor's arguments, each kept in an attribute of its name. Those of
-            this library's models are read from their signatures.
-        peak_rate: The default learning rate at the end of the warm-up.
-        weight_decay: That of the default optimizer.
-        open_warmup_steps: The default warm-up when the length of training is unknown.
-        useful_steps, epoch_range: About how long the model gains from training.
-        fewest_steps: A small corpus gets up to 20 epochs to reach these.
-        defaults_version: Goes up when a default rate changes, so that older checkpoints resume.
-        input_ranks: The rank of each tensor of ids that `call` takes.
-    """
 
-    config_keys: ClassVar[tuple[str, ...]] = ()
-    peak_rate: float
-    open_warmup_steps: int
-    weight_decay: ClassVar[float | None] = None
-    useful_steps: int
-    epoch_range: tuple[int, int]
-    fewest_steps = 0
-    defaults_version: ClassVar[int] = 1
-    input_ranks: ClassVar[tuple[int, ...]] = (2,)
-    train_function: Callable | None
-    test_function: Callable | None
-    _in_loop = False
+class WithTokenizer(WholeModel):
+    """A model that carries its tokenizer, so that one `.keras` file is all of it."""
+
+    config_keys: ClassVar[tuple[str, ...]] = ()  # The constructor's, kept in attributes.
+    tokenizer: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -63,16 +41,38 @@ class TextModel(WholeModel):
             own = inspect.getfullargspec(cls.__init__)
             cls.config_keys = (*own.args[2:], *own.kwonlyargs)
 
+    def sublayer(self, kind: Callable, name: str, *args: Any, **options: Any) -> Any:
+        return kind(*args, name=name, dtype=self.dtype_policy, **options)
+
+    def get_config(self) -> dict[str, Any]:
+        own = {key: getattr(self, key) for key in self.config_keys}
+        tokenizer = keras.saving.serialize_keras_object(self.tokenizer)
+        return {**super().get_config(), "tokenizer": tokenizer, **own}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        tokenizer = keras.saving.deserialize_keras_object(config.get("tokenizer"))
+        with warnings.catch_warnings(action="ignore", category=NoEffect):  # It holds every option.
+            return cls(**{**config, "tokenizer": tokenizer})
+
+
+class TextModel(WithTokenizer, ReplicatedModel):
+    """It is built when it is made. `call` takes token ids, so that XLA never meets a string."""
+
+    task: Any  # One of `heads`: what the model's targets mean.
+    input_ranks: ClassVar[tuple[int, ...]] = (2,)  # Of each tensor of ids that `call` takes.
+    peak_rate: float  # The default learning rate at the end of the warm-up.
+    open_warmup_steps: int  # That warm-up when the length of training is unknown.
+    weight_decay: ClassVar[float | None] = None
+    defaults_version: ClassVar[int] = 1  # It goes up with a new rate, so that checkpoints resume.
+    useful_steps: int  # About how long the model gains from training.
+    epoch_range: tuple[int, int]
+    fewest_steps = 0  # A small corpus gets up to 20 epochs to reach these.
+
     def __init__(self, tokenizer: Any, max_length: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         check_backend(only_warn=True)
-        self.tokenizer = tokenizer
-        self.max_length = checks.size("max_length", max_length)
-
-    @property
-    def task(self) -> Any:
-        """One of `heads`: what the model's targets mean."""
-        raise NotImplementedError
+        self.tokenizer, self.max_length = tokenizer, checks.size("max_length", max_length)
 
     def compile(
         self,
@@ -88,29 +88,23 @@ class TextModel(WholeModel):
         """Keras's `compile`, with good defaults for whatever is left out.
 
         Args:
-            total_steps: Epochs times batches. With it, the default learning rate decays to the
-                end of training, which gives a better model.
-            jit_compile: Off by default, since the whole model would compile again for every shape
-                of batch. On a GPU, the layers still compile their own attention.
+            total_steps: Epochs times batches, over which the default learning rate then decays.
+            jit_compile: Off by default, since the model would compile for every shape of batch.
         """
         if optimizer is None:
             steps = checks.optional_size("total_steps", total_steps)
             warmup = self.open_warmup_steps if steps is None else min(steps // 10 + 1, 500)
-            optimizer = self._default_optimizer(WarmupDecay(self.peak_rate, warmup, steps))
+            rate = WarmupDecay(self.peak_rate, warmup, steps)
+            optimizer = self._default_optimizer(rate, epsilon=1e-8, global_clipnorm=1.0)
         elif total_steps is not None:
             raise ValueError(
                 "`total_steps` shapes the default optimizer's schedule, so it cannot go with an "
                 "`optimizer`. Give yours a `keras_attn.WarmupDecay` as its learning rate."
             )
-        adapted = functools.partial(keras.tree.map_structure, self.task.metric)
-        super().compile(
-            optimizer=optimizer,
-            loss=self.task.loss(loss),
-            metrics=[self.task.accuracy()] if metrics is None else adapted(metrics),
-            weighted_metrics=adapted(weighted_metrics),
-            jit_compile=jit_compile,
-            **kwargs,
-        )
+        metrics = [self.task.accuracy("accuracy")] if metrics is None else metrics
+        for name, given in {"metrics": metrics, "weighted_metrics": weighted_metrics}.items():
+            kwargs[name] = keras.tree.map_structure(self.task.metric, given)
+        super().compile(optimizer, self.task.loss(loss), jit_compile=jit_compile, **kwargs)
 
     def fit(
         self, *args: Any, checkpoint: str | os.PathLike[str] | None = None, **kwargs: Any
@@ -118,37 +112,24 @@ class TextModel(WholeModel):
         """Keras's `fit`, which here can also resume, and run on several workers.
 
         Args:
-            checkpoint: A `.keras` file in which to save the state of training after each epoch.
-                If it exists, training goes on from it as though it had never stopped.
+            checkpoint: A `.keras` file to save after each epoch, and to go on from if it exists.
         """
         options = inspect.signature(super().fit).bind(*args, **kwargs).arguments
-        check_ids(options.get("x"))
-        check_ids(options.get("validation_data"))
-        if self.compiled:
-            check_rate_can_be_set(self.optimizer, options.get("callbacks"))
-        options = self.task.fit_options(options)
+        check_ids(options.get("x"), options.get("validation_data"))
+        options = self.task.fit_options({"callbacks": None, **options})
         if count_batches(options.get("x")) is not None:
             options.setdefault("shuffle", False)  # Keras warns that it cannot shuffle a dataset.
-        if self.compiled and self._replicated:
-            replicas.check_same_training(self, options)
-        if self.compiled and checkpoint is not None:
-            options = with_checkpoint(self, Path(checkpoint).expanduser(), options)
+        if self.compiled:
+            check_rate_can_be_set(self.optimizer, options["callbacks"])
+            self._check_same_training(options)
+            if checkpoint is not None:
+                options = with_checkpoint(self, Path(checkpoint).expanduser(), options)
         with self._whole_batches():
             return super().fit(**options)
 
-    def train_on_batch(
-        self,
-        x: Any,
-        y: Any = None,
-        sample_weight: Any = None,
-        class_weight: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        given = {"x": x, "y": y, "sample_weight": sample_weight, "class_weight": class_weight}
-        options = self.task.fit_options(given)
-        weights = (options["sample_weight"], options["class_weight"])
-        return super().train_on_batch(x, y, *weights, *args, **kwargs)
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        options = inspect.signature(super().train_on_batch).bind(*args, **kwargs).arguments
+        return super().train_on_batch(**self.task.fit_options(options))
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         check_ids(x)
@@ -164,25 +145,6 @@ class TextModel(WholeModel):
             )
         return super().predict(x, *args, **kwargs)
 
-    @property
-    def distribute_strategy(self) -> Any:
-        strategy = super().distribute_strategy
-        return replicas.WholeBatches(strategy) if self._in_loop else strategy
-
-    def make_train_function(self, force: bool = False) -> None:
-        if not self._replicated:
-            super().make_train_function(force)
-        elif force or self.train_function is None:
-            strategy = super().distribute_strategy
-            self.train_function = replicas.steps_function(self, strategy, training=True)
-
-    def make_test_function(self, force: bool = False) -> None:
-        if not self._replicated:
-            super().make_test_function(force)
-        elif force or self.test_function is None:
-            strategy = super().distribute_strategy
-            self.test_function = replicas.steps_function(self, strategy, training=False)
-
     def compile_from_config(self, config: dict[str, Any]) -> None:
         # Keras would skip a custom `compile` when loading, and lose the optimizer's state.
         self.compile(**keras.saving.deserialize_keras_object(config))
@@ -190,8 +152,9 @@ class TextModel(WholeModel):
 
     def quantize(self, mode: str | None = None, config: Any = None, **kwargs: Any) -> None:
         """Keras's `quantize`, in the modes that need no calibration."""
-        if mode in ("gptq", "awq"):  # Keras would fail only after it has replaced the kernels.
-            raise ValueError(f'A text model cannot be calibrated for {mode!r}. Use "int8".')
+        # Keras would fail only after it has replaced the kernels.
+        if (chosen := mode or getattr(config, "mode", None)) in ("gptq", "awq"):
+            raise ValueError(f'A text model cannot be calibrated for {chosen!r}. Use "int8".')
         super().quantize(mode, config, **kwargs)
 
     def export(
@@ -213,57 +176,47 @@ class TextModel(WholeModel):
         usual = np.clip(round(self.useful_steps / len(batches)), *self.epoch_range)
         return int(max(usual, min(round(self.fewest_steps / len(batches)), 20)))
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "tokenizer": keras.saving.serialize_keras_object(self.tokenizer),
-            **{key: getattr(self, key) for key in self.config_keys},
-        }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "TextModel":
-        tokenizer = keras.saving.deserialize_keras_object(config.get("tokenizer"))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", NoEffect)  # A config holds every option.
-            return cls(**{**config, "tokenizer": tokenizer})
-
-    @property
-    def _replicated(self) -> bool:
-        return backend.on("tensorflow") and self.distribute_strategy.num_replicas_in_sync > 1
-
-    @contextmanager
-    def _whole_batches(self) -> Iterator[None]:
-        before, self._in_loop = self._in_loop, self._replicated
-        try:
-            yield
-        finally:
-            self._in_loop = before
-
-    def _default_optimizer(self, rate: Any) -> keras.Optimizer:
-        return keras.optimizers.Adam(
-            rate, beta_2=0.98, epsilon=1e-8, weight_decay=self.weight_decay, global_clipnorm=1.0
-        )
-
-    def sublayer(self, kind: Callable, name: str, *args: Any, **options: Any) -> Any:
-        """A named sublayer with this model's precision."""
-        return kind(*args, name=name, dtype=self.dtype_policy, **options)
-
     def tokenize(self, text: Tensor) -> tuple[Any, Tensor]:
-        """Strings to ragged ids cut to `max_length`, and each row's length before the cut.
-
-        An export holds this same function, so it must work inside a graph.
-        """
+        """Strings to ragged ids cut to `max_length`, and the uncut lengths. Works in a graph."""
         ids = self.tokenizer.tokenize(text)
         return ids[:, : self.max_length], ids.row_lengths()
 
     def _tokenize_and_warn(self, text: Tensor, what: str = "texts", unit: str = "tokens") -> Any:
-        """The ids of `tokenize`, with a warning that counts the rows that were cut."""
         ids, lengths = self.tokenize(text)
         warn_of_cuts(lengths, self.max_length, what, unit)
         return ids
 
+    def _default_optimizer(self, rate: Any, **options: Any) -> keras.Optimizer:
+        return keras.optimizers.Adam(rate, beta_2=0.98, weight_decay=self.weight_decay, **options)
+
 
 def real_tokens(ids: Tensor) -> Tensor:
-    """The padding mask of token ids."""
     check_ids(ids)
     return ops.not_equal(ids, PAD)
+
+
+def check_ids(*inputs: Any) -> None:
+    """Refuse strings in the place of token ids, also in a pandas column, which has `str`."""
+    for x in inputs:
+        if isinstance(x, np.ndarray | list | tuple):
+            check_ids(*(x.flat[:1].tolist() if isinstance(x, np.ndarray) else x[:1]))
+        is_text = (ops.is_tensor(x) or keras.backend.is_keras_tensor(x)) and dtype_of(x) == "string"
+        if is_text or isinstance(x, str | bytes) or hasattr(x, "str"):
+            raise ValueError(
+                "A text model's `call` takes token ids, but got strings. Train on "
+                "`model.dataset(...)`, and predict with `model.classify` or `model.translate`."
+            )
+
+
+def own_tokenizer(tokenizer: Any) -> Tokenizer:
+    if not isinstance(tokenizer, Tokenizer):
+        raise ValueError(
+            "`tokenizer` must be a `keras_attn.Tokenizer`, as from `Tokenizer.train(texts)`. "
+            f"Received: a {type(tokenizer).__name__}"
+        )
+    return tokenizer
+
+
+def warn_if_unused(name: str, given: Any, other: str) -> None:
+    if given:
+        warnings.warn(f"`{name}` has no effect with {other}. Leave it out.", NoEffect, stacklevel=3)

@@ -6,24 +6,18 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.layers.bidirectional_encoder import RNNS
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import register
 from keras_attn.layers.hierarchical import HierarchicalAttention
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.models.base import real_tokens
-from keras_attn.text.models.classifier import Classifier
-from keras_attn.text.models.encoders import Encoder
-from keras_attn.text.sentences import split_sentences, wrap_sentences
-from keras_attn.text.tokenizer import Tokenizer, as_tensor
+from keras_attn.text.models.base import real_tokens, register
+from keras_attn.text.models.classifier import Classifier, Encoder
+from keras_attn.text.strings import split_sentences, wrap_sentences
+from keras_attn.text.tokenizer import Tokenizer
 
 
 @register
 class DocumentClassifier(Classifier):
-    """`HierarchicalAttention` over the sentences of raw text.
-
-    Sentences end at line breaks and at Western and Chinese stops. `call` takes
-    `(batch, sentences, words)` ids.
+    """`HierarchicalAttention` over raw text. `call` takes `(batch, sentences, words)` ids.
 
     Args:
         units, encoder: As in `HierarchicalAttention`.
@@ -64,7 +58,7 @@ class DocumentClassifier(Classifier):
         sizes = (width, units, dropout, token_dropout, max_length)
         options = (adversarial, subwords, pretrained_sizes, multi_label)
         super().__init__(tokenizer, labels, _Hierarchy(), *sizes, *options, **kwargs)
-        if encoder not in (None, *RNNS):
+        if encoder not in ("gru", "lstm", None):
             raise ValueError(
                 '`encoder` must be "gru", "lstm" or None. A `DocumentClassifier` takes no '
                 f"pretrained encoder, but a `TextClassifier` does. Received: {encoder=}"
@@ -79,7 +73,7 @@ class DocumentClassifier(Classifier):
         return ids[:, : self.max_length], ids.row_lengths()
 
     def encode(self, texts: Any) -> tuple[Any, np.ndarray]:
-        ids = self._tokenize_and_warn(as_tensor(self._rows(texts)), unit="sentences")
+        ids = self._tokenize_and_warn(self._as_tensor(texts), unit="sentences")
         return ids, ids.row_lengths().numpy() * self.sentence_length
 
 
@@ -107,9 +101,6 @@ class _Hierarchy(Encoder):
             mask &= ops.reshape(model.token_noise(ones, training=True) > 0, ops.shape(mask))
         return model.hierarchy(embedded, mask=mask, training=training)
 
-    def token_weights(self, model: Any, found: dict[str, Any]) -> Tensor:
-        words, sentences = found["hierarchy"]
+    def token_weights(self, model: Any, last_weights: Any) -> Tensor:
+        words, sentences = last_weights
         return words * sentences[..., None]
-
-    def config(self, model: Any) -> dict[str, Any]:
-        return {}  # Its `encoder` is the name of an RNN.

@@ -9,18 +9,14 @@ from keras import ops
 from keras_attn.layers.bahdanau import BahdanauAttention
 from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import register
 from keras_attn.layers.decoder import AttentionDecoder
 from keras_attn.layers.local import LocalAttention
 from keras_attn.layers.luong import LuongAttention
 from keras_attn.ops.masks import masked_mean
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.models.base import real_tokens
-from keras_attn.text.models.checks import size_if_used
+from keras_attn.text.models.base import real_tokens, register, warn_if_unused
 from keras_attn.text.models.translator import Translator
 from keras_attn.text.tokenizer import Tokenizer
-
-ATTENTIONS = ("bahdanau", "luong", "local")
 
 
 @register
@@ -61,27 +57,22 @@ class RecurrentTranslator(Translator):
         length_penalty: float = 0.6,
         **kwargs: Any,
     ) -> None:
-        kwargs |= {"beam_size": beam_size, "length_penalty": length_penalty}
-        super().__init__(tokenizer, width=width, dropout=dropout, max_length=max_length, **kwargs)
-        self.attention = checks.option("attention", attention, ATTENTIONS)
+        super().__init__(tokenizer, width, dropout, max_length, beam_size, length_penalty, **kwargs)
+        self.attention = checks.option("attention", attention, ("bahdanau", "luong", "local"))
         self.units = checks.size("units", units)
         if units % 2:
             raise ValueError(f"`units` must be even, half for each direction. Received: {units=}")
-        unused = None if attention == "local" else f"{attention=}"
-        self.window = size_if_used("window", window, 10, unused)
+        self.window = checks.optional_size("window", window) or 10
+        warn_if_unused("window", window and attention != "local", f"{attention=}")
         self.useful_steps = 1400 if width <= 64 else 2300
 
         layers, make = keras.layers, self.sublayer
         self.noise = make(layers.Dropout, "noise", dropout)
         self.encoder = make(BidirectionalEncoder, "encoder", units // 2, cell="gru")
         self.bridge = make(layers.Dense, "bridge", units, "tanh")
-        self.decoder = make(
-            AttentionDecoder,
-            "decoder",
-            make(layers.GRUCell, "cell", units),
-            self._make_attention(),
-            style="bahdanau" if attention == "bahdanau" else "luong",
-        )
+        cell = make(layers.GRUCell, "cell", units)
+        style = "bahdanau" if attention == "bahdanau" else "luong"
+        self.decoder = make(AttentionDecoder, "decoder", cell, self._make_attention(), style=style)
         self.readout = make(layers.Dense, "readout", width)
         self.norm = make(layers.LayerNormalization, "norm", epsilon=1e-5)
         self.build()
@@ -89,11 +80,10 @@ class RecurrentTranslator(Translator):
     def build(self, input_shape: Any = None) -> None:
         if self.built:
             return
-        embedded = (None, None, self.width)
+        embedded, memory = (None, None, self.width), (None, None, self.units)
         self.embedding.build(embedded[:2])
         self.encoder.build(embedded)
-        memory = self.encoder.compute_output_shape(embedded)
-        self.bridge.build((None, memory[-1]))
+        self.bridge.build((None, self.units))
         self.decoder.build(embedded, memory)
         self.readout.build((None, self.decoder.compute_output_shape(embedded, memory)[-1]))
         self.norm.build((None, self.width))
@@ -101,14 +91,8 @@ class RecurrentTranslator(Translator):
     def call(self, inputs: tuple[Tensor, Tensor], training: bool | None = None) -> Tensor:
         source, target = inputs
         memory, memory_mask, state = self._read_source(source, training)
-        features = self.decoder(
-            self._embed(target, training),
-            memory,
-            state,
-            mask=real_tokens(target),
-            memory_mask=memory_mask,
-            training=training,
-        )
+        options = {"mask": real_tokens(target), "memory_mask": memory_mask, "training": training}
+        features = self.decoder(self._embed(target, training), memory, state, **options)
         logits = self._read_out(ops.reshape(features, (-1, features.shape[-1])), training)
         return ops.reshape(logits, (*ops.shape(target), logits.shape[-1]))
 

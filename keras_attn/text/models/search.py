@@ -3,55 +3,52 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+from keras_attn.layers.core import checks
 from keras_attn.ops.tensors import Tensor
+from keras_attn.text.graphs import tf
 from keras_attn.text.tokenizer import END, PAD, START
 
 
 class Hypotheses(NamedTuple):
-    """The best hypothesis of each row; or its best few, along a new axis after the batch.
-
-    Attributes:
-        ids: `(batch, steps)`: its tokens, the end token, then padding.
-        scores: `(batch,)`: its log probability over `((5 + length) / 6)^α`, where the length
-            counts the end token (Wu et al. 2016, equation 14).
-    """
+    """The best of each row; or its best few, along a new axis after the batch."""
 
     ids: Tensor
     scores: Tensor
 
 
 class SearchOptions(NamedTuple):
-    """The options of `Translator.search`, checked."""
+    """Those of `Translator.translate`."""
 
-    beam_size: int
-    length_penalty: float
-    max_length: int | None
-    no_repeat_ngram: int | None
-    n_best: int | None
+    beam_size: Any = None
+    length_penalty: Any = None
+    max_length: int | None = None
+    no_repeat_ngram: int | None = None
+    n_best: int | None = None
+
+    def checked(self) -> "SearchOptions":
+        penalty = checks.non_negative("length_penalty", self.length_penalty)
+        optional = map(checks.optional_size, self._fields[2:], self[2:])
+        return SearchOptions(checks.size("beam_size", self.beam_size), penalty, *optional)
 
     def with_spares(self) -> "SearchOptions":
         """Spare hypotheses take the place of those that spell the same text."""
-        return self._replace(n_best=self.n_best and 2 * self.n_best - 1)
+        beam_size = max(self.beam_size, self.n_best or 1)
+        return self._replace(beam_size=beam_size, n_best=self.n_best and 2 * self.n_best - 1)
 
 
+# `(last ids, parents, state, index)` to `(batch * beams, vocabulary)` logits and the new state. The
+# first two are `(batch, beams)`: each hypothesis's newest token, and the beam that it grew from.
 Advance: TypeAlias = Callable[[Tensor, Tensor, Any, Tensor], tuple[Tensor, Any]]
-"""`(last ids, parents, state, index)` to `(batch * beams, vocabulary)` logits and the new state.
-
-The first two are `(batch, beams)`: each hypothesis's newest token, and the beam that it grew from.
-"""
-
 _GROUP = 64  # Of tokens, for `_top_tokens`.
 _IMPOSSIBLE = float("-inf")
 NOT_FOUND = -(2.0**100)  # A score that JSON can carry.
 
 
 class _Beams(NamedTuple):
-    """The open hypotheses. A slot whose log probability is -inf is empty."""
-
-    ids: Tensor  # (batch, beams, steps)
-    last: Tensor  # (batch, beams)
-    parents: Tensor  # (batch, beams)
-    log_probabilities: Tensor  # (batch, beams)
+    ids: Tensor  # Of the open hypotheses: (batch, beams, steps). The others are (batch, beams).
+    last: Tensor
+    parents: Tensor
+    log_probabilities: Tensor  # A slot with -inf is empty.
 
 
 def beam_search(
@@ -70,8 +67,7 @@ def beam_search(
     Id 0 pads, id 2 opens each hypothesis and id 3 ends it, as with a `Tokenizer`.
 
     Args:
-        step: `(last ids, memory, state, index)` to `(logits, new state)`, with a row for each
-            hypothesis.
+        step: `(last ids, memory, state, index)` to `(logits, new state)`, for all hypotheses.
         memory: A nest of batch-first tensors that no step changes.
         state: A nest of batch-first tensors that follows each hypothesis.
         limits: `(batch,)`: the most tokens for each row, counting the end token.
@@ -82,8 +78,7 @@ def beam_search(
             that was not found scores -inf.
 
     Returns:
-        `ids`, `(batch, steps)`: each row's best tokens, the end token, then padding; and their
-        `scores`, `(batch,)`.
+        `(batch, steps)` `ids`, padded after their end token, and their `(batch,)` `scores`.
 
     Example:
         >>> table = 9 * np.eye(5, dtype="float32")[[3, 3, 4, 3, 3]]  # 4 follows 2, and 3 follows 4.
@@ -93,18 +88,14 @@ def beam_search(
         >>> found.ids.numpy().tolist()
         [[4, 3, 0]]
     """
-    import tensorflow as tf
-
+    options = SearchOptions(beam_size, length_penalty, None, no_repeat_ngram, n_best).checked()
     limits = tf.cast(limits, tf.int32)
     advance, state = as_rows(step, memory, state, beam_size)
-    options = (beam_size, length_penalty, no_repeat_ngram, n_best)
-    return search_beams(advance, state, limits, tf.reduce_max(limits), *options)
+    return search_beams(advance, state, limits, tf.reduce_max(limits), options)
 
 
 def as_rows(step: Callable, memory: Any, state: Any, beam_size: int) -> tuple[Advance, Any]:
     """An `Advance` and its first state, from the arguments of `beam_search`."""
-    import tensorflow as tf
-
     memory, state = tf.nest.map_structure(lambda x: tf.repeat(x, beam_size, 0), (memory, state))
 
     def advance(last: Tensor, parents: Tensor, state: Any, index: Tensor) -> tuple[Tensor, Any]:
@@ -116,31 +107,15 @@ def as_rows(step: Callable, memory: Any, state: Any, beam_size: int) -> tuple[Ad
 
 
 def search_beams(
-    advance: Advance,
-    state: Any,
-    limits: Tensor,
-    steps: int | Tensor,
-    beam_size: int,
-    length_penalty: float,
-    no_repeat_ngram: int | None = None,
-    n_best: int | None = None,
+    advance: Advance, state: Any, limits: Tensor, steps: int | Tensor, options: SearchOptions
 ) -> Hypotheses:
-    """Keep the `beam_size` likeliest continuations at each step; those that end leave the beam.
+    """Keep the likeliest continuations until none that is open can beat the best that has ended.
 
-    A beam of 1 is greedy search. A row is finished once no open hypothesis can beat its best
-    ended one, so its result does not depend on the other rows.
-
-    Args:
-        state: The first state of `advance`. A size that is unknown when tracing may change.
-        limits: `(batch,)`: the most tokens for each row. The last can only be the end token.
-        steps: At least the highest limit. XLA needs it to follow from shapes alone.
-        length_penalty: α, 0 or more.
-        no_repeat_ngram: No run of this many tokens may come twice in a hypothesis.
-        n_best: Return so many for each row, the best first. One that was not found scores -inf.
+    `steps` is at least the highest of the `limits`. XLA needs it to follow from shapes alone.
     """
-    import tensorflow as tf
+    beam_size, length_penalty, _, no_repeat_ngram, n_best = options
 
-    def penalty(length: Tensor) -> Tensor:
+    def penalty(length: Tensor) -> Tensor:  # Wu et al. 2016, equation 14.
         return ((5.0 + tf.cast(length, tf.float32)) / 6.0) ** length_penalty
 
     def can_improve(index: Tensor, beams: _Beams, state: Any, best: Hypotheses) -> Tensor:
@@ -154,50 +129,44 @@ def search_beams(
         ended = beams.last == END
         scores = tf.where(ended, beams.log_probabilities / penalty(index + 1), _IMPOSSIBLE)
         still_open = tf.where(ended, _IMPOSSIBLE, beams.log_probabilities)
-        best = _better(best, beams.ids, scores)
+        # Ties go to those that ended earlier.
+        scores, places = tf.math.top_k(tf.concat([best.scores, scores], axis=1), kept)
+        ids = tf.gather(tf.concat([best.ids, beams.ids], axis=1), places, batch_dims=1)
+        best = Hypotheses(ids, scores)
         return index + 1, beams._replace(log_probabilities=still_open), state, best
 
     def keeping_shapes(*before: Any) -> Any:
         after = take_step(*before)
         return tf.nest.map_structure(lambda x, old: tf.ensure_shape(x, old.shape), after, before)
 
-    batch = tf.shape(limits)[0]
+    batch, kept = tf.shape(limits)[0], n_best or 1
     first = _Beams(
         tf.fill([batch, beam_size, steps], PAD),
         tf.fill([batch, beam_size], START),
         tf.zeros([batch, beam_size], tf.int32),
         tf.one_hot(tf.zeros([batch], tf.int32), beam_size, 0.0, _IMPOSSIBLE),
     )
-    kept = n_best or 1
     nothing = Hypotheses(tf.fill([batch, kept, steps], PAD), tf.fill([batch, kept], _IMPOSSIBLE))
-    start = (tf.constant(0), first, state, nothing)
     body = take_step if tf.executing_eagerly() else keeping_shapes
-    best = tf.while_loop(can_improve, body, start)[3]
+    best = tf.while_loop(can_improve, body, (tf.constant(0), first, state, nothing))[3]
     return best if n_best else Hypotheses(best.ids[:, 0], best.scores[:, 0])
 
 
-def _extend(
-    beams: _Beams, logits: Tensor, index: Tensor, must_end: Tensor, no_repeat_ngram: int | None
-) -> _Beams:
+def _extend(beams: _Beams, logits: Tensor, index: Tensor, must_end: Tensor, ngram: Any) -> _Beams:
     """The likeliest one-token continuations of each row's hypotheses."""
-    import tensorflow as tf
-
     batch, beam_size = tf.shape(beams.last)[0], beams.last.shape[1]
     logits = tf.cast(logits, tf.float32)
+    allowed = _without_repeats(logits, beams.ids, index, ngram) if ngram else logits
     # Enough for each beam to fill the next one, even if the markers before the end token lead.
-    allowed = (
-        _without_repeats(logits, beams.ids, index, no_repeat_ngram) if no_repeat_ngram else logits
-    )
     top, tokens = _top_tokens(allowed, beam_size + END)
     # A slice would make XLA sort for `top_k`.
-    highest = tf.reduce_max(logits if no_repeat_ngram else top, 1, keepdims=True)
+    highest = tf.reduce_max(logits if ngram else top, 1, keepdims=True)
     log_total = highest + tf.math.log(tf.reduce_sum(tf.exp(logits - highest), 1, keepdims=True))
-    count = tokens.shape[1]
+    count, must_end = tokens.shape[1], must_end[:, None, None]
     top, tokens, end = (
         tf.reshape(x, [batch, beam_size, x.shape[1]])
         for x in (top - log_total, tokens, logits[:, END : END + 1] - log_total)
     )
-    must_end = must_end[:, None, None]
     only_end = tf.where(tf.range(count) == 0, end, _IMPOSSIBLE)
     totals = tf.where(must_end, only_end, tf.where(tokens >= END, top, _IMPOSSIBLE))
     totals = tf.reshape(totals + beams.log_probabilities[..., None], [batch, beam_size * count])
@@ -212,8 +181,6 @@ def _extend(
 
 def _without_repeats(logits: Tensor, ids: Tensor, index: Tensor, size: int) -> Tensor:
     """Forbid each token that has already followed a hypothesis's last `size - 1` tokens."""
-    import tensorflow as tf
-
     steps = tf.shape(ids)[2]
     ids = tf.reshape(ids, [-1, steps])
     repeats = (ids > END) & (tf.range(steps) >= size - 1)
@@ -227,8 +194,6 @@ def _without_repeats(logits: Tensor, ids: Tensor, index: Tensor, size: int) -> T
 
 def _top_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """`top_k`, faster: the best tokens lie in the groups that have the highest maxima."""
-    import tensorflow as tf
-
     size = logits.shape[1]
     groups = -(-size // _GROUP)
     if groups <= count:
@@ -243,21 +208,8 @@ def _top_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return top, tf.minimum(tokens, size - 1)
 
 
-def _better(best: Hypotheses, ids: Tensor, scores: Tensor) -> Hypotheses:
-    """For each row, the top of `best` and of `(batch, beams)` new scores. Ties go to `best`."""
-    import tensorflow as tf
-
-    top, places = tf.math.top_k(tf.concat([best.scores, scores], axis=1), best.scores.shape[1])
-    return Hypotheses(tf.gather(tf.concat([best.ids, ids], axis=1), places, batch_dims=1), top)
-
-
 def distinct(texts: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The first `count` different texts of each row, and their scores. Then "" and `NOT_FOUND`.
-
-    Different tokens can spell one text.
-    """
-    import tensorflow as tf
-
+    """The first `count` different texts of each row, and their scores. Then "" and `NOT_FOUND`."""
     order = tf.range(tf.shape(scores)[1])
     repeats = (texts[:, :, None] == texts[:, None, :]) & (order[:, None] > order)
     unwanted = tf.reduce_any(repeats, axis=2) | (scores == _IMPOSSIBLE)

@@ -6,13 +6,12 @@ from typing import Any, ClassVar
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.base import register
-from keras_attn.layers.core.caches import Cache
 from keras_attn.layers.transformer_stack import TransformerStack
 from keras_attn.ops import loops, target
 from keras_attn.ops.tensors import Tensor
-from keras_attn.text.models.base import real_tokens
-from keras_attn.text.models.positions import AddPositions
+from keras_attn.text.graphs import tf
+from keras_attn.text.models.base import real_tokens, register
+from keras_attn.text.models.embeddings import AddPositions
 from keras_attn.text.models.search import Advance
 from keras_attn.text.models.translator import Translator
 from keras_attn.text.tokenizer import Tokenizer
@@ -54,8 +53,7 @@ class TransformerTranslator(Translator):
         length_penalty: float = 0.6,
         **kwargs: Any,
     ) -> None:
-        kwargs |= {"beam_size": beam_size, "length_penalty": length_penalty}
-        super().__init__(tokenizer, width=width, dropout=dropout, max_length=max_length, **kwargs)
+        super().__init__(tokenizer, width, dropout, max_length, beam_size, length_penalty, **kwargs)
         self.num_layers = checks.size("num_layers", num_layers)
         self.num_heads = checks.size("num_heads", num_heads)
         self.ff_dim = checks.size("ff_dim", ff_dim)
@@ -63,13 +61,12 @@ class TransformerTranslator(Translator):
         if type(self).peak_rate == TransformerTranslator.peak_rate:  # A subclass's own rate stands.
             self.peak_rate *= min(1, 128 / width) ** 0.5  # As in Vaswani et al. 2017, section 5.3.
         self.useful_steps = 1400 if width <= 64 else 11_500
-        stack = functools.partial(
-            TransformerStack, num_layers, num_heads, ff_dim, dropout=dropout, norm_first=True
-        )
-        self.source_positions = self.sublayer(AddPositions, "source_positions", dropout)
-        self.encoder = self.sublayer(stack, "encoder")
-        self.target_positions = self.sublayer(AddPositions, "target_positions", dropout)
-        self.decoder = self.sublayer(stack, "decoder", causal=True, cross_attention=True)
+        make, sizes = self.sublayer, (num_layers, num_heads, ff_dim)
+        stack = functools.partial(TransformerStack, *sizes, dropout=dropout, norm_first=True)
+        self.source_positions = make(AddPositions, "source_positions", dropout)
+        self.encoder = make(stack, "encoder")
+        self.target_positions = make(AddPositions, "target_positions", dropout)
+        self.decoder = make(stack, "decoder", causal=True, cross_attention=True)
         self.build()
 
     def build(self, input_shape: Any = None) -> None:
@@ -101,16 +98,12 @@ class TransformerTranslator(Translator):
 
     def _start_search(self, source: Tensor, steps: Any, beam_size: int) -> tuple[Advance, Any]:
         """A sentence's beams share its memory and one cache, in which each sees its ancestors."""
-        import tensorflow as tf
-
         if type(self).step is not TransformerTranslator.step:  # A subclass's own must be heard.
             return super()._start_search(source, steps, beam_size)
         room = steps * beam_size if target.current().compiled else 1
         memory, caches = self.start(source, room)
-        state = (
-            ops.zeros((ops.shape(source)[0], beam_size, room), "bool"),
-            [{name: cache[name] for name in ("key", "value")} for cache in caches],
-        )
+        seen = ops.zeros((ops.shape(source)[0], beam_size, room), "bool")
+        state = seen, [{name: cache[name] for name in ("key", "value")} for cache in caches]
         if not target.current().compiled:  # Growing from nothing spares the empty slots.
             state = tf.nest.map_structure(_emptied, state)
 
@@ -142,18 +135,16 @@ class TransformerTranslator(Translator):
         return ops.reshape(placed, (*ops.shape(ids), self.width))
 
 
-def _with_memory(caches: list[Cache], memories: list[Any]) -> list[Cache]:
+def _with_memory(caches: list[dict], memories: list[Any]) -> list[dict]:
     return [{**cache, "memory": own} for cache, own in zip(caches, memories, strict=True)]
 
 
-def _without_memory(caches: list[Cache]) -> list[Cache]:
+def _without_memory(caches: list[dict]) -> list[dict]:
     """A search copies its state at every step, so what never changes stays out of it."""
     return [{name: x for name, x in cache.items() if name != "memory"} for cache in caches]
 
 
 def _emptied(x: Tensor) -> Tensor:
     """`x` with nothing along axis 2, and in a graph an unknown size there."""
-    import tensorflow as tf
-
     shape = [None if axis == 2 else size for axis, size in enumerate(x.shape)]
     return tf.compat.v1.placeholder_with_default(x[:, :, :0], shape)

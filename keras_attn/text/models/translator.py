@@ -1,8 +1,7 @@
 """What the translators share: one embedding for both ends, batches, and search."""
 
+import collections
 import functools
-import itertools
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import keras
@@ -15,23 +14,15 @@ from keras_attn.ops.fast.xla import round_up
 from keras_attn.ops.masks import real_lengths
 from keras_attn.ops.sizes import pad_axis
 from keras_attn.ops.tensors import Tensor, dtype_of, widen
-from keras_attn.text.batches import length_batches
-from keras_attn.text.explain import text_models, translation
-from keras_attn.text.inputs import as_strings
-from keras_attn.text.models.base import TextModel, real_tokens
-from keras_attn.text.models.checks import check_rows, own_tokenizer, weights_part
+from keras_attn.text import explaining, serving
+from keras_attn.text.batches import length_batches, predict_rows
+from keras_attn.text.framing import Frame, warn_of_cuts
+from keras_attn.text.graphs import as_graph, tf
+from keras_attn.text.inputs import as_strings, check_rows, weights_part
+from keras_attn.text.models import search as beams
+from keras_attn.text.models.base import TextModel, own_tokenizer, real_tokens
 from keras_attn.text.models.heads import NextToken
-from keras_attn.text.models.search import (
-    NOT_FOUND,
-    Advance,
-    Hypotheses,
-    SearchOptions,
-    as_rows,
-    distinct,
-    search_beams,
-)
-from keras_attn.text.predicting import as_graph, check_backend, predict_rows, warn_of_cuts
-from keras_attn.text.serving.text_models import translator_endpoints
+from keras_attn.text.models.search import NOT_FOUND, Advance, Hypotheses, SearchOptions
 from keras_attn.text.tokenizer import END, START, Tokenizer, as_tensor
 from keras_attn.training.losses import as_column
 
@@ -39,31 +30,26 @@ _SEARCH_TOKENS = 6000  # Source tokens times beams in one batch.
 _BATCHES_BEFORE_COMPILING = 8  # Fewer would not win back the time.
 _NARROW_TOKENS = 200
 _LARGE_PAIRS = 200_000
+_OPENED, _CLOSED = Frame(opening=(START,)), Frame(closing=(END,))
 
 
 class Translator(TextModel):
     """`call` takes `(source ids, target ids so far)` and gives the next tokens' logits.
 
-    A source closes with the end token, and the target so far opens with the start token. A
-    subclass supplies `call`, and `start` and `step` for the search.
-
-    Attributes:
-        beam_size, length_penalty: The defaults of every search. Set them, and a file keeps them.
+    A subclass supplies `call`; `start` and `step` for the search; and `alignments`, from what
+    `attention_weights` finds to each layer's `(batch, heads, target, source)` weights.
     """
 
     task = NextToken()
     input_ranks = (2, 2)
     open_warmup_steps = 100
     epoch_range = (3, 80)
-    sizes: ClassVar[dict[str, dict[str, Any]]]
-    """What `for_corpus` changes in the defaults for a "narrow" and for a "large" corpus."""
-    compiles_search: ClassVar[bool] = False
-    """Whether "auto" may compile the search. XLA cannot hold the cuDNN op of an RNN."""
+    sizes: ClassVar[dict[str, dict[str, Any]]]  # For a "narrow" and for a "large" corpus.
+    compiles_search: ClassVar[bool] = False  # XLA cannot hold the cuDNN op of an RNN.
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        *,
         width: int,
         dropout: float,
         max_length: int,
@@ -72,24 +58,14 @@ class Translator(TextModel):
         **kwargs: Any,
     ) -> None:
         super().__init__(own_tokenizer(tokenizer), max_length, **kwargs)
-        self.width = checks.size("width", width)
-        self.dropout = checks.rate("dropout", dropout)
-        self.beam_size = checks.size("beam_size", beam_size)
-        self.length_penalty = checks.non_negative("length_penalty", length_penalty)
-        self.embedding = self.sublayer(
-            keras.layers.Embedding,
-            "embedding",
-            tokenizer.vocab_size,
-            width,
-            embeddings_initializer=keras.initializers.RandomNormal(stddev=width**-0.5),
-        )
+        self.width, self.dropout = checks.size("width", width), checks.rate("dropout", dropout)
+        self.beam_size, self.length_penalty, *_ = SearchOptions(beam_size, length_penalty).checked()
+        start, ids = keras.initializers.RandomNormal(stddev=width**-0.5), tokenizer.vocab_size
+        self.embedding = self.sublayer(keras.layers.Embedding, "embedding", ids, width, start)
 
     @classmethod
     def for_corpus(cls, sources: Any, targets: Any, **options: Any) -> Self:
-        """A model and its tokenizer, sized for a training corpus. `options` have the last word.
-
-        Targets that use few different tokens, such as dates or commands, get a small model.
-        """
+        """A model and its tokenizer, sized for a training corpus. `options` have the last word."""
         sources, targets = as_strings(sources, "sources"), as_strings(targets, "targets")
         tokenizer = Tokenizer.train(sources + targets)
         sample = tokenizer.encode(targets[:: len(targets) // 10_000 + 1])
@@ -100,11 +76,7 @@ class Translator(TextModel):
         return cls(tokenizer, **options)
 
     def start(self, source: Tensor, max_length: int | Tensor) -> tuple[Any, Any]:
-        """Encode `(batch, steps)` ids, for up to `max_length` calls of `step`.
-
-        Returns:
-            The memory, which no step changes, and the first state: nests of batch-first tensors.
-        """
+        """From `(batch, steps)` ids: a memory and a first state, for up to `max_length` steps."""
         raise NotImplementedError
 
     def step(self, ids: Tensor, memory: Any, state: Any, index: int | Tensor) -> tuple[Tensor, Any]:
@@ -123,26 +95,21 @@ class Translator(TextModel):
         """Batches of `((source, target so far), next tokens)`.
 
         Args:
+            batch_tokens: Counted on the longer side. By default 1,800, or less for a small corpus.
             shuffle: Group the rows by length, anew in each epoch. Otherwise they keep their order.
-            batch_tokens: The size of a batch in tokens of the longer side. The default, 1,800,
-                shrinks for a small corpus, so that an epoch still takes many steps.
             sample_weight: How much each pair counts in the loss. It is a batch's third part.
         """
         sources, targets = as_strings(sources, "sources"), as_strings(targets, "targets")
         check_rows(sources=sources, targets=targets)
-        source = _framed(self._tokenize_and_warn(as_tensor(sources), "sources"), END, last=True)
+        source, widths = _CLOSED.around([self._tokenize_and_warn(as_tensor(sources), "sources")])
         target = self._tokenize_and_warn(as_tensor(targets), "targets")
-        lengths = np.maximum(source.row_lengths(), target.row_lengths() + 1)
-        if batch_tokens is None:
-            batch_tokens = int(np.clip(lengths.sum() // 200, 256, 1800))
-        inputs = (source, _framed(target, START, last=False))
-        return length_batches(
-            (inputs, _framed(target, END, last=True), *weights_part(sample_weight, sources)),
-            lengths,
-            max_rows=checks.size("batch_tokens", batch_tokens),
-            max_tokens=batch_tokens,
-            shuffle=shuffle,
-        )
+        so_far, steps = _OPENED.around([target])
+        following, _ = _CLOSED.around([target])
+        lengths = np.maximum(widths, steps)
+        usual = int(np.clip(lengths.sum() // 200, 256, 1800))
+        tokens = checks.optional_size("batch_tokens", batch_tokens) or usual
+        rows = ((source, so_far), following, *weights_part(sample_weight, sources))
+        return length_batches(rows, lengths, tokens, tokens, shuffle)
 
     def translate(
         self,
@@ -155,11 +122,13 @@ class Translator(TextModel):
         n_best: int | None = None,
         jit_compile: bool | str = "auto",
     ) -> list[Any]:
-        """The translation of each text. The other arguments are those of `search`.
+        """The translation of each text. An empty text gives an empty one.
 
         Args:
-            n_best: Give each text a list of so many different translations, the best first, or
-                fewer if the search ends with fewer. The beam is at least this wide.
+            beam_size, length_penalty, no_repeat_ngram: As in `beam_search`. The first two are by
+                default the model's.
+            max_length: The most tokens in a translation. By default 20 more than twice its text's.
+            n_best: Give each text a list of up to so many different translations, the best first.
             jit_compile: Whether XLA compiles the search, which takes seconds for each shape of
                 batch. "auto" does for a Transformer, once a shape has come eight times.
         """
@@ -172,11 +141,10 @@ class Translator(TextModel):
     ) -> list[list[tuple[str, float]]]:
         """As `translate`, but each text always gets a list of `(translation, score)`."""
         checks.option("jit_compile", jit_compile, ("auto", True, False))
-        options = self._options(*search, **named)
-        source, lengths = self._sources(as_strings(texts))
-        budget = _SEARCH_TOKENS // options.beam_size
+        options, sources = self._options(*search, **named), self._sources(as_strings(texts))
+        budget = _SEARCH_TOKENS // options.with_spares().beam_size
         translate = functools.partial(self._translate, jit_compile=jit_compile, options=options)
-        return predict_rows(translate, source, lengths, max_rows=128, max_tokens=budget)
+        return predict_rows(translate, *sources, max_rows=128, max_tokens=budget)
 
     def explain(
         self,
@@ -190,9 +158,7 @@ class Translator(TextModel):
         """What `translate` gives each text, aligned with its words, to show, save or plot."""
         options = self._options(beam_size, length_penalty, max_length, no_repeat_ngram)
         texts = as_strings(texts)
-        check_backend()
-        explain_batch = functools.partial(translation.explain_batch, self, options)
-        return text_models.explain(explain_batch, texts, *self._sources(texts))
+        return explaining.translated(self, options, texts, *self._sources(texts))
 
     @backend.without_autograph
     def search(
@@ -204,35 +170,32 @@ class Translator(TextModel):
         no_repeat_ngram: int | None = None,
         n_best: int | None = None,
     ) -> Hypotheses:
-        """Beam search from `(batch, steps)` ids that close with the end token. Works in a graph.
-
-        Args:
-            beam_size: The number of open hypotheses. 1 is greedy search. By default the model's.
-            length_penalty: α in `((5 + length) / 6)^α`, by which scores are divided. By default
-                the model's.
-            max_length: The most tokens in a translation, before its end token. The default is
-                20 more than twice its source's. An empty source gives an empty translation.
-            no_repeat_ngram: No run of this many tokens may come twice in a translation.
-            n_best: Return so many hypotheses for each row, along a new axis after the batch.
-        """
-        beam_size, length_penalty, *_ = self._options(
-            beam_size, length_penalty, max_length, no_repeat_ngram
-        )
+        """`beam_search` from `(batch, steps)` ids that close with the end token, in any graph."""
+        options = self._options(beam_size, length_penalty, max_length, no_repeat_ngram, n_best)
         tokens = real_lengths(real_tokens(source)) - 1
         limits = ops.where(tokens > 0, max_length or 2 * tokens + 20, 0) + 1
         steps = (max_length or 2 * ops.shape(source)[1] + 18) + 1
-        advance, state = self._start_search(source, steps, beam_size)
-        options = (beam_size, length_penalty, no_repeat_ngram, n_best)
-        return search_beams(advance, state, limits, steps, *options)
+        advance, state = self._start_search(source, steps, options.beam_size)
+        return beams.search_beams(advance, state, limits, steps, options)
+
+    def compiled_search(self, source: Tensor, *options: Any) -> Hypotheses:
+        """`search` as one XLA program for each of a few shapes."""
+        rows, steps = _rounded_shape(source)
+        padded = pad_axis(pad_axis(source, 0, rows), 1, steps)
+        best = as_graph(self.search, padded, *options, xla=True)
+        return Hypotheses(*(x[: ops.shape(source)[0]] for x in best))
+
+    def source_ids(self, text: Tensor) -> tuple[Any, Tensor]:
+        """`tokenize`, with the end token that `search` needs."""
+        ids, lengths = self.tokenize(text)
+        return _CLOSED.around([ids])[0], lengths
 
     def spell(self, found: Hypotheses, n_best: int | None) -> tuple[Tensor, Tensor]:
         """`(batch, n_best or 1)` different texts and their scores. Works in a graph."""
-        import tensorflow as tf
-
         if not n_best:
             return self.tokenizer.detokenize(found.ids)[:, None], found.scores[:, None]
         texts = self.tokenizer.detokenize(tf.reshape(found.ids, (-1, tf.shape(found.ids)[2])))
-        return distinct(tf.reshape(texts, tf.shape(found.scores)), found.scores, n_best)
+        return beams.distinct(tf.reshape(texts, tf.shape(found.scores)), found.scores, n_best)
 
     def compute_loss(
         self,
@@ -248,74 +211,34 @@ class Translator(TextModel):
         return super().compute_metrics(x, y, y_pred, as_column(sample_weight))
 
     def serving_endpoints(self, warmup: Any, **search: Any) -> Any:
-        """What `keras_attn.export` writes."""
-        return translator_endpoints(self, warmup, self._options(**search))
+        answer = functools.partial(serving.translate, self, self._options(**search))
+        return serving.endpoints(answer, self.max_length, warmup)
 
-    def _options(
-        self,
-        beam_size: int | None = None,
-        length_penalty: float | None = None,
-        max_length: int | None = None,
-        no_repeat_ngram: int | None = None,
-        n_best: int | None = None,
-    ) -> SearchOptions:
-        """Check the options, and widen the beam to `n_best`."""
-        beam_size = self.beam_size if beam_size is None else beam_size
-        length_penalty = self.length_penalty if length_penalty is None else length_penalty
-        n_best = checks.optional_size("n_best", n_best)
-        return SearchOptions(
-            max(checks.size("beam_size", beam_size), n_best or 1),
-            checks.non_negative("length_penalty", length_penalty),
-            checks.optional_size("max_length", max_length),
-            checks.optional_size("no_repeat_ngram", no_repeat_ngram),
-            n_best,
-        )
+    def _options(self, *given: Any, **named: Any) -> SearchOptions:
+        options = SearchOptions(*given, **named)
+        unset = [name for name in ("beam_size", "length_penalty") if getattr(options, name) is None]
+        return options._replace(**{name: getattr(self, name) for name in unset}).checked()
 
     def _start_search(self, source: Tensor, steps: Any, beam_size: int) -> tuple[Advance, Any]:
-        return as_rows(self.step, *self.start(source, steps), beam_size)
+        return beams.as_rows(self.step, *self.start(source, steps), beam_size)
 
     def _translate(self, source: Tensor, jit_compile: bool | str, options: SearchOptions) -> list:
-        """One batch, compiled if `jit_compile` says so, or once its shape has come often."""
-        shape = _rounded_shape(source)
         if jit_compile == "auto":
-            often = next(self._batches_seen(shape, options)) > _BATCHES_BEFORE_COMPILING
-            jit_compile = often and self.compiles_search
-        if jit_compile:
-            best = self.compiled_search(source, *options.with_spares())
-        else:
-            best = as_graph(self.search, source, *options.with_spares())
+            seen = vars(self).setdefault("_batches_seen", collections.Counter())
+            seen[key := (_rounded_shape(source), options)] += 1
+            jit_compile = self.compiles_search and seen[key] > _BATCHES_BEFORE_COMPILING
+        run = self.compiled_search if jit_compile else functools.partial(as_graph, self.search)
+        best = run(source, *options.with_spares())
         texts, scores = (x.numpy().tolist() for x in as_graph(self.spell, best, options.n_best))
         return [
             [(text.decode(), score) for text, score in zip(*row, strict=True) if score != NOT_FOUND]
             for row in zip(texts, scores, strict=True)
         ]
 
-    def compiled_search(self, source: Tensor, *options: Any) -> Hypotheses:
-        """`search` as one XLA program for each of a few shapes."""
-        rows, steps = _rounded_shape(source)
-        padded = pad_axis(pad_axis(source, 0, rows), 1, steps)
-        best = as_graph(self.search, padded, *options, xla=True)
-        return Hypotheses(*(x[: ops.shape(source)[0]] for x in best))
-
-    @functools.cached_property
-    def _batches_seen(self) -> Callable:
-        """A counter for each recent shape of batch and options."""
-        return functools.lru_cache(256)(lambda *key: itertools.count(1))
-
-    def alignments(self, found: dict[str, Any]) -> list[Tensor]:
-        """From what `attention_weights` finds: each layer's `(batch, heads, target, source)`."""
-        raise NotImplementedError
-
     def _sources(self, texts: list[str]) -> tuple[Any, np.ndarray]:
-        """Ragged ids for `search`, and their lengths."""
         source, lengths = as_graph(self.source_ids, as_tensor(texts))
         warn_of_cuts(lengths, self.max_length)
         return source, np.minimum(lengths.numpy(), self.max_length) + 1
-
-    def source_ids(self, text: Tensor) -> tuple[Any, Tensor]:
-        """`tokenize`, with the end token that `search` needs."""
-        ids, lengths = self.tokenize(text)
-        return _framed(ids, END, last=True), lengths
 
     def _logits(self, features: Tensor) -> Tensor:
         """Score `(..., width)` features against the embedding of every token."""
@@ -328,13 +251,4 @@ class Translator(TextModel):
 
 
 def _rounded_shape(source: Tensor) -> tuple[Any, Any]:
-    batch, steps = ops.shape(source)
-    return round_up("b", batch), round_up("k", steps)
-
-
-def _framed(ids: Any, marker: int, *, last: bool) -> Any:
-    """Ragged rows with `marker` put last or first."""
-    import tensorflow as tf
-
-    column = tf.fill([ids.nrows(), 1], marker)
-    return tf.concat([ids, column] if last else [column, ids], axis=1)
+    return round_up("b", ops.shape(source)[0]), round_up("k", ops.shape(source)[1])

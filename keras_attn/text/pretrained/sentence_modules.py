@@ -3,7 +3,6 @@
 import base64
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -15,6 +14,7 @@ from keras_attn.ops.tensors import Tensor
 FILES = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
 _WEIGHTS = "model.safetensors"
 _ACTIVATIONS = {"Identity": "linear", "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu"}
+_POOLINGS = ["cls", "max", "mean", "mean_sqrt_len_tokens"]
 # Each pooling's flag in older configs, in the order in which several are joined.
 _FLAGS = {
     "cls": "cls_token",
@@ -24,27 +24,19 @@ _FLAGS = {
     "weightedmean": "weightedmean_tokens",
     "lasttoken": "lasttoken",
 }
-_POOLINGS = list(_FLAGS)[:4]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class SentenceModules:
-    """It is all config, so that an encoder has the same weights with it and without.
-
-    Attributes:
-        max_length: The most tokens of a text.
-        prompt: What goes before each text.
-        pooling: The names of one or more, whose vectors are joined.
-        steps: What follows: `{}` to normalise, or a dense layer with its float32 in base 64.
-        unsupported: What the checkpoint has that cannot be followed.
-    """
+    """It is all config, so that an encoder has the same weights with it and without."""
 
     max_length: int
     prompt: str = ""
     lowercase: bool = False
-    pooling: list[str] = dataclasses.field(default_factory=lambda: ["mean"])
+    pooling: list[str] = dataclasses.field(default_factory=lambda: ["mean"])  # They are joined.
+    # What follows: `{}` to normalise, or a dense layer with its float32 in base 64.
     steps: list[dict[str, str]] = dataclasses.field(default_factory=list)
-    unsupported: str = ""
+    unsupported: str = ""  # What the checkpoint has that cannot be followed.
 
     def __call__(self, states: Tensor, mask: Tensor) -> Tensor:
         """Right-padded `(batch, steps, width)` states, which are zero at padding, to vectors."""
@@ -68,7 +60,6 @@ class SentenceModules:
 
 
 def module_files(folder: Path) -> list[str]:
-    """The files in the modules' own folders."""
     paths = [x.get("path") for x in read_json(folder / FILES[0], []) if isinstance(x, dict)]
     return [f"{path}/{name}" for path in paths if path for name in ("config.json", _WEIGHTS)]
 
@@ -78,18 +69,12 @@ def read_modules(folder: Path, positions: int, usual_length: int) -> SentenceMod
     if not (listed := read_json(folder / FILES[0], [])):
         return None
     options, general = (read_json(folder / name, {}) for name in FILES[1:])
-    modules = SentenceModules(
-        min(options.get("max_seq_length") or usual_length, positions),
-        (general.get("prompts") or {}).get(general.get("default_prompt_name"), ""),
-        options.get("do_lower_case", False),
-        pooling=[],
-    )
+    length = min(options.get("max_seq_length") or usual_length, positions)
+    prompt = (general.get("prompts") or {}).get(general.get("default_prompt_name"), "")
+    modules = SentenceModules(length, prompt, options.get("do_lower_case", False), pooling=[])
     try:
-        for module in listed:
-            kind = module["type"].rpartition(".")[2]
-            modules.unsupported = modules.unsupported or _add(
-                modules, kind, folder / module["path"]
-            )
+        problems = (_add(modules, x["type"].rpartition(".")[2], folder / x["path"]) for x in listed)
+        modules.unsupported = next(filter(None, problems), "")
     except (KeyError, TypeError, AttributeError) as error:
         raise damaged(folder / FILES[0], error) from None
     if general.get("truncate_dim") or not modules.pooling:
@@ -114,15 +99,11 @@ def _add(modules: SentenceModules, kind: str, folder: Path) -> str:
             return f"a Dense module with {activation}, or without {_WEIGHTS}"
         found = read_tensors(folder / _WEIGHTS)
         kernel = found["linear.weight"]
-        bias = found.get("linear.bias", np.zeros(len(kernel)))
-        step = {"w": _encoded(kernel), "b": _encoded(bias), "activation": _ACTIVATIONS[activation]}
-        modules.steps.append(step)
+        arrays = {"w": kernel, "b": found.get("linear.bias", np.zeros(len(kernel)))}
+        step = {k: base64.b64encode(x.astype("<f4").tobytes()).decode() for k, x in arrays.items()}
+        modules.steps.append({**step, "activation": _ACTIVATIONS[activation]})
     elif kind == "Normalize":
         modules.steps.append({})
     elif kind not in ("Transformer", "Dropout"):
         return f"the module {kind}"
     return ""
-
-
-def _encoded(array: Any) -> str:
-    return base64.b64encode(array.astype("<f4").tobytes()).decode()

@@ -13,11 +13,6 @@ FILES += ["special_tokens_map.json", "tokenizer_config.json"]
 _BERT_MARKERS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _BERT_CLASSES = ("BertTokenizer", "DistilBertTokenizer")
 _WITHOUT_SETTINGS = ("PreTrainedTokenizer", "TokenizersBackend")  # They obey `tokenizer.json`.
-_SETTINGS = {
-    "do_lower_case": "lowercase",
-    "strip_accents": "strip_accents",
-    "tokenize_chinese_chars": "handle_chinese_chars",
-}
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -29,10 +24,8 @@ def read_pretrained_tokenizer(folder: Path) -> PretrainedTokenizer:
     """The tokenizer in `tokenizer.json`, or else in the `vocab.txt` of an older BERT."""
     path = next((folder / name for name in FILES[:2] if (folder / name).is_file()), None)
     if not path:
-        raise FileNotFoundError(
-            f"{folder}: there is no {FILES[0]}. Write it with `save_pretrained` of the model's "
-            "tokenizer in `transformers`."
-        )
+        cure = "Write it with `save_pretrained` of the model's tokenizer in `transformers`."
+        raise FileNotFoundError(f"{folder}: there is no {FILES[0]}. {cure}")
     settings = read_settings(folder)
     try:
         kind = (settings.get("tokenizer_class") or _BERT_CLASSES[0]).removesuffix("Fast")
@@ -53,11 +46,10 @@ def _description(path: Path, kind: str) -> dict[str, Any]:
     # A few capitals stray into uncased vocabularies. A cased one has them in many words.
     words = [piece for piece in pieces if piece.isalpha() and piece.lower() != piece.upper()]
     is_cased = sum(not word.islower() for word in words) > len(words) / 50
+    markers = [marker for marker in _BERT_MARKERS if marker in numbers]
     return {
         "model": {"vocab": numbers},
-        "added_tokens": [
-            {"content": x, "id": numbers[x], "special": True} for x in _BERT_MARKERS if x in numbers
-        ],
+        "added_tokens": [{"content": x, "id": numbers[x], "special": True} for x in markers],
         "normalizer": {"type": "BertNormalizer", "lowercase": not is_cased},
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "post_processor": {"type": "BertProcessing", "cls": ["[CLS]"], "sep": ["[SEP]"]},
@@ -82,7 +74,9 @@ def _from_description(path: Path, described: dict, settings: dict) -> Pretrained
         raise _refusal(path, f"added words, such as {unusable[0]!r}")
     steps = [*_steps(described["normalizer"]), *_steps(described["pre_tokenizer"])]
     shared = _frame(path, described["post_processor"] or {})
-    shared["vocabulary"] = _in_order(numbers | {x: token["id"] for x, token in added.items()})
+    by_id = {n: x for x, n in (numbers | {x: token["id"] for x, token in added.items()}).items()}
+    # A piece that a vocabulary lists twice leaves a gap, which no text can reach.
+    shared["vocabulary"] = [by_id.get(n, f"[gap {n}]") for n in range(max(by_id) + 1)]
     shared["markers"] = [x for x in added if x not in words or added[x]["special"]]
     shared["padding"] = next((name for name in ("[PAD]", "<pad>") if name in added), None)
     if not shared["padding"]:
@@ -91,15 +85,17 @@ def _from_description(path: Path, described: dict, settings: dict) -> Pretrained
         return _unigram(path, model, steps, shared)
     if (kinds := [step["type"] for step in steps]) != ["BertNormalizer", "BertPreTokenizer"]:
         raise _refusal(path, f"WordPiece after the steps {kinds}")
-    rules = steps[0] | {rule: settings[key] for key, rule in _SETTINGS.items() if key in settings}
-    accents = rules.get("strip_accents")
+    rules = steps[0]
+    lowercase = settings.get("do_lower_case", rules.get("lowercase", True))
+    accents = settings.get("strip_accents", rules.get("strip_accents"))
+    chinese = settings.get("tokenize_chinese_chars", rules.get("handle_chinese_chars", True))
     return WordPieceTokenizer(
         **shared,
         unknown=model.get("unk_token", "[UNK]"),
-        lowercase=rules["lowercase"],
-        strip_accents=rules["lowercase"] if accents is None else accents,
+        lowercase=lowercase,
+        strip_accents=lowercase if accents is None else accents,
         clean=rules.get("clean_text", True),
-        split_chinese=rules.get("handle_chinese_chars", True),
+        split_chinese=chinese,
         prefix=model.get("continuing_subword_prefix", "##"),
         longest_word=model.get("max_input_chars_per_word", 100),
         added_words=words,
@@ -128,12 +124,9 @@ def _unigram(path: Path, model: dict, steps: list[dict], shared: dict) -> Unigra
     if last.get("replacement") != "▁" or not marks_start:
         raise _refusal(path, "a Metaspace that does not put ▁ before every word")
     scores, vocabulary = dict(model["vocab"]), shared["vocabulary"]
-    return UnigramTokenizer(
-        **shared,
-        scores=[scores.get(piece, 0.0) for piece in vocabulary],
-        unknown=vocabulary[model["unk_id"]],
-        character_map="".join(step.get("precompiled_charsmap") or "" for step in steps),
-    )
+    shared["scores"] = [scores.get(piece, 0.0) for piece in vocabulary]
+    shared["character_map"] = "".join(step.get("precompiled_charsmap") or "" for step in steps)
+    return UnigramTokenizer(**shared, unknown=vocabulary[model["unk_id"]])
 
 
 def _tidies_spaces(step: dict[str, Any]) -> bool:
@@ -147,12 +140,6 @@ def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
         return [step] if step else []
     parts = step["normalizers" if "normalizers" in step else "pretokenizers"]
     return [x for part in parts for x in _steps(part)]
-
-
-def _in_order(numbers: dict[str, int]) -> list[str]:
-    """A piece that a vocabulary lists twice leaves a gap, which no text can reach."""
-    pieces = {number: piece for piece, number in numbers.items()}
-    return [pieces.get(number, f"[gap {number}]") for number in range(max(pieces) + 1)]
 
 
 def _frame(path: Path, processor: dict[str, Any]) -> dict[str, Any]:

@@ -5,27 +5,93 @@ gradient before they are summed, and fails with several workers. Here every repl
 batch, runs the model's own `train_step` on every n-th row of it, and counts for what it holds.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import keras
 
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.batches import count_batches
+from keras_attn.text.graphs import tf
 from keras_attn.text.tokenizer import PAD
 from keras_attn.text.training import workers
-from keras_attn.text.training.checkpoints import describe, seed_states
+from keras_attn.text.training.checkpoints import describe, inner_optimizer, seed_states
 from keras_attn.training.losses import loss_terms
 
 
-class WholeBatches:
+class ReplicatedModel(keras.Model):
+    """Its `fit` and `evaluate` must run inside `_whole_batches`."""
+
+    train_function: Callable | None
+    test_function: Callable | None
+    _in_loop = False
+
+    @property
+    def distribute_strategy(self) -> Any:
+        strategy = super().distribute_strategy
+        return _WholeBatches(strategy) if self._in_loop else strategy
+
+    def make_train_function(self, force: bool = False) -> None:
+        if not self._replicated:
+            super().make_train_function(force)
+        elif force or self.train_function is None:
+            self.train_function = self._steps_function(training=True)
+
+    def make_test_function(self, force: bool = False) -> None:
+        if not self._replicated:
+            super().make_test_function(force)
+        elif force or self.test_function is None:
+            self.test_function = self._steps_function(training=False)
+
+    @property
+    def _replicated(self) -> bool:
+        on_tensorflow = keras.backend.backend() == "tensorflow"
+        return on_tensorflow and super().distribute_strategy.num_replicas_in_sync > 1
+
+    def _whole_batches(self) -> Any:
+        return overriding(self, _in_loop=self._replicated)
+
+    def _check_same_training(self, options: dict[str, Any]) -> None:
+        """Refuse workers whose calls of `fit` differ, since one would wait for ever for another."""
+        if not (self._replicated and workers.has_peers(self.distribute_strategy)):
+            return
+        facts = {name: options.get(name) for name in ("epochs", "initial_epoch", "steps_per_epoch")}
+        facts["training batches"] = count_batches(options.get("x"))
+        facts["validation batches"] = count_batches(options.get("validation_data"))
+        if differing := workers.disagreements(self.distribute_strategy, describe(self) | facts):
+            raise ValueError(
+                f"The workers differ in {', '.join(differing)}. Each must make the same model from "
+                "the same data, and pass all of that data to `fit`."
+            )
+
+    def _steps_function(self, training: bool) -> Callable:
+        """A `train_function` or `test_function`: from an iterator of whole batches to logs."""
+        strategy = super().distribute_strategy
+
+        def step(batch: Any) -> dict[str, Tensor]:
+            with strategy.scope():
+                return _SharedStep(self, strategy, batch).run(training)
+
+        graph = tf.function(step, reduce_retracing=True, autograph=False)
+
+        def steps(iterator: Iterator) -> dict[str, Tensor]:
+            run: Callable = step if self.run_eagerly else graph
+            if not self.run_eagerly and isinstance(iterator, tf.data.Iterator):
+                run = graph.get_concrete_function(iterator.element_spec)  # One for all shapes.
+            if not (logs := [run(x) for x in itertools.islice(iterator, self.steps_per_execution)]):
+                raise StopIteration
+            return logs[-1]
+
+        return steps
+
+
+class _WholeBatches(NamedTuple):
     """Stands in for a strategy inside `fit` and `evaluate`, so that Keras divides no batch."""
 
-    def __init__(self, strategy: Any) -> None:
-        self._strategy = strategy
+    strategy: Any
 
     def experimental_distribute_dataset(self, dataset: Any) -> Any:
         return dataset
@@ -34,62 +100,19 @@ class WholeBatches:
         return function(*args)  # For a callback that calls `predict`.
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._strategy, name)
-
-
-def check_same_training(model: keras.Model, options: dict[str, Any]) -> None:
-    """Refuse workers whose calls of `fit` differ, since one would wait for ever for another."""
-    if not workers.has_peers(model.distribute_strategy):
-        return
-    facts = {
-        **describe(model),
-        **{name: options.get(name) for name in ("epochs", "initial_epoch", "steps_per_epoch")},
-        "training batches": count_batches(options.get("x")),
-        "validation batches": count_batches(options.get("validation_data")),
-    }
-    if differing := workers.disagreements(model.distribute_strategy, facts):
-        raise ValueError(
-            f"The workers differ in {', '.join(differing)}. Each must make the same model from "
-            "the same data, and pass all of that data to `fit`."
-        )
-
-
-def steps_function(model: keras.Model, strategy: Any, *, training: bool) -> Callable:
-    """A `train_function` or `test_function`: from an iterator of whole batches to logs."""
-    import tensorflow as tf
-
-    def step(batch: Any) -> dict[str, Tensor]:
-        with strategy.scope():
-            return _SharedStep(model, strategy, batch).run(training)
-
-    graph = tf.function(step, reduce_retracing=True, autograph=False)
-
-    def steps(iterator: Iterator) -> dict[str, Tensor]:
-        run: Callable = step if model.run_eagerly else graph
-        if not model.run_eagerly and isinstance(iterator, tf.data.Iterator):
-            run = graph.get_concrete_function(iterator.element_spec)  # One trace for all shapes.
-        logs = [run(batch) for batch in itertools.islice(iterator, model.steps_per_execution)]
-        if not logs:
-            raise StopIteration
-        return logs[-1]
-
-    return steps
+        return getattr(self.strategy, name)
 
 
 class _SharedStep:
     """One batch's step. Keras divides each replica's mean loss by n, so the weights average 1."""
 
     def __init__(self, model: keras.Model, strategy: Any, batch: Any) -> None:
-        import tensorflow as tf
-
         self.model, self.strategy, self.batch = model, strategy, batch
         self.count = strategy.num_replicas_in_sync
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         self.ids = keras.tree.flatten(x)[0]
         self.rows = tf.shape(self.ids)[0]
-
-        terms = loss_terms(model.loss, y, sample_weight)
-        if terms is None:
+        if (terms := loss_terms(model.loss, y, sample_weight)) is None:
             self.loss_weights = tf.cast(tf.range(self.count) < self.rows, tf.float32)
         else:
             self.loss_weights = self._weigh(terms)
@@ -98,46 +121,38 @@ class _SharedStep:
         self.layer_weights = self._weigh(tf.cast(filled, tf.float32))
 
     def run(self, training: bool) -> dict[str, Tensor]:
-        with ExitStack() as stack:
-            stack.enter_context(_wrapped(self.model, "compute_loss", self._compute_loss))
-            if training:
-                optimizer = self.model.optimizer
-                inner = getattr(optimizer, "inner_optimizer", optimizer)
-                stack.enter_context(_wrapped(optimizer, "apply", self._apply))
-                # Keras has no public way to say that gradients are already summed.
-                stack.enter_context(_wrapped(inner, "_all_reduce_sum_gradients", lambda _, x: x))
-            logs = self.strategy.run(functools.partial(self._run_replica, training))
-        first = self.strategy.experimental_local_results(logs)[0]
-        return {**first, **self.model.get_metrics_result()}
+        model = self.model
+        with (
+            overriding(model, compute_loss=partial(self._compute_loss, model.compute_loss)),
+            overriding(model.optimizer, apply=partial(self._apply, model.optimizer.apply)),
+            # Keras has no public way to say that gradients are already summed.
+            overriding(inner_optimizer(model), _all_reduce_sum_gradients=lambda pairs: pairs),
+        ):
+            logs = self.strategy.run(partial(self._run_replica, training))
+        return {**self.strategy.experimental_local_results(logs)[0], **model.get_metrics_result()}
 
     def _weigh(self, terms: Tensor) -> Tensor:
         """From each row's number of terms in a mean, n times each replica's share of them."""
-        import tensorflow as tf
-
         held = tf.math.unsorted_segment_sum(terms, tf.range(self.rows) % self.count, self.count)
         total = tf.reduce_sum(held)
         return self.count * tf.where(total > 0, held / total, tf.one_hot(0, self.count))
 
     def _run_replica(self, training: bool) -> dict[str, Tensor]:
-        import tensorflow as tf
-
         if workers.has_peers(self.strategy):
             self._check_same_batch()
         # A replica that the batch does not reach repeats a row, which then counts for nothing.
         mine = tf.range(tf.minimum(_replica(), self.rows - 1), self.rows, self.count)
-        share = keras.tree.map_structure(
-            lambda part: None if part is None else tf.gather(part, mine), self.batch
-        )
+        share = tf.nest.map_structure(lambda x: x if x is None else tf.gather(x, mine), self.batch)
         with self._weighted_metrics(tf.size(mine)):
             if not training:
                 return self.model.test_step(share)
-            with self._own_seeds():
-                return self.model.train_step(share)
+            self._move_seeds(_replica())  # Each has its own dropout, though the seeds are mirrored.
+            logs = self.model.train_step(share)
+            self._move_seeds(-_replica())
+            return logs
 
     def _compute_loss(self, compute_loss: Callable, *args: Any, **kwargs: Any) -> Tensor:
         """`_apply` weighs the whole loss, so this makes up the difference for the layers' part."""
-        import tensorflow as tf
-
         loss = compute_loss(*args, **kwargs)
         ratio = tf.math.divide_no_nan(self.layer_weights, self.loss_weights)[_replica()]
         for term in self.model.losses:
@@ -147,8 +162,6 @@ class _SharedStep:
 
     def _apply(self, apply: Callable, gradients: Any, *args: Any, **kwargs: Any) -> Any:
         """Sum the gradients before the optimizer clips them or looks for overflow."""
-        import tensorflow as tf
-
         weight = self.loss_weights[_replica()]
         present = [tf.scalar_mul(tf.cast(weight, g.dtype), g) for g in gradients if g is not None]
         summed = iter(tf.distribute.get_replica_context().all_reduce("SUM", present))
@@ -157,8 +170,6 @@ class _SharedStep:
     @contextmanager
     def _weighted_metrics(self, own_rows: Tensor) -> Iterator[None]:
         """Rescale what the step adds to this replica's metrics, so that their sums are right."""
-        import tensorflow as tf
-
         variables = [variable for metric in self.model.metrics for variable in metric.variables]
         before = [tf.identity(variable.value) for variable in variables]
         yield
@@ -171,21 +182,11 @@ class _SharedStep:
                 new = old + (new - old) * tf.cast(self.loss_weights[_replica()] * spread, old.dtype)
             variable.assign(tf.where(_replica() < self.rows, new, old))
 
-    @contextmanager
-    def _own_seeds(self) -> Iterator[None]:
-        """Give each replica its own dropout, though the seeds' variables are mirrored."""
-        import tensorflow as tf
-
-        offset = tf.stack([_replica(), 0])
+    def _move_seeds(self, offset: Tensor) -> None:
         for state in seed_states(self.model):
-            state.assign(state.value + tf.cast(offset, state.dtype))
-        yield
-        for state in seed_states(self.model):
-            state.assign(state.value - tf.cast(offset, state.dtype))
+            state.assign(state.value + tf.cast(tf.stack([offset, 0]), state.dtype))
 
     def _check_same_batch(self) -> None:
-        import tensorflow as tf
-
         ids = tf.reshape(tf.cast(self.ids, tf.int64), [-1])
         places = tf.range(1, tf.size(ids, tf.int64) + 1)
         checksum = tf.cast(tf.reduce_sum(ids * places) % 4093, tf.float32)  # Sums stay exact.
@@ -198,16 +199,17 @@ class _SharedStep:
 
 
 def _replica() -> Tensor:
-    import tensorflow as tf
-
     return tf.convert_to_tensor(tf.distribute.get_replica_context().replica_id_in_sync_group)
 
 
 @contextmanager
-def _wrapped(owner: Any, name: str, wrapper: Callable) -> Iterator[None]:
-    """For a while, turn calls of one object's method into `wrapper(method, ...)`."""
-    vars(owner)[name] = functools.partial(wrapper, getattr(owner, name))
+def overriding(owner: Any, **attribute: Any) -> Iterator[None]:
+    """For a while, give one object another value for one attribute or method."""
+    (name,), own = attribute, vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own.update(attribute)
     try:
         yield
     finally:
-        del vars(owner)[name]
+        del own[name]
+        own.update(before)

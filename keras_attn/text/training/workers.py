@@ -6,22 +6,45 @@ Every worker must make the same calls in the same order, since each waits for th
 import functools
 import io
 import json
+import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_attn.text.training.cluster import read_place
+from keras_attn.text.graphs import tf
+
+_EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
+
+
+class Place(NamedTuple):
+    workers: int
+    is_chief: bool  # Whether this is the process that writes.
+
+
+def read_place() -> Place:
+    """The chief is the task named `chief`, or else worker 0. A process alone is its own chief."""
+    if not (text := os.environ.get("TF_CONFIG", "").strip()):
+        return Place(1, is_chief=True)
+    try:
+        task = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        if not (jobs := task.cluster_spec().as_dict()) and text.startswith("{"):
+            return Place(1, is_chief=True)
+        if jobs.keys() <= {"chief", "worker"} and 0 <= task.task_id < len(jobs[task.task_type]):
+            leader = ("chief" if "chief" in jobs else "worker", 0)
+            return Place(sum(map(len, jobs.values())), (task.task_type, task.task_id) == leader)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        pass
+    raise ValueError(
+        "TF_CONFIG must be JSON that lists the addresses of each `worker`, and of a `chief` if "
+        f"there is one, and names this task among them, as in {_EXAMPLE}. Unset it to train "
+        f"alone. Received: {text}"
+    )
 
 
 @functools.cache  # A second strategy's messages would be mistaken for the first one's.
 def choose_strategy() -> Any:
-    """The strategy for all the workers in `TF_CONFIG`, or else for all the devices here.
-
-    Call it before anything else uses TensorFlow.
-    """
-    import tensorflow as tf
-
+    """For all workers in `TF_CONFIG`, or all devices here. Call it before any other TensorFlow."""
     if read_place().workers > 1:
         return tf.distribute.MultiWorkerMirroredStrategy()
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
@@ -37,7 +60,6 @@ def has_peers(strategy: Any) -> bool:
 
 
 def is_chief(strategy: Any) -> bool:
-    """Whether this is the process that writes."""
     return not has_peers(strategy) or strategy.extended.should_checkpoint
 
 
@@ -49,12 +71,7 @@ def from_chief(strategy: Any, content: bytes) -> bytes:
 def disagreements(strategy: Any, facts: dict[str, Any]) -> list[str]:
     """The names of the facts, which are JSON values, on which any worker differs from the chief."""
     chief, *others = map(json.loads, _from_each(strategy, json.dumps(facts).encode()))
-    return sorted({name for other in others for name in differences(chief, other)})
-
-
-def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
-    """The keys whose values differ. A missing key counts as None."""
-    return [name for name in {**first, **second} if first.get(name) != second.get(name)]
+    return sorted({key for x in others for key in chief | x if chief.get(key) != x.get(key)})
 
 
 def _from_each(strategy: Any, content: bytes) -> list[bytes]:
@@ -75,7 +92,6 @@ def _from_each(strategy: Any, content: bytes) -> list[bytes]:
 @functools.cache
 def _gatherer(strategy: Any) -> Callable:
     """A function that joins all workers' words, each sent by the first of its devices."""
-    import tensorflow as tf
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)], autograph=False)
     def gather(words: Any) -> Any:

@@ -13,22 +13,11 @@ def folder(tmp_path_factory):
     rows = [(f"第{i}次。{word}！", word) for i in range(100) for word in ("好吃", "太慢")]
     table(folder / "train.csv", [("text", "label"), *rows])
     table(folder / "test.csv", [("id", "text"), (1, "太慢！"), (2, ""), (3, "好吃\n好吃")])
-    rows = [(f"number {i}", f"第{i}号") for i in range(60)]
-    table(folder / "train.tsv", [("source", "target"), *rows], "\t")
-    table(folder / "test.tsv", [("source", "target"), rows[5], ("", "空")], "\t")
-
-    examples = {
-        "classify": "--model hierarchical --train train.csv --test test.csv --epochs 4",
-        "translate": "--model bahdanau --train train.tsv --test test.tsv --epochs 20",
-    }
-    classify, translate = (
-        ("example", f"{name}.py", "--out", name, *flags.split()) for name, flags in examples.items()
-    )
-    calls = [["two_devices"], ["train_small_models"], ["draw_on_each_replica"]]
-    calls += [["save_time"], classify, translate]
-    assert run_steps(folder, *calls).count("Training on 2 devices with MirroredStrategy") == 2
-    for name in examples:
-        assert "<article>" in (folder / name / "attention.html").read_text("utf-8")
+    flags = "--model hierarchical --train train.csv --test test.csv --epochs 4 --out classify"
+    calls = [["two_devices"], ["save_time"], ["train_small_models", "translator", "classifier"]]
+    calls += [["draw_on_each_replica"], ["no_export"], ["example", "classify.py", *flags.split()]]
+    assert "Training on 2 devices with MirroredStrategy" in run_steps(folder, *calls)
+    assert "<article" in (folder / "classify" / "attention.html").read_text("utf-8")
     return folder
 
 
@@ -45,9 +34,3 @@ def test_a_file_without_labels_gets_a_line_for_each_record_and_no_score(folder):
     predictions = lines(folder / "classify" / "predictions.txt")
     assert (len(predictions), predictions[0], predictions[2]) == (3, "太慢", "好吃")
     assert not any(line.startswith("accuracy") for line in lines(folder / "classify.txt"))
-
-
-def test_a_recurrent_translator_trains_on_a_tsv_file(folder):
-    first, empty = lines(folder / "translate" / "predictions.txt")
-    assert (first[0], first[-1], empty) == ("第", "号", "")
-    assert lines(folder / "translate.txt")[-1].startswith("BLEU ")

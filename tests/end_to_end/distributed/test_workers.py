@@ -30,9 +30,14 @@ def launch(folder, *calls):
     return json.loads(done.stdout), logs
 
 
-def example(name, data, epochs):
-    flags = ("--train", data, "--test", data, "--epochs", epochs, "--out", name, "--resume")
-    return "example", f"{name}.py", "--model", "transformer", *flags
+def example(name, flags):
+    return "example", f"{name}.py", "--out", name, "--resume", *flags.split()
+
+
+CLASSIFY = example("classify", "--model hierarchical --train ../a.csv --test ../a.csv --epochs 3")
+TRANSLATE = example(
+    "translate", "--model bahdanau --train ../b.tsv --test ../c.tsv --epochs 6 --length-penalty 1"
+)
 
 
 @pytest.fixture(scope="module")
@@ -41,14 +46,18 @@ def killed(tmp_path_factory):
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("`unshare` cannot make a network namespace here to keep the workers private")
     folder = tmp_path_factory.mktemp("workers")
+    table(folder / "a.csv", [("text", "label"), *ROWS])
+    table(folder / "b.tsv", [("source", "target"), *ROWS], "\t")
+    table(folder / "c.tsv", [("source", "target"), ROWS[0], ("", "none")], "\t")
     (chief, other), logs = launch(
         folder,
-        ["train_small_models"],
-        ["disagree", "dropout"],
         ["save_time"],
-        example("translate", table(folder / "pairs.csv", [("source", "target"), *ROWS]), 1),
+        ["train_small_models", "classifier"],
+        ["disagree", "dropout"],
+        ["no_export"],
+        TRANSLATE,
         ["die_in_the_second_epoch"],
-        example("classify", table(folder / "texts.csv", [("text", "label"), *ROWS]), 3),
+        CLASSIFY,
     )
     assert other == -Signals.SIGKILL, logs
     assert chief != 0, "The chief must end by itself, so that a scheduler restarts the job."
@@ -58,22 +67,20 @@ def killed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def restarted(killed):
-    codes, logs = launch(
-        killed, ["disagree", "batches"], example("classify", killed / "texts.csv", 3)
-    )
+    codes, logs = launch(killed, ["save_time"], ["disagree", "batches"], CLASSIFY)
     assert codes == [0, 0], logs
     assert all("2 devices with MultiWorkerMirroredStrategy" in log for log in logs)
     return killed
 
 
 @pytest.mark.parametrize("worker", "01")
-@pytest.mark.parametrize("kind", ["translator", "classifier"])
-def test_two_workers_equal_one_process(killed, worker, kind):
-    assert_equals_one_device(killed / worker, kind)
+def test_two_workers_equal_one_process(killed, worker):
+    assert_equals_one_device(killed / worker, "classifier")
 
 
 def test_the_translator_trains_on_two_workers(killed):
-    assert len(lines(killed / "0" / "translate" / "predictions.txt")) == len(ROWS)
+    first, empty = lines(killed / "0" / "translate" / "predictions.txt")
+    assert (first in ("good", "bad"), empty) == (True, "")
     assert lines(killed / "0" / "translate.txt")[-1].startswith("BLEU ")
 
 
@@ -89,8 +96,9 @@ def test_a_restarted_job_resumes_on_every_worker(restarted):
 
 def test_the_export_answers_outside_the_job(restarted):
     served = tf.saved_model.load(restarted / "0" / "classify" / "serving" / "1")
-    answers = served.signatures["serving_default"](text=tf.constant(["good 3", "bad 4"]))
-    assert answers["label"].numpy().tolist() == [b"good", b"bad"]
+    answers = served.signatures["serving_default"](text=tf.constant([text for text, _ in ROWS]))
+    expected = lines(restarted / "0" / "classify" / "predictions.txt")
+    assert [label.decode() for label in answers["label"].numpy()] == expected
 
 
 def test_only_the_chief_writes(restarted):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from c_loader import Loader
+from eager_text import eagerly  # noqa: F401
 from exporting import on_linux
 from tiny_encoders import write_checkpoint, write_sentence_modules
 
@@ -19,6 +20,7 @@ def loader():
         yield loader
 
 
+@pytest.mark.usefixtures("eagerly")
 def test_a_reranker_scores_pairs_alone_or_together(loader, tmp_path):
     write_checkpoint(tmp_path, ["LABEL_0"])
     model = ka.TextClassifier.from_pretrained(tmp_path)

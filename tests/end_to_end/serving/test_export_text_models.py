@@ -1,16 +1,16 @@
-"""The five text models, loaded from files, exported as if on a GPU, and run by the C loader."""
+"""The five text models, loaded from files, exported as if on a GPU, and run by the C loader.
+
+Two of them have LoRA and are quantized.
+"""
 
 import functools
-import json
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from c_loader import Loader, meta_graph
+from eager_text import eagerly  # noqa: F401
 from exporting import (
     as_if_on_a_gpu,
     forces_xla,
@@ -20,12 +20,13 @@ from exporting import (
     warmup_requests,
     with_random_weights,
 )
+from tensorflow.python.tools import saved_model_cli
 
 import keras_attn as ka
 from keras_attn.explain.words import join_pieces
 from keras_attn.text.tokenizer import END, START
 
-pytestmark = [on_linux, pytest.mark.filterwarnings("ignore:.* are cut to")]
+pytestmark = [on_linux, pytest.mark.filterwarnings("ignore:.* (are cut to|have a `quantize`)")]
 
 CORPUS = ["the food was good, but the service was slow.", "where is my card?", "今天 好吃"] * 20
 LABELS = ["bad", "fair", "très bien"]
@@ -53,7 +54,7 @@ def make(name):
         )
     if name == "document":
         vectors = {"food": [1, 0], "card": [0, 1], "好吃": [1, 1]}
-        options = {"vectors": vectors, "encoder": None, "sentence_length": 5, **small}
+        options = {"vectors": vectors, "units": 2, "sentence_length": 5, **small}
         return ka.DocumentClassifier.for_corpus(CORPUS, LABELS, **options)
     if name == "aspect":
         return ka.AspectClassifier(tokenizer, LABELS, units=6, episodes=1, **small)
@@ -65,7 +66,12 @@ def make(name):
 class Served:
     def __init__(self, loader, base_dir, name):
         self.loader, self.name, self.search = loader, name, SEARCH.get(name, {})
-        self.model = reloaded(with_random_weights(make(name)), base_dir)
+        model = make(name)
+        if adapted := {"document": "head", "transformer": "embedding"}.get(name):
+            getattr(model, adapted).enable_lora(1)
+        self.model = reloaded(with_random_weights(model), base_dir)
+        if adapted:
+            self.model.quantize("int8")
         with as_if_on_a_gpu():
             self.folder = ka.export(self.model, base_dir, **self.search)
 
@@ -196,7 +202,8 @@ def test_explain_adds_the_tokens_and_weights_of_the_models_own_explanation(serve
     model = served(name)
     answer = model.ask(texts, aspects, "explain")
     model.check(answer, texts, aspects)
-    own = model.model.explain(*model.inputs(texts, aspects).values(), **model.search)
+    options = model.search if name in TRANSLATORS else {"method": None}
+    own = model.model.explain(*model.inputs(texts, aspects).values(), **options)
     for row, expected in enumerate(own):
         tokens, weights = answer["tokens"][row], answer["weights"][row]
         words = [token.lstrip("▁").replace("</s>", "<end>") for token in tokens if token]
@@ -252,6 +259,7 @@ def test_each_signature_has_a_warm_up_request_that_runs(served, loader, name):
         served(name).check(answer, inputs["text"], inputs.get("aspect"))
 
 
+@pytest.mark.usefixtures("eagerly")
 def test_mixed_precision_gives_float32_and_a_given_warm_up_is_kept(loader, tmp_path):
     tokenizer = ka.Tokenizer.train(CORPUS)
     model = ka.TextClassifier(tokenizer, LABELS, width=8, units=6, dtype="mixed_float16")
@@ -264,18 +272,9 @@ def test_mixed_precision_gives_float32_and_a_given_warm_up_is_kept(loader, tmp_p
 
 
 def test_saved_model_cli_runs_the_export(served, tmp_path):
-    # The tool does not load the text ops by itself.
-    start = "import runpy, tensorflow_text; runpy.run_path({!r}, run_name='__main__')"
-    tool = start.format(str(Path(sys.executable).with_name("saved_model_cli")))
-    flags = {
-        "dir": served("text").folder,
-        "tag_set": "serve",
-        "signature_def": "serving_default",
-        "input_exprs": f"text={json.dumps(TEXTS[:2])}",
-        "outdir": tmp_path,
-    }
-    command = [sys.executable, "-c", tool, "run", *(f"--{k}={v}" for k, v in flags.items())]
-    subprocess.run(command, check=True)
+    tag_and_signature = ("serve", "serving_default")
+    arguments = (str(served("text").folder), *tag_and_signature, {"text": TEXTS[:2]}, str(tmp_path))
+    saved_model_cli.run_saved_model_with_feed_dict(*arguments, overwrite_flag=True)
     expected = served("text").model.probabilities(TEXTS[:2])
     np.testing.assert_allclose(np.load(tmp_path / "probabilities.npy"), expected, atol=1e-5)
 

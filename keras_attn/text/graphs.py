@@ -1,21 +1,43 @@
-"""Running a model on tokenized texts: in a graph, and in batches of like length."""
+"""TensorFlow for text: its libraries, imported at first use, and graphs that are traced once."""
 
 import functools
+import importlib
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_attn.layers.core.sublayers import all_layers
-from keras_attn.text.batches import sorted_batches
 
 _KEPT_GRAPHS = 6  # A search takes about 13 MB.
 
 
+class _Library:
+    """Stands in for a module that the layers must do without."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):  # Tools that inspect every object ask for such names.
+            raise AttributeError(attribute)
+        try:
+            return getattr(importlib.import_module(self._name), attribute)
+        except ImportError as error:
+            raise ImportError(
+                "The tokenizer and the text models need TensorFlow, SentencePiece and "
+                "tensorflow-text: `pip install sentencepiece tensorflow-text`. The last has wheels "
+                "only for Linux and for Macs with Apple silicon. The layers work without them."
+            ) from error
+
+
+tf, tf_text = _Library("tensorflow"), _Library("tensorflow_text")
+sentencepiece = _Library("sentencepiece")
+sentencepiece_messages = _Library("sentencepiece.sentencepiece_model_pb2")
+
+
 def check_backend(*, only_warn: bool = False) -> None:
-    """Refuse to predict from strings on a backend other than TensorFlow."""
     if (name := keras.backend.backend()) == "tensorflow":
         return
     message = (
@@ -27,30 +49,8 @@ def check_backend(*, only_warn: bool = False) -> None:
     warnings.warn(message, stacklevel=4)
 
 
-def warn_of_cuts(lengths: Any, limit: int, what: str = "texts", unit: str = "tokens") -> None:
-    """Count the rows whose `lengths` are over `limit`."""
-    if count := int(np.sum(np.asarray(lengths) > limit)):
-        warnings.warn(
-            f"{count:,} of {len(lengths):,} {what} are cut to {limit:,} {unit}; the longest has "
-            f"{np.max(lengths):,}. Split them, or take a model with a larger `max_length`.",
-            stacklevel=3,
-        )
-
-
-def predict_rows(function: Callable, inputs: Any, lengths: np.ndarray, **limits: int) -> list[Any]:
-    """Run `function(batch)` over `sorted_batches`. Returns a result for each row, in order."""
-    check_backend()
-    results: list[Any] = [None] * len(lengths)
-    for batch, rows in sorted_batches(inputs, lengths, **limits):
-        for row, result in zip(rows, function(batch), strict=True):
-            results[row] = result
-    return results
-
-
 def as_graph(method: Any, inputs: Any, *options: Any, xla: bool = False) -> Any:
     """A model's `method(inputs, *options)`, traced once for inputs of any size."""
-    import tensorflow as tf
-
     model = method.__self__
     specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None] * x.shape.rank, x.dtype), inputs)
     # Quantizing, LoRA and a new precision change what a graph would compute.
@@ -61,7 +61,5 @@ def as_graph(method: Any, inputs: Any, *options: Any, xla: bool = False) -> Any:
 
 
 def _trace(method: Callable, specs: Any, options: tuple, xla: bool, *rest_of_key: Any) -> Callable:
-    import tensorflow as tf
-
     graph = tf.function(lambda x: method(x, *options), autograph=False, jit_compile=xla or None)
     return graph.get_concrete_function(specs)

@@ -1,1 +1,0 @@
-"""How the text models show themselves to `keras_attn.serving`."""

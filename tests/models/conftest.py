@@ -1,0 +1,1 @@
+from eager_text import eagerly  # noqa: F401
