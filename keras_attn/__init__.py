@@ -12,12 +12,10 @@ from keras_attn import patterns
 from keras_attn.data.corpora.loaders import load_corpus
 from keras_attn.data.readers import read_labelled, read_pairs
 from keras_attn.data.series import read_series
+from keras_attn.explain.arrays import attention_rollout, explain_heads, explain_images
 from keras_attn.explain.attribution import attribute
 from keras_attn.explain.faithfulness import faithfulness
-from keras_attn.explain.heads import explain_heads
-from keras_attn.explain.images import explain_images
 from keras_attn.explain.model import explain_model
-from keras_attn.explain.rollout import attention_rollout
 from keras_attn.explain.weights import attention_weights
 from keras_attn.layers.attention_gate import AttentionGate
 from keras_attn.layers.bahdanau import BahdanauAttention

@@ -1,6 +1,7 @@
 """What `explain` returns."""
 
 import dataclasses
+import importlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -33,21 +34,20 @@ class _Shown:
     def plot(self, *, heads: bool = False) -> Any:
         """A matplotlib `Figure`. With `heads`, it also has each grid of layers and heads."""
         try:
-            import matplotlib  # noqa: F401
+            plots = importlib.import_module("keras_attn.explain.render.plots")
         except ImportError as error:
             raise ImportError(
                 "`plot` needs matplotlib: `pip install 'keras-attn[examples]'`. `save_html` works "
                 "without it."
             ) from error
-        from keras_attn.explain.render import plots
-
         return plots.draw(self._cards(), heads)
 
     def _repr_html_(self) -> str:
         return page.framed(self._cards())
 
     def _cards(self) -> list[Card]:
-        raise NotImplementedError
+        items: Any = self if isinstance(self, Sequence) else [self]
+        return [item._card for item in items]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,20 +55,15 @@ class Explanation(_Shown):
     """What a model made of one input, what decided that, and where it looked.
 
     Attributes:
-        prediction: The label, the list of labels, the number, or the translation.
-        tokens: The input's words. Punctuation at either end of a word is a token of its own, and so
-            is each piece of a script without spaces. A translator's tokens end with `<end>`.
-        weights: `(tokens,)`; `(rows, tokens)` with hops, groups or episodes; or
-            `(target tokens, tokens)`. For a document, a word's weight times its sentence's. For an
-            image, `(tokens, rows, columns)`. From `explain_heads`,
-            `(layers, heads, tokens, tokens)`.
-        probability: The probability of a classifier's likeliest label.
-        scores: What decided, from `attribute`, as drawn: for each word, or for each step and
-            channel of a series, or for each cell of an image. Of several inputs, the first.
-        target_tokens: The words of a translation.
+        prediction, probability: The label, labels, number or translation; the likeliest label's.
+        tokens, target_tokens: The words of the input, and of a translation. Punctuation at a word's
+            ends is a token of its own, and so is each piece of a script without spaces.
+        weights: The last layer's `([rows], [target tokens], tokens)`, with rows for hops or heads.
+            In a document, each word's weight times its sentence's.
+        scores: What decided, as drawn: for each word, for each step and channel of a series, or
+            for each cell of an image. Of several inputs, the first.
         sentences, sentence_weights: A document's sentences, and their weights.
-        layers: From `explain_model`, the weights of each layer by name, without padding.
-            `weights` and `tokens` are then those of the last layer.
+        layers: The weights of each layer by name, without padding.
     """
 
     prediction: Any
@@ -82,9 +77,6 @@ class Explanation(_Shown):
     sentence_weights: np.ndarray | None = None
     layers: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
 
-    def _cards(self) -> list[Card]:
-        return [self._card]
-
 
 class Explanations(_Shown, Sequence[Explanation]):
     """An `Explanation` for each input, in order. A slice is again `Explanations`."""
@@ -94,17 +86,14 @@ class Explanations(_Shown, Sequence[Explanation]):
 
     @property
     def predictions(self) -> list[Any]:
-        """The prediction for each input."""
         return [item.prediction for item in self]
 
     @property
     def tokens(self) -> list[list[str]]:
-        """The tokens of each input."""
         return [item.tokens for item in self]
 
     @property
     def weights(self) -> list[np.ndarray]:
-        """The weights of each input."""
         return [item.weights for item in self]
 
     def __len__(self) -> int:
@@ -115,6 +104,3 @@ class Explanations(_Shown, Sequence[Explanation]):
 
     def __repr__(self) -> str:
         return f"Explanations(predictions={self.predictions})"
-
-    def _cards(self) -> list[Card]:
-        return [item._card for item in self]

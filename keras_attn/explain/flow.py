@@ -1,9 +1,5 @@
-"""How a model's attention layers are joined: which reads which, and what reaches the output.
+"""How a model's attention layers are joined. A subclassed model has no graph, so gradients tell."""
 
-A subclassed model has no graph to read, so this asks where gradients arrive.
-"""
-
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +8,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.explain.batches import is_float
-from keras_attn.explain.foreign import record_once
-from keras_attn.explain.gated import embeddings
+from keras_attn.explain.answers import Target
+from keras_attn.explain.batches import implicit_mask, is_float
 from keras_attn.explain.gradients import Pullback, differentiated
-from keras_attn.explain.maps import Map
-from keras_attn.explain.rollout import rollout
-from keras_attn.explain.taps import tapped
+from keras_attn.explain.maps import Map, rollout
+from keras_attn.explain.taps import embeddings, record_call, tapped
 from keras_attn.explain.weights import Pass, is_ours, listen
-from keras_attn.layers.core.masking import mask_of, with_mask
+from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.recording import Use
 from keras_attn.ops import backend
 
@@ -28,145 +22,128 @@ from keras_attn.ops import backend
 class Flow:
     """The gradients between the tensors of one pass, which runs again when first needed.
 
-    A tensor is named by a pair: ("model", n) and ("input", n) for the model's outputs and inputs,
-    or a use's key with "output", "argument n" or "weights n".
+    A tensor is named ("model", n) or ("input", n), or by a use's key, a part of that use, and n.
     """
 
     def __init__(self, one: Pass) -> None:
         self.one = one
 
-    def gradients(self, name: tuple, factor: np.ndarray | None = None) -> dict[tuple, np.ndarray]:
-        """Of that tensor times `factor`. The default is noise, since a plain sum can be fixed."""
-        names, values, pullback = self._traced
-        number = names.index(name)
-        noise = np.random.default_rng(0).normal(size=values[number].shape).astype("float32")
-        return dict(zip(names, pullback(number, noise if factor is None else factor), strict=True))
+    def follow(self, maps: list[Map], series: tuple[int, ...] = (), reach: bool = True) -> None:
+        """Fill in what the maps' `rollout`, `reach` and `on_channels` of a `series` are."""
+        self._add_rollouts([x for x in maps if x.kind in ("self", "pooling")])
+        if reach:
+            self._add_reach([x for x in maps if x.kind in ("self", "cross")])
+        if series and series[2] > 1:
+            self._find_variables([x for x in maps if x.kind != "channels"], series)
 
-    def keys_of(self, one: Map) -> tuple:
-        """The name of the tensor that the layer attended over."""
-        given = _arguments(self.one.uses[one.use])
+    def times_gradients(self, target: Target) -> dict[str, Use]:
+        """The uses, with the positive part of each weight times the target's gradient to it."""
+        factor = np.zeros_like(self._traced[0]["model", target.number])
+        factor.reshape(len(factor), -1)[range(len(factor)), target.cells] = target.signs
+        slopes, uses = self._gradients(("model", target.number), factor), {}
+        for key, use in self.one.uses.items():
+            parts = enumerate(keras.tree.flatten(use.weights))
+            weights = [np.maximum(x * slopes[key, "weights", n], 0) for n, x in parts]
+            uses[key] = use._replace(weights=weights)
+        return uses
+
+    def _add_rollouts(self, maps: list[Map]) -> None:
+        """Follow each back through the self-attention that it reads. Branches are averaged."""
+        above: dict[Map, set[Map]] = {}
+        parents: dict[Map, list[Map]] = {}
+        rolled: dict[Map, np.ndarray] = {}
+        for one in maps:
+            sources = self._sources(one, [x for x in above if x.kind == "self"])
+            above[one] = set(sources).union(*map(above.__getitem__, sources))
+            parents[one] = [x for x in sources if not any(x in above[y] for y in sources)]
+            rolled[one] = rollout([one.weights]) if one.kind == "self" else one.weights.mean(axis=1)
+            if sources:
+                merged = np.mean([rolled[x] for x in parents[one]], axis=0)
+                one.rollout = rolled[one] = rolled[one] @ merged
+        for one, below in parents.items():
+            readers = [x for x in maps if x.kind == "self" and parents[x] == below]
+            one.stack = below[0].stack if len(below) == 1 and readers == [one] else one.name
+            one.is_last = not any(one in x for x in parents.values())
+
+    def _sources(self, one: Map, earlier: list[Map]) -> list[Map]:
+        """Those of the earlier layers over the same steps that its keys come from."""
+        alike = [x for x in earlier if x.keys.shape == one.keys.shape]
+        alike = [x for x in alike if x.on_queries == one.on_queries]
+        # A layer that gives several self-attentions is a stack of them.
+        direct = [x for x in alike if x.use == one.use or self.one.uses[x.use].output is one.values]
+        if direct or not alike:
+            return direct
+        found = self._gradients(self._keys_of(one))
+        return [x for x in alike if found[x.use, "output", 0].any()]
+
+    def _add_reach(self, maps: list[Map]) -> None:
+        found = [self._gradients(x) for x in self._traced[0] if x[0] == "model"] if maps else []
+        if not any(x[key, "output", 0].any() for x in found for key in self.one.uses):
+            return  # No gradient gets through this model.
+        for one in maps:
+            steps = np.any([x[one.use, "output", 0].any(axis=-1) for x in found], axis=0)
+            if steps.size % one.queries.size == 0:
+                one.reach = steps.reshape(len(one.queries), -1, one.queries.shape[1]).any(axis=1)
+
+    def _find_variables(self, maps: list[Map], shape: tuple[int, ...]) -> None:
+        """Keys are the channels of a series if the last comes from the last channel alone."""
+        maps = [x for x in maps if x.keys.shape[1] == shape[2] and x.channels is None]
+        if maps := [x for x in maps if len(getattr(x.values, "shape", ())) == 3]:
+            name = self._keys_of(maps[0])
+            factor = _noise(self._traced[0][name])
+            factor[:, :-1] = 0
+            found = self._gradients(name, factor)
+            inputs = [x for key, x in found.items() if key[0] == "input" and x.shape == shape]
+            for one in maps:
+                one.on_channels = any(x[..., -1].any() and not x[..., :-1].any() for x in inputs)
+
+    def _keys_of(self, one: Map) -> tuple:
+        given = _sequences(self.one.uses[one.use])
         number = next((n for n, x in enumerate(given) if x is one.values), len(given) - 1)
-        return (one.use, f"argument {number}") if given else (one.use, "output")
+        return (one.use, "argument", number) if given else (one.use, "output", 0)
+
+    def _gradients(self, name: tuple, factor: np.ndarray | None = None) -> dict[tuple, np.ndarray]:
+        """Of that tensor times `factor`. The default is noise, since a plain sum can be fixed."""
+        values, pullback = self._traced
+        factor = _noise(values[name]) if factor is None else factor
+        return dict(zip(values, pullback(list(values).index(name), factor), strict=True))
 
     @functools.cached_property
-    def reached(self) -> dict[tuple, Any]:
-        """For each tensor, where any output of the model depends on it."""
-        found = [self.gradients(name) for name in self._traced[0] if name[0] == "model"]
-        return (
-            {name: np.any([x[name] for x in found], axis=0) for name in found[0]} if found else {}
-        )
-
-    @functools.cached_property
-    def _traced(self) -> tuple[list[tuple], list[np.ndarray], Pullback]:
+    def _traced(self) -> tuple[dict[tuple, np.ndarray], Pullback]:
         model, leaves = self.one.model, keras.tree.flatten(self.one.inputs)
-        named: dict[tuple, Any] = {}
         floats = [n for n, x in enumerate(leaves) if is_float(x)]
-        foreign = list({use.layer for use in self.one.uses.values() if not is_ours(use.layer)})
+        foreign = {use.layer for use in self.one.uses.values() if not is_ours(use.layer)}
+        named: dict[tuple, Any] = {}
 
         def run(point: list[Any]) -> list[Any]:
             def tracked(_: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Any:
                 vectors = call(*args, **kwargs)
                 return vectors * ops.cast(point[-1], vectors.dtype)
 
-            fed = list(leaves)
+            fed, joined = list(leaves), functools.partial(record_call, True)
             for n, x in zip(floats, point, strict=False):
-                mask = mask_of(leaves[n]) if ops.is_tensor(leaves[n]) else None
-                fed[n] = named["input", n] = with_mask(x, mask)
-            inputs = keras.tree.pack_sequence_as(self.one.inputs, fed)
-            with tapped(embeddings(model), tracked), tapped(foreign, record_once):
-                outputs, record = listen(model, inputs)
-            named.update({("model", n): x for n, x in enumerate(keras.tree.flatten(outputs))})
+                fed[n] = with_mask(x, implicit_mask(leaves[n]))
+            with tapped(embeddings(model), tracked), tapped(foreign, joined):
+                outputs, record = listen(model, keras.tree.pack_sequence_as(self.one.inputs, fed))
+            groups: dict[tuple, Any] = {("input",): point[:-1], ("model",): outputs}
             for key, use in zip(self.one.uses, record, strict=True):
-                named[key, "output"] = use.output
-                for kind, parts in ("argument", _arguments(use)), ("weights", use.weights):
-                    parts = keras.tree.flatten(parts)
-                    named.update({(key, f"{kind} {n}"): x for n, x in enumerate(parts)})
-            for name in [name for name, x in named.items() if not is_float(x)]:
-                del named[name]
+                groups[key, "argument"], groups[key, "weights"] = _sequences(use), use.weights
+                groups[key, "output"] = use.output
+            for name, group in groups.items():
+                parts = enumerate(keras.tree.flatten(group))
+                named.update({(*name, n): x for n, x in parts if is_float(x)})
             return list(map(ops.convert_to_tensor, named.values()))
 
         point = [ops.convert_to_numpy(leaves[n]).astype("float32") for n in floats]
         with backend.functions_run_eagerly():
             values, pullback = differentiated(run, [*point, np.ones((), "float32")], inner=True)
-        return list(named), values, pullback
+        return dict(zip(named, values, strict=True)), pullback
 
 
-def _arguments(use: Use) -> list[Any]:
+def _sequences(use: Use) -> list[Any]:
     given = keras.tree.flatten(list(use.arguments.values()))
     return [x for x in given if is_float(x) and len(x.shape) > 2]
 
 
-def with_rollouts(maps: list[Any], flow: Flow) -> list[Any]:
-    """Follow each self-attention and pooling back through the self-attention that it reads.
-
-    Where branches join, their rollouts are averaged.
-    """
-    above: dict[Map, set[Map]] = {}
-    parents: dict[Map, list[Map]] = {}
-    rolled: dict[Map, np.ndarray] = {}
-    for one in (x for x in maps if isinstance(x, Map) and x.kind in ("self", "pooling")):
-        sources = _sources(one, [x for x in above if x.kind == "self"], flow)
-        above[one] = set(sources).union(*map(above.__getitem__, sources))
-        parents[one] = [x for x in sources if not any(x in above[y] for y in sources)]
-        own = rollout([one.weights]) if one.kind == "self" else one.weights.mean(axis=1)
-        rolled[one] = own @ np.mean([rolled[x] for x in parents[one]], axis=0) if sources else own
-
-    stacks: dict[Map, str] = {}
-    for one, below in parents.items():
-        readers = [x for x in parents if x.kind == "self" and parents[x] == below]
-        stacks[one] = stacks[below[0]] if len(below) == 1 and readers == [one] else one.name
-
-    def followed(one: Map) -> Map:
-        is_last = not any(one in x for x in parents.values())
-        through = rolled[one] if parents[one] else None
-        return dataclasses.replace(one, rollout=through, stack=stacks[one], is_last=is_last)
-
-    return [followed(x) if isinstance(x, Map) and x in parents else x for x in maps]
-
-
-def _sources(one: Map, earlier: list[Map], flow: Flow) -> list[Map]:
-    """Those of the earlier layers over the same steps that its keys come from."""
-    alike = [x for x in earlier if (x.keys.shape, x.on_queries) == (one.keys.shape, one.on_queries)]
-    # A layer that gives several self-attentions is a stack of them.
-    direct = [x for x in alike if x.use == one.use or flow.one.uses[x.use].output is one.values]
-    if direct or not alike:
-        return direct
-    found = flow.gradients(flow.keys_of(one))
-    return [x for x in alike if found[x.use, "output"].any()]
-
-
-def with_reach(maps: list[Any], flow: Flow) -> list[Any]:
-    """Mark the queries whose results reach the model's output, such as a class token alone."""
-
-    def marked(one: Map) -> Map:
-        reached, (rows, count) = flow.reached.get((one.use, "output")), one.queries.shape
-        if reached is None or not any(
-            x.any() for (_, y), x in flow.reached.items() if y == "output"
-        ):
-            return one  # No gradient gets through this model.
-        steps = reached.any(axis=-1)
-        if steps.size % (rows * count):
-            return one
-        return dataclasses.replace(one, reach=steps.reshape(rows, -1, count).max(axis=1))
-
-    return [marked(x) if isinstance(x, Map) and x.kind in ("self", "cross") else x for x in maps]
-
-
-def with_variables(maps: list[Any], flow: Flow, shape: tuple[int, ...]) -> list[Any]:
-    """Mark the layers whose keys are the channels of a `(batch, steps, channels)` input."""
-    fitting = [
-        x
-        for x in maps
-        if isinstance(x, Map) and x.keys.shape[1] == shape[2] > 1 and x.channels is None
-        if len(getattr(x.values, "shape", ())) == 3 and x.kind != "channels"
-    ]
-    if not fitting:
-        return maps
-    name = flow.keys_of(fitting[0])
-    factor = np.random.default_rng(0).normal(size=flow.reached[name].shape).astype("float32")
-    factor[:, :-1] = 0
-    found = flow.gradients(name, factor)
-    inputs = [x for (kind, _), x in found.items() if kind == "input" and x.shape == shape]
-    if not any(x[..., -1].any() and not x[..., :-1].any() for x in inputs):
-        return maps  # The last key does not come from the last channel alone.
-    return [dataclasses.replace(x, on_channels=True) if x in fitting else x for x in maps]
+def _noise(like: np.ndarray) -> np.ndarray:
+    return np.random.default_rng(0).normal(size=like.shape).astype("float32")

@@ -35,7 +35,6 @@ def differentiated(
 
 
 def as_floats(x: Tensor) -> np.ndarray:
-    """In float32."""
     return ops.convert_to_numpy(ops.cast(ops.convert_to_tensor(x), "float32"))
 
 

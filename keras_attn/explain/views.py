@@ -1,72 +1,55 @@
-"""What is shown, apart from how: the page and the plot draw the same five views."""
+"""What is shown, apart from how: the page and the plot draw the same four views."""
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from keras_attn.explain.pictures import mosaic
 from keras_attn.explain.words import Word
 
-DECIDED, LOOKED = "What decided", "Where the model looked"
-EMPTY = "The text is empty."
-
+DECIDED, LOOKED, EMPTY = "What decided", "Where the model looked", "The text is empty."
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_MARKER = re.compile(r"(?i)\[(CLS|SEP|PAD|[BE]OS|START|END)]|<(/?s|pad|[be]os|start|end|\|\w+\|)>")
 
 
-class ShadedText(NamedTuple):
-    """A line of words for each named row. With a `scale`, the rows are signed scores."""
-
+class Line(NamedTuple):
+    name: str
     words: list[Word]
-    rows: dict[str, np.ndarray]
-    title: str = ""
-    scale: float | None = None
-
-    @property
-    def largest(self) -> float:
-        """Of the words' weights. A marker often has most of it, and would leave the words pale."""
-        weights = abs(np.nan_to_num(list(self.rows.values())))
-        return weights[:, [not word.is_special for word in self.words]].max(initial=0)
-
-    def shades(self) -> np.ndarray:
-        """From -1 to 1, on one scale, so that a row that looks everywhere stays pale."""
-        weights = np.nan_to_num(list(self.rows.values()))
-        return np.clip(weights / (self.scale or self.largest or 1), -1, 1)
+    weights: np.ndarray
 
 
-class Sentence(NamedTuple):
-    """A sentence's weight in its document, and its words' weights in it."""
+class Text(NamedTuple):
+    """Shaded words. With a `scale`, they have signed scores. A document has a line a sentence."""
 
-    words: list[Word]
-    weight: float
-    word_weights: np.ndarray
-
-
-class Document(NamedTuple):
-    """Sentences and words shaded together."""
-
-    sentences: list[Sentence]
-    title: str = ""
+    title: str
+    lines: list[Line]
+    scale: float = 0
+    is_document: bool = False
 
     def shades(self) -> list[tuple[float, np.ndarray]]:
-        """From 0 to 1, for each sentence and its words.
+        """For each line, its own shade and its words', from -1 to 1 on one scale.
 
-        A word's weight is scaled by the root of its sentence's, as Yang et al. 2016 do, so that
-        a strong word in a weak sentence still shows.
+        A word's weight in its sentence is scaled by the root of the sentence's, as Yang et al. 2016
+        do, so that a strong word in a weak sentence still shows.
         """
-        words = [np.sqrt(line.weight) * line.word_weights for line in self.sentences]
-        top = max((row.max() for row in words), default=0) or 1
-        lines = shades(np.array([line.weight for line in self.sentences]))
-        return [(line, row / top) for line, row in zip(lines, words, strict=True)]
+        totals = np.nan_to_num([x.weights.sum() * self.is_document for x in self.lines])
+        roots = np.sqrt(np.where(totals > 0, totals, 1))
+        lines = [x._replace(weights=x.weights / y) for x, y in zip(self.lines, roots, strict=True)]
+        top = self.scale or largest(lines)
+        depths = (np.clip(np.nan_to_num(x.weights) / top, -1, 1) for x in lines)
+        return list(zip(shades(totals), depths, strict=True))
+
+
+def largest(lines: list[Line]) -> float:
+    """A marker such as `[CLS]` often has most of the weight, and would leave the words pale."""
+    own = (x.weights[[not _MARKER.fullmatch(word.text) for word in x.words]] for x in lines)
+    return max((abs(np.nan_to_num(x)).max(initial=0) for x in own), default=0) or 1
 
 
 class Matrices(NamedTuple):
-    """`(layers, heads, rows, columns)` weights. A `folded` view shows only on request.
-
-    Attributes:
-        layers: Their names, where they have any.
-        worded: Whether the labels of the rows, and of the columns, are words and not numbers.
-    """
+    """`(layers, heads, rows, columns)` weights. A `folded` view shows only on request."""
 
     title: str
     rows: list[str]
@@ -76,18 +59,24 @@ class Matrices(NamedTuple):
     folded: bool = False
     layers: Sequence[str] = ()
     head_name: str = "head"
-    worded: tuple[bool, bool] = (True, True)
+    worded: tuple[bool, bool] = (True, True)  # Whether the labels are words, and not numbers.
 
 
 class Overlay(NamedTuple):
     """A `(height, width, 3)` image in bytes, under each of `(steps, rows, columns)` weights."""
 
+    title: str
     image: np.ndarray
     captions: list[str]
     weights: np.ndarray
-    title: str = ""
     signed: bool = False
     wide: bool = False
+
+    @classmethod
+    def of(cls, title: str, image: np.ndarray, captions: list[str], weights: np.ndarray) -> Self:
+        """The `image` may be a bag of them."""
+        is_bag = image.ndim == 4
+        return cls(title, mosaic(image) if is_bag else image, captions, weights, wide=is_bag)
 
     def shades(self) -> np.ndarray:
         """From -1 to 1. Of signed scores, the strongest hundredth all have the deepest colour."""
@@ -103,12 +92,7 @@ class Overlay(NamedTuple):
 
 
 class Track(NamedTuple):
-    """Weights under a series. Key i covers `length` steps, from `start + i * stride`.
-
-    Attributes:
-        weights: `(keys,)`, drawn as bars.
-        rows, row_weights: Names and `(rows, keys)` for a strip under the bars, if there is one.
-    """
+    """Bars under a series, and a strip of any `rows`. Key i starts at `start + i * stride`."""
 
     title: str
     weights: np.ndarray
@@ -126,10 +110,7 @@ class Track(NamedTuple):
 
 
 class Series(NamedTuple):
-    """`(steps, channels)` values, with NaN for a gap, and the weights that lie under them.
-
-    Signed `scores`, in the shape of the values, colour the ground behind the lines.
-    """
+    """`(steps, channels)` values, with NaN for a gap. Signed `scores` colour their ground."""
 
     values: np.ndarray
     channels: list[str]
@@ -137,39 +118,21 @@ class Series(NamedTuple):
     tracks: list[Track]
     scores: np.ndarray | None = None
 
-    def without_lines(self) -> "Series":
-        return self._replace(values=self.values[:, :0], channels=[])
 
-
-View: TypeAlias = ShadedText | Document | Matrices | Overlay | Series
+View: TypeAlias = Text | Matrices | Overlay | Series
 
 
 class Card(NamedTuple):
-    """All that is shown of one input.
-
-    Attributes:
-        views: Where the model looked.
-        reasons: What decided.
-        key: What a positive score there means, and a negative one.
-    """
+    """All that is shown of one input: where the model looked, and the `reasons` that decided."""
 
     title: str
     note: str
-    views: Sequence[View]
+    views: Sequence[View] = ()
     reasons: Sequence[View] = ()
-    key: tuple[str, str] = ("", "")
-
-
-def checked_weights(weights: np.ndarray) -> np.ndarray:
-    """A caller's own weights in float32, unless they cannot be drawn."""
-    weights = weights.astype("float32")
-    if not np.all(np.isfinite(weights) & (weights >= 0)):
-        raise ValueError("`weights` must be finite and at least 0. Pass weights, not raw scores.")
-    return weights
+    key: tuple[str, ...] = ()  # What a positive score means, and a negative one.
 
 
 def shades(weights: np.ndarray) -> np.ndarray:
-    """Weights or scores over the largest in size. NaN is 0."""
     weights = np.nan_to_num(weights)
     return weights / (abs(weights).max(initial=0) or 1)
 

@@ -1,17 +1,19 @@
 """The attention weights of any Keras model."""
 
 import collections
+import functools
+import operator
 import re
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
+import numpy as np
 from keras import ops
 
-from keras_attn.explain.batches import batches, joined, row_count, with_strings
-from keras_attn.explain.foreign import KERAS_ATTENTION, can_be_asked, record_call
-from keras_attn.explain.taps import tapped
+from keras_attn.explain.batches import batches, joined
+from keras_attn.explain.taps import KERAS_ATTENTION, can_be_asked, record_call, tapped
 from keras_attn.layers.core.base import MaskedLayer
 from keras_attn.layers.core.recording import Record, Use, gives_weights, recording
 from keras_attn.layers.core.sublayers import numbered, sublayers
@@ -35,22 +37,21 @@ class Pass(NamedTuple):
     def weights(self) -> dict[str, Any]:
         return {key: use.weights for key, use in self.uses.items()}
 
+    @property
+    def rows(self) -> int:
+        return next((len(x) for x in keras.tree.flatten(self.inputs) if getattr(x, "shape", ())), 1)
+
 
 def attention_weights(
     model: keras.Layer, inputs: Any, batch_size: int | None = None
 ) -> dict[str, Any]:
-    """Run the model in inference, and return the weights of its attention layers.
+    """Run the model in inference, and return the weights of its outermost attention layers.
 
-    It reads this library's layers, Keras's, keras-hub's, and any other whose call takes
-    `return_attention_scores`. A warning names the attention layers that it could not read.
+    A `TransformerBlock` has an entry, and the attention inside it has none. Models, stacks and your
+    own layers that hold ours are looked into. A warning names the layers that could not be read.
 
-    Only the outermost layers have entries: a `TransformerBlock` has one, and the attention inside
-    it has none. Models, stacks and your own layers that hold ours are looked into.
-
-    A layer from another library runs twice, because asking Keras's multi-head layers for weights
-    changes their output at padded steps. Threads may call this at once. If a layer lies inside a
-    `tf.function`, the batch runs again with `tf.config.run_functions_eagerly` on, which slows other
-    threads meanwhile.
+    Threads may call this at once. A layer from another library runs twice. If one lies inside a
+    `tf.function`, the batch runs again with `run_functions_eagerly` on, which slows other threads.
 
     Args:
         model: Any Keras model or layer. It is left as it was, but is built if it never was.
@@ -58,10 +59,9 @@ def attention_weights(
         batch_size: Run this many rows of the arrays at a time. None runs them all at once.
 
     Returns:
-        An entry for each use of an outermost attention layer, in the order of the calls. A key is
-        the names that lead from `model` to the layer, joined by "/"; later uses add ":1", ":2".
-        A value is what `return_attention_scores` gives, in NumPy arrays. Batches of different
-        lengths are padded with zeros at the end.
+        What `return_attention_scores` gives, in NumPy, for each use of a layer in the order of the
+        calls. A key is the names that lead from `model` to the layer, joined by "/"; later uses add
+        ":1", ":2". Batches of different lengths are padded with zeros at the end.
 
     Example:
         >>> embedding = keras.layers.Embedding(100, 8, mask_zero=True)
@@ -69,34 +69,27 @@ def attention_weights(
         >>> keras_attn.attention_weights(model, np.array([[7, 9, 0]]))["pool"].shape
         (1, 3)
     """
-    parts, counts = [], []
-    for one in passes(model, with_strings(model, inputs), batch_size):
-        parts.append(one.weights)
-        counts.append(row_count(one.inputs))
-    return joined(parts, counts)
+    parts = list(map(operator.attrgetter("weights", "rows"), passes(model, inputs, batch_size)))
+    examples = {key: x for weights, _ in parts for key, x in weights.items()}
+
+    def zeros(like: Any, rows: int) -> Any:  # For a use that a batch lacks.
+        return keras.tree.map_structure(lambda x: np.zeros((rows, *x.shape[1:]), x.dtype), like)
+
+    return {
+        key: joined([weights.get(key, zeros(like, rows)) for weights, rows in parts])
+        for key, like in examples.items()
+    }
 
 
-def passes(
-    model: keras.Layer, inputs: Any, batch_size: int | None, required: bool = True
-) -> Iterator[Pass]:
+def passes(model: Any, inputs: Any, size: int | None, required: bool = True) -> Iterator[Pass]:
     """A pass for each batch, and after the last a warning of the layers that none could read."""
-    check_model(model)
     heard: set[keras.Layer] = set()
-    for batch in batches(inputs, batch_size):
+    for batch in batches(model, inputs, size):
         one = read(model, batch, required)
         heard |= {use.layer for use in one.uses.values()}
         yield one
     if unread := _described(_lineages(model), heard):
         warnings.warn(f"These attention layers could not be read: {unread}", stacklevel=3)
-
-
-def check_model(model: Any) -> None:
-    """Refuse what is no Keras layer."""
-    if not isinstance(model, keras.Layer):
-        raise ValueError(
-            "`model` must be a Keras model or layer. For a file, call `keras.saving.load_model` "
-            f"first. Received: a {type(model).__name__}"
-        )
 
 
 def is_built(model: keras.Layer) -> bool:
@@ -118,24 +111,18 @@ def read(model: keras.Layer, inputs: Any, required: bool = True) -> Pass:
         listen(model, inputs)  # New variables get their values only after such a pass.
     lineages = _lineages(model)
     foreign = _foreign(lineages)
-    with tapped(foreign, record_call):
+    with tapped(foreign, functools.partial(record_call, False)):
         outputs, record = listen(model, inputs)
-        silent = _unheard(lineages, {use.layer for use in record})
-        if any(is_ours(layer) or layer in foreign for layer in silent):
+        if any(is_ours(x) or x in foreign for x in _unheard(lineages, {x.layer for x in record})):
             with backend.functions_run_eagerly():  # A `tf.function` may have hidden them.
                 outputs, record = listen(model, inputs)
     if required and not record:
-        unread = _described(lineages, set())
         raise ValueError(
-            f"No attention layer in '{model.name}' could be read: {unread}"
-            if unread
-            else f"No attention layer ran in '{model.name}'. A layer is read if its call takes "
-            "`return_attention_scores`, as this library's and Keras's do."
+            f"No attention layer in '{model.name}' could be read: "
+            + (_described(lineages, set()) or "none has a call with `return_attention_scores`.")
         )
-    record = [
-        use._replace(weights=keras.tree.map_structure(ops.convert_to_numpy, use.weights))
-        for use in record
-    ]
+    in_numpy = functools.partial(keras.tree.map_structure, ops.convert_to_numpy)
+    record = [use._replace(weights=in_numpy(use.weights)) for use in record]
     return Pass(model, inputs, outputs, _by_key(record, lineages))
 
 
@@ -148,8 +135,7 @@ def listen(model: keras.Layer, inputs: Any) -> tuple[Any, Record]:
 
 
 def _by_key(record: Record, lineages: _Lineages) -> dict[str, Use]:
-    keys = numbered(_path(use.layer, lineages) for use in record)
-    return dict(zip(keys, record, strict=True))
+    return dict(zip(numbered(_path(use.layer, lineages) for use in record), record, strict=True))
 
 
 def _path(layer: keras.Layer, lineages: _Lineages) -> str:
@@ -159,13 +145,11 @@ def _path(layer: keras.Layer, lineages: _Lineages) -> str:
 def _lineages(model: keras.Layer) -> _Lineages:
     """The shortest way to each layer that is not inside one of our attention layers."""
     lineages: _Lineages = {model: (model,)}
-    waiting = collections.deque([model])
-    while waiting:
-        parent = waiting.popleft()
-        for child in [] if is_ours(parent) else sublayers(parent):
-            if child not in lineages:
-                lineages[child] = (*lineages[parent], child)
-                waiting.append(child)
+    queue = [model]
+    for parent in queue:
+        children = [] if is_ours(parent) else [x for x in sublayers(parent) if x not in lineages]
+        lineages |= {child: (*lineages[parent], child) for child in children}
+        queue += children
     return lineages
 
 
@@ -177,22 +161,16 @@ def is_ours(layer: keras.Layer) -> bool:
 
 def _foreign(lineages: _Lineages) -> list[keras.Layer]:
     """The other layers to ask. We look through one that holds ours, and through a whole model."""
-    ours = {
-        step for layer in lineages if isinstance(layer, MaskedLayer) for step in lineages[layer]
-    }
+    ours = {step for x in lineages if isinstance(x, MaskedLayer) for step in lineages[x]}
     asked = [layer for layer in lineages if layer not in ours and can_be_asked(layer)]
-    holders = _holders(asked, lineages)
+    holders = {step for layer in asked for step in lineages[layer][:-1]}
     return [x for x in asked if not (isinstance(x, keras.Model) and x in holders)]
-
-
-def _holders(layers: list[keras.Layer], lineages: _Lineages) -> set[keras.Layer]:
-    return {step for layer in layers for step in lineages[layer][:-1]}
 
 
 def _unheard(lineages: _Lineages, heard: set[keras.Layer]) -> list[keras.Layer]:
     """The innermost attention layers that were not heard, by themselves or as part of another."""
     known = [layer for layer in lineages if layer in heard or _seems_to_attend(layer)]
-    holders = _holders(known, lineages)
+    holders = {step for layer in known for step in lineages[layer][:-1]}
     return [x for x in known if x not in holders and heard.isdisjoint(lineages[x])]
 
 
@@ -205,10 +183,8 @@ def _described(lineages: _Lineages, heard: set[keras.Layer]) -> str:
     """The unheard layers by name, with the cause; or nothing."""
     causes = collections.defaultdict(list)
     for layer in _unheard(lineages, heard):
-        cause = (
-            "not called, or gave no weights when asked"
-            if can_be_asked(layer)
-            else "the call must take `return_attention_scores`, and then return (output, weights)"
-        )
+        cause = "not called, or gave no weights when asked"
+        if not can_be_asked(layer):
+            cause = "the call must take `return_attention_scores`, and return (output, weights)"
         causes[cause].append(f"'{_path(layer, lineages)}' ({type(layer).__name__})")
     return " ".join(f"{', '.join(names)}: {cause}." for cause, names in causes.items())

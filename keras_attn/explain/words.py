@@ -1,13 +1,15 @@
-"""Joining a tokenizer's pieces into the words that a reader sees."""
+"""Naming the steps of an input, and joining a tokenizer's pieces into the words that one reads."""
 
 import codecs
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Self
 
+import keras
 import numpy as np
+from keras import ops
 
 UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff"
@@ -15,32 +17,95 @@ UNSPACED = re.compile(
 )
 """A character of a script that is written without spaces."""
 
-_SPECIAL = re.compile(
-    r"\[(CLS|SEP|PAD|BOS|EOS|START|END)]|<(/?s|pad|bos|eos|start|end)>|<\|\w+\|>", re.I
-)
 _JOINER = "\u200d"
 
 
 class Word(NamedTuple):
-    """A word, the number of pieces that spell it, and whether a space stands before it.
-
-    A `marked` word is underlined, as an aspect's are.
-    """
+    """A word, the number of pieces that spell it, and whether a space stands before it."""
 
     text: str
-    pieces: int
-    spaced: bool
-    marked: bool = False
-
-    @property
-    def is_special(self) -> bool:
-        """Whether it is spelt as a marker is, such as `[CLS]` or `</s>`."""
-        return bool(_SPECIAL.fullmatch(self.text))
+    pieces: int = 1
+    spaced: bool = True
+    marked: bool = False  # Underlined, as an aspect's words are.
 
     @property
     def label(self) -> str:
         """A line break is a token to many tokenizers, and would be drawn as a blank."""
         return self.text.replace("\n", "↵")
+
+
+PADDING = Word("<pad>")  # Told by identity from a token of the caller's that is spelt the same.
+
+
+class Steps(NamedTuple):
+    """The steps shown on one axis: their places in the batch, and their words or numbers."""
+
+    places: np.ndarray
+    words: list[Word]
+    named: bool
+
+    @classmethod
+    def of(cls, shown: np.ndarray, names: list[list[Word]] | None, row: int) -> Self:
+        places, words = np.flatnonzero(shown), list[Word]()
+        for name in (names[row][x] if names else Word(str(x)) for x in places):
+            if name.pieces or not words:
+                words.append(name if name.pieces == 1 else name._replace(pieces=1))
+            else:
+                words[-1] = words[-1]._replace(pieces=words[-1].pieces + 1)
+        return cls(places, words, bool(names))
+
+    def labels(self, noun: str = "") -> list[str]:
+        """With the `noun` before a bare number."""
+        return [x.text if self.named else f"{noun} {x.text}".lstrip() for x in self.words]
+
+
+def placed(tokens: Any, real: np.ndarray, others: Iterable[np.ndarray] = ()) -> Any:
+    """A name for each step of each row of the mask `real`, or None if the tokens do not fit.
+
+    A row's words name all its steps, or its real ones. Where a layer has lost the mask, one of the
+    `others` may tell which those are. A word of several pieces is followed by words of none.
+    """
+    masks, found = [np.ones_like(real), real, *(x for x in others if x.shape == real.shape)], []
+    for row, words in enumerate(tokens or ()):
+        names = [x for word in words for x in (word, *[Word("", 0)] * (word.pieces - 1))]
+        if (mask := next((x[row] for x in masks if x[row].sum() == len(names)), None)) is None:
+            return None
+        names.reverse()
+        found.append([names.pop() if is_named else PADDING for is_named in mask])
+    return found or None
+
+
+def token_rows(argument: str, tokens: Any) -> list[list[Word]] | None:
+    """A caller's tokens. A document's may come in a list for each sentence."""
+    rows = [] if tokens is None else _as_strings(tokens)
+    if isinstance(rows, str) or any(isinstance(row, str) for row in rows):
+        raise ValueError(
+            f"`{argument}` must hold a list of tokens for each row of the batch. For one row, "
+            f"pass `[{argument}]`, and split a text into its tokens. Received: {tokens!r:.80}"
+        )
+    return None if tokens is None else [list(map(Word, keras.tree.flatten(row))) for row in rows]
+
+
+def spelt(speller: Any, ids: np.ndarray) -> list[list[Word]]:
+    """Each row's words, by a tokenizer or by a layer's vocabulary."""
+    if hasattr(speller, "spell"):
+        return [join_pieces(speller, x[x != getattr(speller, "pad_id", 0)].tolist()) for x in ids]
+    vocabulary = as_names(speller.get_vocabulary())
+    return [[Word(vocabulary[n]) for n in row.flat if vocabulary[n]] for row in ids]
+
+
+def as_names(values: Any) -> list[str]:
+    """Titles, labels or the names of channels, from any container or a lone string."""
+    return keras.tree.flatten(_as_strings(values))
+
+
+def _as_strings(x: Any) -> Any:
+    x = ops.convert_to_numpy(x) if ops.is_tensor(x) else x
+    if isinstance(x, bytes):
+        return x.decode(errors="replace")
+    if isinstance(x, str) or not hasattr(x, "__iter__") or getattr(x, "ndim", 1) == 0:
+        return str(x)
+    return [_as_strings(item) for item in x]
 
 
 def join_pieces(tokenizer: Any, ids: Iterable[int], original: str = "") -> list[Word]:
@@ -51,13 +116,10 @@ def join_pieces(tokenizer: Any, ids: Iterable[int], original: str = "") -> list[
     """
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")  # A cut may fall inside a character.
     pieces = [decoder.decode(tokenizer.spell(number)) for number in ids]
-    words = [_merged(part) for run in _runs(_units(pieces)) for part in _without_punctuation(run)]
+    units = _units(pieces)
+    cuts = [n for n in range(1, len(units)) if _breaks(units[n - 1], units[n])]
+    words = [word for run in _parts(units, cuts) for word in _words_of(run)]
     return _as_written(words, original) or [Word("", len(pieces), False)] * bool(pieces)
-
-
-def as_words(tokens: Iterable[str]) -> list[Word]:
-    """A caller's own tokens."""
-    return [Word(token, pieces=1, spaced=True) for token in tokens]
 
 
 def sum_by_word(weights: np.ndarray, words: list[Word]) -> np.ndarray:
@@ -74,12 +136,10 @@ def word_matrix(weights: np.ndarray, queries: list[Word], keys: list[Word]) -> n
 
 
 def first_pieces(words: list[Word]) -> np.ndarray:
-    """The index of each word's first piece."""
     return np.cumsum([0, *(word.pieces for word in words)])[:-1]
 
 
 def as_text(words: Iterable[Word]) -> str:
-    """The words as running text."""
     return "".join(" " * word.spaced + word.text for word in words).strip()
 
 
@@ -97,36 +157,23 @@ def _units(pieces: list[str]) -> list[Word]:
     return units
 
 
-def _runs(units: list[Word]) -> list[list[Word]]:
-    """Break at spaces, and around each piece of a script that has none."""
-    runs: list[list[Word]] = []
-    for unit in units:
-        if not runs or unit.spaced or _breaks(runs[-1][-1].text[-1], unit.text[0]):
-            runs.append([])
-        runs[-1].append(unit)
-    return runs
+def _breaks(before: Word, after: Word) -> bool:
+    """At a space, and around each piece of a script that has none; but not inside one sign."""
+    signs = before.text[-1] + after.text[0]
+    is_one = unicodedata.category(signs[1]).startswith("M") or _JOINER in signs
+    return after.spaced or (not is_one and bool(UNSPACED.search(signs)))
 
 
-def _breaks(before: str, after: str) -> bool:
-    if unicodedata.category(after).startswith("M") or _JOINER in (before, after):
-        return False  # The two are drawn as one sign.
-    return bool(UNSPACED.search(before + after))
-
-
-def _without_punctuation(run: list[Word]) -> list[list[Word]]:
+def _words_of(run: list[Word]) -> Iterator[Word]:
     """Split off the punctuation at both ends, which leaves `don't` and `3.14` whole."""
-
-    def is_punctuation(unit: Word) -> bool:
-        return all(unicodedata.category(sign).startswith("P") for sign in unit.text)
-
-    inner = [index for index, unit in enumerate(run) if not is_punctuation(unit)]
-    bounds = [0, inner[0], inner[-1] + 1, len(run)] if inner else [0, len(run)]
-    return [run[start:stop] for start, stop in itertools.pairwise(bounds) if start < stop]
+    kinds = ({unicodedata.category(sign)[0] for sign in unit.text} for unit in run)
+    inner = [index for index, kind in enumerate(kinds) if kind != {"P"}] or [0, len(run) - 1]
+    for part in filter(None, _parts(run, [inner[0], inner[-1] + 1])):
+        yield Word("".join(x.text for x in part), sum(x.pieces for x in part), part[0].spaced)
 
 
-def _merged(units: list[Word]) -> Word:
-    text = "".join(unit.text for unit in units)
-    return Word(text, sum(unit.pieces for unit in units), units[0].spaced)
+def _parts(units: list[Word], cuts: list[int]) -> Iterator[list[Word]]:
+    return (units[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(units)]))
 
 
 def _as_written(words: list[Word], original: str) -> list[Word]:
@@ -135,12 +182,9 @@ def _as_written(words: list[Word], original: str) -> list[Word]:
     folded, position, written = _folded(original), 0, []
     for word in words:
         wanted = _folded(unicodedata.normalize("NFC", word.text))
-        start = folded.find(wanted, position)
-        if start >= 0:
-            position = start + len(wanted)
-            word = Word(
-                original[start:position], word.pieces, original[start - 1 : start].isspace()
-            )
+        if (start := folded.find(wanted, position)) >= 0:
+            position, spaced = start + len(wanted), original[start - 1 : start].isspace()
+            word = Word(original[start:position], word.pieces, spaced)
         written.append(word)
     return written
 

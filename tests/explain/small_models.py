@@ -93,10 +93,8 @@ def embedding():
     return layers.Embedding(len(WORDS) + 1, 4, mask_zero=True)
 
 
-def block(maker, name, causal=False):
-    if maker == "keras":
-        return KerasBlock(causal, name=name)
-    return ka.TransformerBlock(2, 4, causal=causal, name=name)
+def block(maker, name):
+    return KerasBlock(name=name) if maker == "keras" else ka.MultiHeadSelfAttention(2, name=name)
 
 
 def pooling(maker, name="pool"):

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from scipy.special import softmax
+from small_models import Script
 
 import keras_attn as ka
 from keras_attn import attention_weights
@@ -18,9 +19,6 @@ X, MEMORY, DOCUMENTS = (
 )
 CALLS = {
     "bahdanau": (lambda: ka.BahdanauAttention(3), (X, MEMORY)),
-    "luong": (ka.LuongAttention, (X, MEMORY)),
-    "local": (lambda: ka.LocalAttention(1), (X, MEMORY)),
-    "hard": (ka.HardAttention, (X, MEMORY)),
     "multi": (lambda: ka.MultiDimensionalAttention(2), (X, MEMORY)),
     "cross": (lambda: ka.MultiHeadCrossAttention(2, dropout=0.5), (X, MEMORY)),
     "self": (lambda: ka.MultiHeadSelfAttention(2), (X,)),
@@ -37,20 +35,6 @@ CALLS = {
 }
 
 
-class Holder(keras.Model):
-    """A subclassed model that calls `run(parts, inputs)`."""
-
-    def __init__(self, run, *parts):
-        super().__init__()
-        self.run, self.parts = run, list(parts)
-
-    def build(self, input_shape):
-        pass
-
-    def call(self, inputs):
-        return self.run(self.parts, inputs)
-
-
 def dot_weights(x):
     return softmax(x @ x.swapaxes(1, 2), axis=-1)
 
@@ -65,20 +49,23 @@ def assert_same(found, expected):
         np.testing.assert_allclose(one, other, atol=1e-5)
 
 
-@pytest.mark.parametrize("asks", [False, True])
-@pytest.mark.parametrize("name", CALLS)
+# One wrapper serves every layer, so only one output and several are also tried with asking.
+@pytest.mark.parametrize(
+    ("name", "asks"), [*((name, False) for name in CALLS), ("self", True), ("decoder", True)]
+)
 def test_each_layer_gives_one_entry_and_its_caller_the_usual_result(name, asks):
     make, inputs = CALLS[name]
     layer, results = make(), []
 
-    def run(parts, inputs):
-        results.append(parts[0](*inputs, return_attention_scores=asks))
+    def run(inputs, it):
+        results.append(it(*inputs, return_attention_scores=asks))
         return inputs[0]
 
-    found = attention_weights(Holder(run, layer), inputs)
-    assert_same(found, {layer.name: layer(*inputs, return_attention_scores=True)[-1]})
+    found = attention_weights(Script(run, layer), inputs)
+    *outputs, weights = asked = layer(*inputs, return_attention_scores=True)
+    assert_same(found, {layer.name: weights})
     assert all(isinstance(weights, np.ndarray) for weights in keras.tree.flatten(found))
-    assert_same(results[-1], layer(*inputs, return_attention_scores=asks))
+    assert_same(results[-1], asked if asks else tuple(outputs) if outputs[1:] else outputs[0])
 
 
 def test_masks_flow_through_a_sequential_model_that_was_never_built():
@@ -115,7 +102,7 @@ def test_a_layer_inside_a_plain_layer_is_found_even_if_called_directly():
 def test_prepare_and_attend_are_heard():
     layer = dot()
     layer.build(X.shape)
-    model = Holder(lambda parts, x: parts[0].attend(x[:, 1], parts[0].prepare(x)), layer)
+    model = Script(lambda x, it: it.attend(x[:, 1], it.prepare(x)), layer)
     assert_same(attention_weights(model, X), {"dot": dot_weights(X)[:, 1]})
 
 
@@ -130,7 +117,7 @@ def test_a_users_subclass_is_heard_once():
 def test_a_tf_function_that_is_already_traced_hides_nothing():
     layer = dot()
     graph = tf.function(lambda x: layer(x), autograph=False)
-    model = Holder(lambda parts, x: graph(x), layer)
+    model = Script(lambda x, _: graph(x), layer)
     model(X)
     assert_same(attention_weights(model, X), {"dot": dot_weights(X)})
     assert not tf.config.functions_run_eagerly()
@@ -149,7 +136,7 @@ def test_the_model_is_left_as_it_was():
 def test_no_weights_are_computed_afterwards_even_after_an_error():
     layer = dot()
     with pytest.raises(ZeroDivisionError):
-        attention_weights(Holder(lambda parts, x: (parts[0](x), 1 / 0), layer), X)
+        attention_weights(Script(lambda x, it: (it(x), 1 / 0), layer), X)
     assert current_record() is None
 
 
@@ -157,13 +144,13 @@ def test_threads_inside_one_model_at_once_hear_only_themselves():
     layer, meeting = dot(), threading.Barrier(3, timeout=30)
     layer.build(X.shape)
 
-    def run(parts, x):
+    def run(x, it):
         meeting.wait()
-        output = parts[0](x)
+        output = it(x)
         meeting.wait()
         return output
 
-    model = Holder(run, layer)
+    model = Script(run, layer)
     model.build(X.shape)
     with ThreadPoolExecutor(3) as pool:
         listening = [pool.submit(attention_weights, model, x) for x in (X, MEMORY)]

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from small_models import IDS, IMAGES, SERIES, KerasBlock, Script, chained, embedding
+from small_models import IDS, IMAGES, SERIES, Script
 
 import keras_attn as ka
 from keras_attn import attribute, faithfulness
@@ -77,6 +77,21 @@ def test_every_embedding_that_reads_an_id_counts_however_it_is_cut_but_not_that_
     ids = IDS[:1]
     expected = VALUES[ids] * VALUES[:6] / 4 + 10 * VALUES[ids - 1] * (np.arange(6) > 1)
     assert_close(attribute(Script(run, table(), table(), table()), ids), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("number", [5, 5.5])
+def test_a_table_may_hold_the_ids_of_small_and_large_embeddings_beside_numbers(number):
+    def run(x, small, large):
+        return total(small(x[:, 0])) + total(large(x[:, 1])) + 3 * x[:, 2:]
+
+    small = layers.Embedding(2, 1, weights=np.array([[10.0], [20.0]]))
+    x = np.array([[0, 6, number], [1, 6, number - 4]], "float32")
+    assert_close(attribute(Script(run, small, table()), x), [[10, 4, 6], [20, 4, -6]])
+
+
+def test_two_inputs_may_be_joined_before_their_embedding():
+    model = Script(lambda x, it: total(it(ops.concatenate(x, axis=1))), table())
+    assert_close(np.hstack(attribute(model, [IDS[:, :2], IDS[:, 2:]])), VALUES[IDS])
 
 
 def test_several_inputs_keep_their_structure_and_a_mask_gets_nothing():
@@ -156,9 +171,12 @@ def test_attention_times_its_gradient_is_each_keys_positive_share_of_the_output(
 
 
 def test_rollout_starts_from_the_step_that_the_output_reads():
-    stack = chained(embedding(), KerasBlock(causal=True), ka.TransformerBlock(2, 4, causal=True))
-    model = Script(lambda ids, it: it(ids)[:, 2, :1], stack)
-    first, second = (x.mean(axis=1) + np.eye(6) for x in ka.attention_weights(model, IDS).values())
+    def run(ids, embed, theirs, ours):
+        x = embed(ids)
+        return ours(x + theirs([x, x], use_causal_mask=True), use_causal_mask=True)[:, 2, :1]
+
+    model = Script(run, table(), layers.Attention(), ka.LuongAttention("dot"))
+    first, second = (x + np.eye(6) for x in ka.attention_weights(model, IDS).values())
     assert_close(attribute(model, IDS, method="rollout"), (second @ first)[:, 2] / 4)
 
 

@@ -31,7 +31,7 @@ def test_the_page_is_open_and_holds_tokens_and_titles_as_text(tmp_path):
         (TOKENS, {"pooling": np.ones((2, 3))}, None, r"`explain_model`.*'pooling': \(2, 3\)"),
         (TOKENS, [], None, "for each layer"),
         (TOKENS, -LAYER, None, "not raw scores"),
-        (TOKENS, LAYER, ["one"], "`titles` must hold one for each of the 2"),
+        (TOKENS, LAYER, ["one"], "`titles` must have one entry for each row.*2 rows"),
     ],
 )
 def test_wrong_arguments_are_refused(tokens, weights, titles, message):

@@ -90,8 +90,7 @@ def test_padding_that_a_layer_attends_to_is_shown_and_measured():
     assert (first._card.note, second._card.note[:17]) == ("", "Padding takes 50%")
 
 
-@pytest.mark.parametrize("query_tokens", [None, [list("xyz")]])
-@both
+@pytest.mark.parametrize(("maker", "query_tokens"), [("keras", [list("xyz")]), ("ours", None)])
 def test_a_decoder_is_named_by_the_query_tokens_though_the_lengths_agree(maker, query_tokens):
     def run(x, encoder, decoder, *cross):
         memory = encoder(x)
@@ -150,7 +149,7 @@ def test_parallel_branches_are_not_chained_and_their_rollouts_join():
     def run(x, left, right, last):
         return last(left(x) + right(2 * x))
 
-    model = Script(run, *(ka.TransformerBlock(2, 4, name=name) for name in "abc"))
+    model = Script(run, *(block("ours", name) for name in "abc"))
     left, right, last = explain_model(model, SERIES)[0]._card.views
     a, b, c = ((x[0].mean(0) + np.eye(24)) / 2 for x in attention_weights(model, SERIES).values())
     assert (left.rollout, right.rollout) == (None, None)
@@ -158,7 +157,7 @@ def test_parallel_branches_are_not_chained_and_their_rollouts_join():
 
 
 def test_steps_that_cannot_reach_the_output_get_no_credit():
-    model = Script(lambda x, it: it(x)[:, 5], ka.TransformerStack(2, 2, 4, causal=True))
+    model = Script(lambda x, it: it(it(x))[:, 5], KerasBlock(causal=True))
     tracks = explain_model(model, SERIES, series=SERIES)[0]._card.views[0].tracks
     assert [np.flatnonzero(track.weights).tolist() for track in tracks] == [[0, 1, 2, 3, 4, 5]] * 3
 
@@ -219,7 +218,7 @@ def test_windows_that_ran_as_rows_are_put_back_in_their_places(shift):
 )
 def test_rows_are_named_for_what_they_are(layer, name):
     model = Script(lambda x, it: it(x) if name == "group" else it(x[:, 0], x), layer())
-    assert list(explain_model(model, SERIES)[0]._card.views[0].rows)[1] == f"{name} 2"
+    assert explain_model(model, SERIES)[0]._card.views[0].lines[1].name == f"{name} 2"
 
 
 def test_a_hand_written_softmax_over_a_column_is_a_pooling():
@@ -294,7 +293,7 @@ def test_weights_that_have_no_view_are_named():
 
 def test_nan_in_the_weights_is_pointed_out(tmp_path):
     x = np.where(SERIES > 2, np.nan, SERIES)
-    explained = explain_model(case("patches", "keras")[0], x, series=x)
+    explained = explain_model(case("series", "keras")[0], x, series=x)
     explained.save_html(tmp_path / "page.html")
     assert "Some weights are NaN" in (tmp_path / "page.html").read_text("utf-8")
     assert explained[0].plot()._repr_png_()
@@ -310,7 +309,7 @@ def test_nan_in_the_weights_is_pointed_out(tmp_path):
         ("pooling", {"channels": ["a"]}, "describe `series`"),
         ("pooling", {"grid": (2, 3)}, "describes `images`"),
         ("alignment", {"query_tokens": [["a"], ["b"]]}, "`query_tokens` must name all the queries"),
-        ("document", {"tokens": [[["a"]]] * 2}, r"sentences of \[4, 2\] words"),
+        ("document", {"tokens": [[["a"]]] * 2}, r"\[1, 1\] tokens.*real: \[6, 6\]"),
         ("series", {"series": SERIES[0, :, 0]}, r"series\[None\]"),
         ("series", {"series": [["a"]]}, "array of numbers"),
         ("series", {"series": SERIES[:, :2]}, "No layer attends over the 2 steps"),

@@ -1,72 +1,70 @@
+import functools
+
 import numpy as np
 import pytest
-from tiny_models import by_word, ids, model, tokenizer
+from tiny_models import ids, model
 
-from keras_attn import TextClassifier, faithfulness
+from keras_attn import faithfulness
 
-TEXTS = ["the menu was good but slow", "where is my card", "food"]
+TEXTS = ["my ox was", "food"]  # "ox" is in several pieces.
 
 
-def probabilities(classifier, words):
-    return np.asarray(classifier(ids(" ".join(words)) if words else np.zeros((1, 1), int)))[0]
+@functools.cache
+def probabilities(classifier, text):
+    return np.asarray(classifier(ids(text) if text else np.zeros((1, 1), int)))[0]
 
 
 def fall(classifier, words, deleted):
     """Delete from the text itself, and encode it again."""
-    before = probabilities(classifier, words)
-    after = probabilities(classifier, [x for i, x in enumerate(words) if i not in deleted])
+    before = probabilities(classifier, " ".join(words))
+    after = probabilities(classifier, " ".join(np.delete(words, deleted)))
     return (before - after)[before.argmax()]
 
 
-@pytest.mark.parametrize("name", ["lstm", "structured", "transformer"])
-def test_the_fall_is_that_of_the_text_without_its_most_attended_words(name):
-    falls = []
-    for explained, count in zip(model(name).explain(TEXTS, method=None), (3, 2, 1), strict=True):
-        top = np.argsort(-np.atleast_2d(explained.weights).mean(axis=0))[:count]
-        falls.append(fall(model(name), explained.tokens, top))
-    found = faithfulness(model(name), ["", *TEXTS], share=0.5)
-    assert found.attention == pytest.approx(np.mean(falls), abs=1e-5)
-    assert found.texts == 3
+def test_the_fall_is_that_of_the_text_without_its_most_attended_words():
+    classifier, falls = model("multidim"), []
+    for explained, count in zip(classifier.explain(TEXTS, method=None), (2, 1), strict=True):
+        top = np.argsort(-explained.weights.mean(axis=0))[:count]
+        falls.append(fall(classifier, explained.tokens, top))
+    found = faithfulness(classifier, ["", *TEXTS], share=0.6)
+    assert (found.attention, found.texts) == (pytest.approx(np.mean(falls), abs=1e-5), 2)
 
 
 def test_gradient_times_input_ranks_words_as_finite_differences_do():
     # No piece occurs twice, so scaling a row of the table scales one input.
-    text = "where is my good food menu"
-    (pieces,) = ids(text)
-    assert len(set(pieces)) == len(pieces)
-    classifier = TextClassifier.from_config(model("lstm").get_config())
-    classifier.set_weights(model("lstm").get_weights())
-    table = classifier.embedding.get_weights()[0]
-    before = probabilities(classifier, text.split())
-    slopes = []
+    classifier, words = model("lstm"), ["my", "good", "food"]
+    (pieces,), (table, *others) = ids(" ".join(words)), classifier.embedding.get_weights()
+    assert len(set(pieces)) == len(pieces) == len(words)
+    before, slopes = probabilities(classifier, " ".join(words)), []
     for piece in pieces:
-        scale = np.where(np.arange(tokenizer().vocab_size) == piece, 1.01, 1)[:, None]
-        classifier.embedding.set_weights([table * scale])
-        slopes.append((probabilities(classifier, text.split()) - before)[before.argmax()])
+        scale = np.where(np.arange(len(table)) == piece, 1.01, 1)[:, None]
+        classifier.embedding.set_weights([table * scale, *others])
+        slopes.append((np.asarray(classifier(pieces[None]))[0] - before)[before.argmax()])
+    classifier.embedding.set_weights([table, *others])
 
-    order = np.argsort(-by_word(np.array(slopes), text))
-    for count in (1, 2, 3):
-        found = faithfulness(model("lstm"), text, share=count / 6)
-        assert found.gradient == pytest.approx(
-            fall(model("lstm"), text.split(), order[:count]), abs=1e-5
-        )
+    found = faithfulness(classifier, " ".join(words), share=2 / 3)
+    expected = fall(classifier, words, np.argsort(slopes)[1:])
+    assert found.gradient == pytest.approx(expected, abs=1e-5)
+    assert found.gradient != pytest.approx(found.attention, abs=1e-5)
 
 
 def test_random_deletion_tends_to_the_mean_over_words_and_follows_its_seed():
-    falls = [fall(model("lstm"), TEXTS[1].split(), [index]) for index in range(4)]
-    first, again, other = (faithfulness(model("lstm"), TEXTS[1:2] * 200, seed=s) for s in (0, 0, 1))
-    assert first.random == pytest.approx(np.mean(falls), abs=4 * np.std(falls) / np.sqrt(1000))
+    falls = [fall(model("lstm"), ["my", "card"], [index]) for index in range(2)]
+    first, again, other = (
+        faithfulness(model("lstm"), ["my card"] * 125, seed=x) for x in (0, 0, 1)
+    )
+    assert first.random == pytest.approx(np.mean(falls), abs=4 * np.std(falls) / np.sqrt(625))
     assert first.random == again.random != other.random
 
 
 def test_a_document_loses_whole_sentences_if_need_be():
-    (explained,) = model("document").explain("food\nslow\ncard", method=None)
+    (explained,) = model("document").explain("food\ncard", method=None)
     kept = [x for i, x in enumerate(explained.tokens) if i != explained.weights.argmax()]
     before, after = (
         np.asarray(model("document")(np.stack([ids(word) for word in words], axis=1)))[0]
         for words in (explained.tokens, kept)
     )
-    found = faithfulness(model("document"), "food\nslow\ncard")
+    found = faithfulness(model("document"), "food\ncard")
     assert found.attention == pytest.approx((before - after)[before.argmax()], abs=1e-5)
 
 

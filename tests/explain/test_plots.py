@@ -6,12 +6,9 @@ import matplotlib
 import numpy as np
 import pytest
 from matplotlib.text import Text
-from small_models import VIEWS, Script, explanations, spiked
-from tiny_models import by_word_pair, encoder_weights, model
+from small_models import IMAGES, SERIES, Script, case, explanations, spiked
 
-from keras_attn import explain_heads, explain_images, explain_model
-
-TEXT = "the menu was good"
+from keras_attn import attention_weights, explain_heads, explain_images, explain_model
 
 
 def texts(figure):
@@ -34,12 +31,12 @@ def scaled(weights):
 
 
 def test_each_hop_is_a_row_shaded_by_its_weights():
-    (explained,) = model("structured").explain(TEXT, method=None)
+    explained = explanations("rows", "ours")[1]
     figure = explained.plot()
-    words = [x for x in figure.findobj(Text) if x.get_text() in TEXT.split()][-8:]
+    words = [x for x in figure.findobj(Text) if x.get_text() in explained.tokens]
     shades = [word.get_bbox_patch().get_facecolor()[3] for word in words]
     np.testing.assert_allclose(shades, scaled(explained.weights).ravel(), atol=1e-6)
-    assert {"hop 1", "hop 2", explained.prediction, *TEXT.split()} <= texts(figure).keys()
+    assert {"hop 1", "hop 3", "Input 2", "food", "was", "good"} <= texts(figure).keys()
     assert figure._repr_png_().startswith(b"\x89PNG")
 
 
@@ -50,19 +47,20 @@ def test_a_series_is_green_where_it_raised_the_output_and_purple_where_it_lowere
     np.testing.assert_allclose(np.sign(green - blue) * opacity, [0.9, -0.45, 0], atol=1e-5)
 
 
-def test_a_translation_is_a_matrix_with_the_source_across():
-    (explained,) = model("translator").explain(TEXT, max_length=2)
+def test_an_alignment_is_a_matrix_with_the_source_across():
+    explained = explanations("alignment", "ours")[1]
     (image,) = images(explained.plot())
     np.testing.assert_allclose(image.get_array(), scaled(explained.weights), atol=1e-6)
+    assert [x.get_text() for x in image.axes.get_xticklabels()] == ["food", "was", "good"]
 
 
 def test_the_grid_has_every_head_and_the_rollout():
-    layers, rollout, _ = encoder_weights(TEXT)
-    explained = model("transformer").explain(TEXT, method=None)
-    assert not images(explained.plot())
-    expected = [layers.mean(axis=(0, 1)), *layers[0], *layers[1], rollout]
-    for image, pieces in zip(images(explained.plot(heads=True)), expected, strict=True):
-        np.testing.assert_allclose(image.get_array(), scaled(by_word_pair(pieces, TEXT)), atol=1e-5)
+    first, second = (x[0] for x in attention_weights(*case("heads", "ours")[:2]).values())
+    rollout = (second.mean(axis=0) + np.eye(6)) @ (first.mean(axis=0) + np.eye(6))
+    expected = [np.mean([*first, *second], axis=0), *first, *second, rollout]
+    drawn = images(explanations("heads", "ours")[0].plot(heads=True))
+    for image, weights in zip(drawn, expected, strict=True):
+        np.testing.assert_allclose(image.get_array(), scaled(weights), atol=1e-5)
 
 
 def test_an_overlay_is_as_opaque_as_its_weights():
@@ -73,49 +71,48 @@ def test_an_overlay_is_as_opaque_as_its_weights():
 
 
 def test_hebrew_runs_from_the_right_around_english():
-    figure = model("lstm").explain("איפה my card שלי", method=None).plot()
+    model, ids, _ = case("pooling", "ours")
+    tokens = ["איפה", "my", "card", "שלי"]
+    figure = explain_model(model, ids[:1, :4], tokens=[tokens], method=None).plot()
     figure.draw_without_rendering()
     drawn = texts(figure)
-    order = sorted(
-        ["איפה", "my", "card", "שלי"], key=lambda word: drawn[word].get_window_extent().x0
-    )
+    order = sorted(tokens, key=lambda word: drawn[word].get_window_extent().x0)
     assert order == ["שלי", "my", "card", "איפה"]
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")
-@pytest.mark.parametrize("name", ["document", "transformer", "translator", "image"])
-def test_text_stays_text_and_inside_the_figure(name):
-    if name == "image":
-        explained = explain_images(np.zeros((1, 2, 2)), [[1]], grid=(1, 1), tokens=[["$x$"]])
-    else:
-        text = "$x$ $\\nosuch$ <script> \x01 " + "good food " * 12 * (name == "document")
-        explained = model(name).explain(text, **{"max_length": 2} if name == "translator" else {})
-    figure, file = explained.plot(heads=True), io.StringIO()
+@pytest.mark.parametrize("view", ["document", "alignment", "vit", "patches"])
+def test_each_view_names_its_layer_and_its_text_stays_text_inside_the_figure(view):
+    model, inputs, _ = case(view, "ours")
+    hostile = ["$x$", "$\\nosuch$", "<script>", "\x01", "good " * 14, "food " * 14]
+    names = {
+        "document": {"tokens": [hostile] * 2},
+        "alignment": {"tokens": [hostile] * 2, "query_tokens": [hostile[:4]] * 2},
+        "patches": {"series": SERIES, "channels": hostile[:2]},
+    }.get(view, {"images": IMAGES})
+    titles = [" ".join(hostile)] * 2 if view != "vit" else hostile[:2]
+    item = explain_model(model, inputs, titles=titles, method=None, **names)[0]
+    figure, file = item.plot(), io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(file, format="svg")
     assert ">$x$</text>" in file.getvalue()
     assert not any(sign in file.getvalue() for sign in ("<script", "\x01"))
+    assert any(list(item.layers)[-1] in text for text in texts(figure))
+    assert not any("Self-attention in" in text for text in texts(figure))  # It is folded.
     assert_inside(figure)
 
 
 @pytest.mark.parametrize("count", [0, 51])
 def test_too_few_or_too_many_inputs_are_refused(count):
     with pytest.raises(ValueError, match="1 to 50 inputs"):
-        model("lstm").explain(["food"] * count, method=None).plot()
+        explain_images(np.zeros((51, 1, 1)), np.ones((51, 1)), grid=(1, 1))[:count].plot()
 
 
 def test_without_matplotlib_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.delitem(sys.modules, "keras_attn.explain.render.plots", raising=False)
     with pytest.raises(ImportError, match=r"keras-attn\[examples\]"):
-        model("lstm").explain("food", method=None).plot()
-
-
-@pytest.mark.parametrize("view", VIEWS)
-def test_each_view_of_any_model_names_its_layer_and_stays_inside_the_figure(view):
-    item = explanations(view, "ours")[0]
-    figure = item.plot()
-    assert any(list(item.layers)[-1] in text for text in texts(figure))
-    assert_inside(figure)
+        explanations("pooling", "ours").plot()
 
 
 def test_a_spike_in_a_long_series_stands_over_its_weight_and_a_gap_stays_open():

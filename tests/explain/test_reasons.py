@@ -64,6 +64,19 @@ def test_logits_get_a_probability_from_the_loss():
     assert item.tokens == ["a=0", "b=1.099"]
 
 
+def test_a_number_is_no_probability_because_another_output_is():
+    x = keras.Input((1,))
+    heads = [layers.Dense(1, act, kernel_initializer="ones") for act in (None, "sigmoid")]
+    both, rows = keras.Model(x, [head(x) for head in heads]), np.array([[0.25], [0.5]])
+    number, chance = (explain_model(both, rows, target={n: None})[0] for n in (0, 1))
+    assert (number.prediction, number.probability) == (0.25, None)
+    assert (chance.prediction, chance.probability) == ("class 1", pytest.approx(expit(0.25)))
+
+
+def test_a_batch_of_empty_texts_says_so():
+    assert explain_model(reviewer(), [""])[0]._card.note == "Every step is padding."
+
+
 def test_a_forecast_needs_a_target_and_is_drawn_by_time_and_channel():
     forecaster = Script(lambda x, it: 2 * x[:, -3:] + 0 * it(x)[:, None], ka.AttentionPooling())
     options = {"series": SERIES, "channels": ["load", "price"], "labels": ["load", "price"]}
@@ -89,13 +102,14 @@ def test_an_image_and_a_bag_of_them_need_no_argument():
 def test_a_marker_does_not_set_the_scale():
     summed = Script(lambda x, it: total(it(x)), layers.Embedding(5, 1, weights=VALUES))
     (item,) = explain_model(summed, np.array([[0, 2, 4]]), tokens=[["[CLS]", "not", "film"]])
-    assert_close(item._card.reasons[0].shades(), [[1, -1, 1 / 6]])
+    assert_close(item._card.reasons[0].shades()[0][1], [1, -1, 1 / 6])
 
 
 def test_a_classifier_scores_its_words_for_its_answer():
-    text, classifier = "the Menu was good", model("transformer")
-    _, item = classifier.explain([f"{text} but slow", text])
-    assert_close(item.scores, by_word(ka.attribute(classifier, ids(text))[0], text), atol=1e-3)
+    text, classifier = "my Ox", model("lstm")
+    _, item = classifier.explain([f"{text} was", text], method="gradient_input")
+    (pieces,) = ka.attribute(classifier, ids(text), method="gradient_input")
+    assert_close(item.scores, by_word(pieces, text))
     assert item._card.key[0] == f"for “{item.prediction}”"
     assert explain_model(classifier, ids(text), method=None).tokens == [text.lower().split()]
 

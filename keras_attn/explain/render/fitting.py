@@ -10,9 +10,7 @@ import numpy as np
 from keras_attn.explain.views import Matrices, Series, Track
 from keras_attn.explain.words import Word, word_matrix
 
-COLUMNS = 1000
-"""A series is drawn in at most this many columns, each with its extremes."""
-
+COLUMNS = 1000  # A series is drawn in at most this many, each with its extremes.
 _LONGEST_SIDE, _SHORTEST_REDUCED = 300, 64
 _MOST_WEIGHTS = 1_500_000  # In one reduced view, which then takes 4 MB of a page.
 _MOST_WORDS = 120  # A longer side is fitted to `_ROOM`, and only some steps are labelled.
@@ -26,72 +24,37 @@ class Axis(NamedTuple):
     labels: list[str]
     cell: float
     ticks: list[tuple[int, str]] | None
-    block: int
 
 
-class Fitted(NamedTuple):
-    """Matrices in blocks of steps. As for a word's pieces, keys are summed, queries averaged."""
+def fitted(view: Matrices) -> tuple[Matrices, list[Axis], bool, str]:
+    """The view in blocks of steps, its two axes, whether it is long, and a note.
 
-    rows: Axis
-    columns: Axis
-    weights: np.ndarray
-    rollout: np.ndarray | None
-
-    @property
-    def is_long(self) -> bool:
-        """Beside the 1 in a causal layer's first row, the weights of a long input are all pale."""
-        return all(len(x.labels) * x.block > _MOST_WORDS for x in (self.rows, self.columns))
-
-    @property
-    def note(self) -> str:
-        blocks = self.rows.block, self.columns.block
-        reduced = (
-            f"A cell is the mean of {blocks[0]} queries' weights, summed over {blocks[1]} keys. "
-        )
-        clipped = "Weights above a typical row's largest all have the deepest colour."
-        return (reduced * (blocks != (1, 1)) + clipped * self.is_long).strip()
-
-    def clipped(self, weights: np.ndarray) -> np.ndarray:
-        """One matrix as it is coloured: if it is long, up to the median of its rows' largest."""
-        typical = np.sort(weights.max(axis=1))[len(weights) // 2]
-        return np.minimum(weights, typical) if self.is_long and typical else weights
-
-
-def fitted(view: Matrices) -> Fitted:
-    """The view, with no side longer than can be drawn."""
+    Beside the 1 in a causal layer's first row, the weights of a long input would all be pale.
+    """
     affordable = math.isqrt(_MOST_WEIGHTS // math.prod(view.weights.shape[:2]))
-    side = min(max(affordable, _SHORTEST_REDUCED), _LONGEST_SIDE)
+    most = min(max(affordable, _SHORTEST_REDUCED), _LONGEST_SIDE)
     sides = list(zip((view.rows, view.columns), view.worded, strict=True))
-    blocks = [
-        _blocks(x, len(x) if worded and len(x) <= _LONGEST_SIDE else side) for x, worded in sides
-    ]
-    longest = max(len(x) for x in blocks)
-    cell = _SMALL_CELL if longest > 30 else _CELL
-    rows, columns = (
-        _axis(labels, words, worded, cell, across)
-        for (labels, worded), words, across in zip(sides, blocks, (False, True), strict=True)
-    )
-
-    def reduced(weights: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(word_matrix(weights, *blocks))
-
-    rollout = None if view.rollout is None else reduced(view.rollout)
-    return Fitted(rows, columns, reduced(view.weights), rollout)
+    blocks = [_blocks(x, len(x) if y and len(x) <= _LONGEST_SIDE else most) for x, y in sides]
+    cell, axes = _SMALL_CELL if max(map(len, blocks)) > 30 else _CELL, []
+    for (labels, worded), words, across in zip(sides, blocks, (False, True), strict=True):
+        size, width = words[0].pieces, min(cell, _ROOM / len(words))
+        marks = [(step // size, text) for step, text in ticks(labels, width / size, across)]
+        has_all, texts = worded and len(labels) <= _MOST_WORDS, [word.text for word in words]
+        axes.append(Axis(texts, cell, None) if has_all else Axis(texts, width, marks))
+    queries, keys = (x[0].pieces for x in blocks)
+    is_long = min(view.weights.shape[2:]) > _MOST_WORDS
+    note = f"A cell is the mean of {queries} queries' weights, summed over {keys} keys. "
+    note *= queries * keys > 1
+    note += "Weights above a typical row's largest all have the deepest colour." * is_long
+    rollout = None if view.rollout is None else np.nan_to_num(word_matrix(view.rollout, *blocks))
+    weights = np.nan_to_num(word_matrix(view.weights, *blocks))
+    return view._replace(weights=weights, rollout=rollout), axes, is_long, note.strip()
 
 
 def _blocks(labels: list[str], most: int) -> list[Word]:
-    size = -(-len(labels) // most)
+    size = math.ceil(len(labels) / most) or 1
     parts = (labels[start : start + size] for start in range(0, len(labels), size))
-    return [Word(f"{x[0]} … {x[-1]}" if x[1:] else x[0], len(x), True) for x in parts]
-
-
-def _axis(labels: list[str], blocks: list[Word], worded: bool, cell: float, across: bool) -> Axis:
-    texts, size = [block.text for block in blocks], blocks[0].pieces
-    if worded and len(labels) <= _MOST_WORDS:
-        return Axis(texts, cell, None, size)
-    cell = min(cell, _ROOM / len(blocks))
-    marks = ticks(labels, cell / size, across)
-    return Axis(texts, cell, [(step // size, text) for step, text in marks], size)
+    return [Word(f"{x[0]} … {x[-1]}" if x[1:] else x[0], len(x)) for x in parts]
 
 
 def ticks(labels: list[str], width: float, across: bool = True) -> list[tuple[int, str]]:
@@ -103,14 +66,11 @@ def ticks(labels: list[str], width: float, across: bool = True) -> list[tuple[in
         rounds = itertools.chain((1, 2), (3 * 2**power for power in itertools.count()))
     every = next(x for x in rounds if x * width >= room)
     first = -int(labels[0]) % every if labels[0].isdecimal() else 0
-    # The last label must fit before the edge.
-    end = len(labels) - across * int(_LETTER * max(letters - 4, 0) / 2 / width)
-    marked = range(first, end, every) or [0]
-    return [(step, shortened(labels[step], 20)) for step in marked]
+    end = len(labels) - across * int(_LETTER * max(letters - 4, 0) / 2 / width)  # Before the edge.
+    return [(step, shortened(labels[step], 20)) for step in range(first, end, every) or [0]]
 
 
 def shortened(text: str, letters: int = 24) -> str:
-    """`text`, cut to end in an ellipsis if it is longer."""
     return text if len(text) <= letters else text[: letters - 1] + "…"
 
 
@@ -127,61 +87,35 @@ def fitted_series(view: Series) -> tuple[Series, str]:
 
 
 def _fitted_track(track: Track) -> Track:
-    track = track._replace(weights=np.nan_to_num(track.weights))
-    if not track.rows:
-        return track
-    blocks = _blocks(track.rows, _MOST_ROWS)
-    parts = np.split(track.row_weights, np.cumsum([block.pieces for block in blocks])[:-1])
-    means = np.nan_to_num([part.mean(axis=0) for part in parts])
-    return track._replace(rows=[block.text for block in blocks], row_weights=means)
+    blocks, keys = _blocks(track.rows, _MOST_ROWS), [Word("")] * len(track.weights)
+    rows, means = [x.text for x in blocks], word_matrix(track.row_weights, blocks, keys)
+    return track._replace(weights=np.nan_to_num(track.weights), rows=rows, row_weights=means)
 
 
 def strip_labels(rows: list[str]) -> tuple[int, list[tuple[int, str]]]:
-    """The height of a strip's rows, and those that are labelled."""
+    """The height of a strip, and the rows that are labelled."""
     if len(rows) <= _MOST_CHANNELS:
-        return _SMALL_CELL, list(enumerate(rows))
-    return 3, [(2, rows[0].split(" … ")[0]), (len(rows) - 3, rows[-1].split(" … ")[-1])]
+        return _SMALL_CELL * len(rows), list(enumerate(rows))
+    return 3 * len(rows), [(2, rows[0].split(" … ")[0]), (len(rows) - 3, rows[-1].split(" … ")[-1])]
 
 
-def peaks(weights: np.ndarray, columns: int = COLUMNS) -> np.ndarray:
+def peaks(weights: np.ndarray) -> np.ndarray:
     """The weight or score of largest size in each column, so that a single step still shows."""
-    count = weights.shape[-1]
-    if count <= columns:
-        return weights
-    starts = np.arange(columns) * count // columns
+    starts = np.unique(np.arange(COLUMNS) * weights.shape[-1] // COLUMNS)
     high, low = (x.reduceat(weights, starts, axis=-1) for x in (np.maximum, np.minimum))
     return np.where(high >= -low, high, low)
 
 
-def bar_gap(bars: int) -> float:
-    """The room on each side of a bar, as a share of the whole width. Narrow bars have none."""
-    return (bars <= 100) / COLUMNS
-
-
-def line(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The steps to draw, and their heights from 0 to 1: each column's lowest and highest."""
+def line(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Each column's lowest and highest step, their heights from 0 to 1, and the scale's labels."""
     steps = np.arange(len(values))
+    if np.isnan(values).all():
+        return steps[:1], values[:1], ["", ""]
     if len(values) > 2 * COLUMNS:
         filled = [np.nan_to_num(values, nan=x) for x in (np.inf, -np.inf)]
-        parts = np.split(steps, np.arange(1, COLUMNS) * len(values) // COLUMNS)
+        parts = np.array_split(steps, COLUMNS)
         steps = np.unique([(x[filled[0][x].argmin()], x[filled[1][x].argmax()]) for x in parts])
-    low, high = value_range(values)
+    low, high = np.nanmin(values), np.nanmax(values)
     heights = (values[steps] - low) / (high - low) if high > low else values[steps] * 0 + 0.5
-    return steps, heights
-
-
-def value_range(values: np.ndarray) -> tuple[float, float]:
-    """The lowest and the highest value that is no gap."""
-    known = values[~np.isnan(values)]
-    return (float(known.min()), float(known.max())) if known.size else (0, 0)
-
-
-def range_labels(values: np.ndarray) -> list[str]:
-    """The highest and the lowest value, with enough digits to tell them apart."""
-    if np.isnan(values).all():
-        return ["", ""]
-    low, high = value_range(values)
-    pairs = ([f"{x:.{digits}g}" for x in (high, low)] for digits in range(4, 9))
-    return next(
-        (x for x in pairs if x[0] != x[1] and "e+0" not in x[0]), [f"{high:.4g}", f"{low:.4g}"]
-    )
+    pairs = [[f"{x:.{digits}g}" for x in (high, low)] for digits in range(4, 9)]
+    return steps, heights, next((x for x in pairs if x[0] != x[1] and "e+0" not in x[0]), pairs[0])

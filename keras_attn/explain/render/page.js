@@ -82,7 +82,7 @@ function paint(canvas, columns, weights, colours = ORANGES, top = largest(weight
   return canvas;
 }
 
-// A long matrix is coloured up to the median of its rows' largest weights, as in `Fitted.clipped`.
+// A long matrix is coloured up to the median of its rows' largest weights, as in a plot.
 function paintMatrix(canvas, data, weights) {
   const [rows, columns] = [data.rows.labels.length, data.columns.labels.length];
   const peaks = new Float32Array(rows).map((_, i) => Math.max(...weights.subarray(i * columns, (i + 1) * columns)));

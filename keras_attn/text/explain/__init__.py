@@ -1,1 +1,1 @@
-"""How the text models show themselves to `keras_attn.explain`."""
+"""The former names of what is in `keras_attn.text.explaining`."""

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from explain.small_models import IMAGES, SERIES, Script
+from explain.small_models import IMAGES, SERIES, Script, case
 from explain.tiny_models import HOSTILE, by_word, by_word_pair, encoder_weights, model
 from pointing import cell_tip, number, opacities, pixels, tip
 
@@ -98,18 +98,22 @@ def test_an_overlay_has_each_weight_in_its_place(show):
     np.testing.assert_allclose(veil, np.reshape(weights, (2, 3)) * 1.4, atol=0.01)
 
 
-@pytest.mark.parametrize("name", ["document", "aspect", "translator", "image"])
-def test_no_script_from_the_text_runs_even_without_the_pages_policy(show, name):
-    if name == "image":
+@pytest.mark.parametrize("view", ["document", "alignment", "table", "image"])
+def test_no_script_from_the_text_runs_even_without_the_pages_policy(show, view):
+    if view == "image":
         explained = explain_images(np.ones((1, 2, 2)), [[1]], grid=(1, 1), tokens=[[HOSTILE]])
+    elif view == "table":
+        names = {"tokens": [[HOSTILE] * 2], "labels": [HOSTILE] * 2, "titles": HOSTILE}
+        explained = explain_model(Script(keras.ops.softmax), SERIES[:1, 0], baseline=0, **names)
     else:
-        extra = {"aspect": {"aspects": HOSTILE, "method": None}, "translator": {"max_length": 1}}
-        explained = model(name).explain(HOSTILE, **extra.get(name, {"method": "gradient_input"}))
+        made, inputs, names = case(view, "ours")
+        names = keras.tree.map_structure(lambda _: HOSTILE, names)
+        explained = explain_model(made, inputs, method=None, **names)[0]
     page = show(explained, bypass_csp=True)
     for summary in page.locator("details:not([open]) summary").element_handles():
         summary.click()
     page.locator(".word, .matrix canvas, .picture").first.hover()
-    assert HOSTILE in "".join(page.locator(".line, header p, figcaption").all_text_contents())
+    assert HOSTILE in "".join(page.locator(".line, .matrix, figcaption").all_text_contents())
     assert page.evaluate("window.ran") is None
     assert (page.locator("script").count(), page.locator("img, [onmouseover]").count()) == (1, 0)
 
@@ -124,8 +128,11 @@ def test_right_to_left_and_chinese_text_keep_their_order_and_spacing(show):
 
 
 def test_a_document_of_2000_words_is_small(show, tmp_path):
-    (explained,) = model("document").explain(
-        "the food was good but the service was slow.\n" * 200, method=None
+    (explained,) = explain_model(
+        case("document", "ours")[0],
+        np.arange(2000).reshape(1, 200, 10) % 7 + 1,
+        tokens=[["service"] * 2000],
+        method=None,
     )
     page = show(explained)
     last = tip(page, page.locator(".word").last)

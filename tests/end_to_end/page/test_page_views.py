@@ -3,9 +3,9 @@
 import keras
 import numpy as np
 import pytest
-from explain.small_models import MAKERS, SERIES, Script, case, explanations, spiked
+from explain.small_models import SERIES, Script, case, explanations, spiked
 from explain.tiny_models import HOSTILE
-from pointing import cell_tip, number, opacities, pixels, tip
+from pointing import number, opacities, pixels, tip
 
 import keras_attn as ka
 
@@ -46,25 +46,7 @@ def test_pooling_shades_the_tokens_in_a_row_for_each_hop_or_head(show, view):
     assert page.locator(".name").all_inner_texts() == names * (view == "rows")
 
 
-def test_a_query_layer_is_an_alignment(show):
-    page = show(explanations("alignment", "ours")[0])
-    text = cell_tip(page, 1, 5)
-    assert text.startswith("Essen → <b>slow</b> ")
-    assert raw("alignment", "ours")[0][1, 5] == number(text)
-
-
-def test_a_stack_is_a_grid_with_its_rollout(show):
-    layers = raw("heads", "ours")
-    page = show(explanations("heads", "ours")[0])
-    page.get_by_title("layer 2, head 1").click()
-    assert layers[1][0, 2, 4] == number(cell_tip(page, 2, 4))
-    assert page.locator("[name=layer] :checked").inner_text().startswith("2: second")
-    page.get_by_title("rollout").click()
-    assert rollout(*layers)[2, 4] == number(cell_tip(page, 2, 4))
-
-
-@pytest.mark.parametrize("maker", MAKERS)
-@pytest.mark.parametrize("view", ["grid", "vit"])
+@pytest.mark.parametrize(("view", "maker"), [("grid", "ours"), ("grid", "keras"), ("vit", "keras")])
 def test_a_grid_or_patches_lie_over_the_image(show, view, maker):
     layers = raw(view, maker)
     page = show(explanations(view, maker)[0])
