@@ -1,3 +1,0 @@
-from keras_attn.text.explaining import faithfulness
-
-__all__ = ["faithfulness"]

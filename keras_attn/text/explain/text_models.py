@@ -1,3 +1,0 @@
-from operator import call as explain
-
-__all__ = ["explain"]
