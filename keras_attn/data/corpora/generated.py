@@ -8,6 +8,7 @@ import sysconfig
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from keras_attn.data.reading.files import need
 from keras_attn.data.splits import ASPECT_MARK, Split
@@ -76,8 +77,8 @@ def dates() -> Split:
     need("babel", "examples", "The dates corpus")
     from babel.dates import format_date, get_date_format
 
-    forms = ((x, length) for x in _LOCALES.split() for length in ("medium", "long", "full"))
-    styles = [(get_date_format(length, locale).pattern, locale) for locale, length in forms]
+    lengths: Any = ("medium", "long", "full")
+    styles = [(get_date_format(size, x).pattern, x) for x in _LOCALES.split() for size in lengths]
     styles = [style for style in styles if re.search("MMM|月", style[0])]  # 01/02/2003 is unclear.
     days = datetime.date(1970, 1, 1).toordinal(), datetime.date(2029, 12, 31).toordinal()
     rng, pairs = random.Random(0), dict[str, str]()

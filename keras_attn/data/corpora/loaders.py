@@ -71,6 +71,11 @@ def _with_test(train: Split, test: Split) -> Corpus:
     return Corpus(*split_validation(train, keep_classes=True), test)
 
 
+def _in_three(read: Callable[[str], Split], parts: str, bleu_tokenizer: str = "13a") -> Corpus:
+    train, valid, test = map(read, parts.split())
+    return Corpus(train, valid, test, bleu_tokenizer)
+
+
 def _labelled(rows: Split) -> Corpus:
     return _with_test(*hold_out(rows, len(rows.inputs) // 10, keep_classes=True))
 
@@ -80,34 +85,30 @@ def _parallel(rows: Split, bleu_tokenizer: str) -> Corpus:
     return Corpus(*split_validation(rest, keep_classes=False), test, bleu_tokenizer)
 
 
-def _text(name: str, encoding: str = "utf-8") -> str:
-    return corpus_file(name).read_text(encoding)
+def _lines(path: Path | zipfile.Path, encoding: str = "utf-8") -> list[str]:
+    with path.open(encoding=encoding) as file:
+        return list(map(str.strip, file))
 
 
-def _lines(text: str) -> list[str]:
-    # Not `splitlines`, which also breaks at U+0085 and U+2028.
-    return [line.strip() for line in text.removesuffix("\n").split("\n")]
-
-
-def _tab_columns(text: str) -> list[list[str]]:
-    rows = (map(str.strip, line.split("\t")) for line in _lines(text))
+def _tab_columns(path: Path | zipfile.Path) -> list[list[str]]:
+    rows = (map(str.strip, line.split("\t")) for line in _lines(path))
     return list(map(list, zip(*rows, strict=False)))
 
 
 def _banking77(part: str) -> Split:
-    _, *rows = csv.reader(io.StringIO(_text(f"banking77/{part}.csv")))
+    _, *rows = csv.reader(io.StringIO(corpus_file(f"banking77/{part}.csv").read_text("utf-8")))
     return Split([text.strip() for text, _ in rows], [label for _, label in rows])
 
 
 def _waimai() -> Split:
-    _, *rows = csv.reader(io.StringIO(_text("waimai/waimai_10k.csv")))
+    _, *rows = csv.reader(io.StringIO(corpus_file("waimai/waimai_10k.csv").read_text("utf-8")))
     names = {"0": "negative", "1": "positive"}
     return Split([text.strip() for _, text in rows], [names[label] for label, _ in rows])
 
 
 def _trec(part: str) -> Split:
     names = ("description", "entity", "abbreviation", "human", "location", "number")
-    lines = _lines(_text(f"trec/TREC.{part}.all", "latin-1"))
+    lines = _lines(corpus_file(f"trec/TREC.{part}.all"), "latin-1")
     return Split([line[2:] for line in lines], [names[int(line[0])] for line in lines])
 
 
@@ -115,18 +116,20 @@ def _polarity(part: str) -> Split:
     with zipfile.ZipFile(corpus_file("polarity/movie_reviews.zip")) as archive:
         names = sorted(name for name in archive.namelist() if name.endswith(".txt"))
         names = [name for name in names if ("/cv9" in name) == (part == "test")]
-        texts = ["\n".join(_lines(archive.read(name).decode())) for name in names]
+        texts = ["\n".join(_lines(zipfile.Path(archive, name))) for name in names]
     return Split(texts, [name.split("/")[-2] for name in names])
 
 
 def _goemotions(part: str) -> Split:
-    names = _lines(_text("goemotions/labels.txt"))
-    texts, numbers, *_ = _tab_columns(_text(f"goemotions/{part}.tsv"))
+    names = _lines(corpus_file("goemotions/labels.txt"))
+    texts, numbers, *_ = _tab_columns(corpus_file(f"goemotions/{part}.tsv"))
     return Split(texts, [[names[int(x)] for x in row.split(",")] for row in numbers])
 
 
 def _sick(part: str) -> Split:
-    _, firsts, seconds, _, labels = (x[1:] for x in _tab_columns(_text(f"sick/SICK_{part}.txt")))
+    _, firsts, seconds, _, labels = (
+        x[1:] for x in _tab_columns(corpus_file(f"sick/SICK_{part}.txt"))
+    )
     return Split(list(zip(firsts, seconds, strict=True)), list(map(str.lower, labels)))
 
 
@@ -136,12 +139,12 @@ def _semeval14(part: str) -> Split:
 
 
 def _multi30k(part: str) -> Split:
-    return Split(*(_lines(_text(f"multi30k/{part}.lc.norm.tok.{x}")) for x in ("en", "de")))
+    return Split(*(_lines(corpus_file(f"multi30k/{part}.lc.norm.tok.{x}")) for x in ("en", "de")))
 
 
 def _tatoeba() -> Split:
     with zipfile.ZipFile(corpus_file("tatoeba/cmn-eng.zip")) as archive:
-        return Split(*_tab_columns(archive.read("cmn.txt").decode())[:2])
+        return Split(*_tab_columns(zipfile.Path(archive, "cmn.txt"))[:2])
 
 
 LOADERS: dict[str, dict[str, Callable[[], Corpus]]] = {
@@ -152,12 +155,12 @@ LOADERS: dict[str, dict[str, Callable[[], Corpus]]] = {
         "trec": lambda: _with_test(_trec("train"), _trec("test")),
         "waimai": lambda: _labelled(_waimai()),
         "polarity": lambda: _with_test(_polarity("train"), _polarity("test")),
-        "goemotions": lambda: Corpus(*map(_goemotions, ("train", "dev", "test"))),
-        "sick": lambda: Corpus(*map(_sick, ("train", "trial", "test_annotated"))),
+        "goemotions": lambda: _in_three(_goemotions, "train dev test"),
+        "sick": lambda: _in_three(_sick, "train trial test_annotated"),
     },
     "translate": {
         "dates": lambda: _parallel(generated.dates(), "13a"),
-        "multi30k": lambda: Corpus(*map(_multi30k, ("train", "val", "test_2016_flickr")), "none"),
+        "multi30k": lambda: _in_three(_multi30k, "train val test_2016_flickr", "none"),
         "tatoeba": lambda: _parallel(_tatoeba(), "zh"),
     },
     "aspect": {

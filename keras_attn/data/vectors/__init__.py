@@ -27,7 +27,7 @@ def read_vector_file(path: Path, wanted: Callable[[str, int], bool]) -> dict[str
 
     Only those lines are parsed, so a GloVe or fastText file of gigabytes takes little memory.
     """
-    vectors, damaged = {}, []
+    vectors, damaged = dict[str, np.ndarray](), []
     promised, width, count, foreign = 0, 0, 0, 0
     for number, line in _lines(path):
         if not (count or width) and re.fullmatch(r"[ \t]*[0-9]+[ \t]+[0-9]+", line):
