@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 1024  # Enough to group by length, and few enough for the bar to
 
 
 def load_text_model(path: Path, *, pairs: bool | None = None) -> Any:
-    """Return the model in a `.keras` file or a run's folder, or a classifier from Hugging Face.
+    """Return the model at `path`: a `.keras` file, a run's folder, or a Hugging Face classifier.
 
     `pairs` is as in `TextClassifier.from_pretrained`.
     """

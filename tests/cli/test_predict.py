@@ -10,6 +10,7 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
+from eager_text import eagerly  # noqa: F401
 from exporting import with_random_weights
 from light_models import TOKENIZER, SmallClassifier
 from tiny_encoders import tiny_encoder, write_checkpoint
@@ -17,6 +18,8 @@ from tiny_encoders import tiny_encoder, write_checkpoint
 from keras_attn import AspectClassifier, RecurrentTranslator, TextClassifier, cli
 from keras_attn.cli import answers
 from keras_attn.cli.outputs import as_text
+
+pytestmark = pytest.mark.usefixtures("eagerly")
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "predict.py"
 ODDS = np.array([[0.625, 0.75]])  # In place of a model's arithmetic, which is slow to trace.

@@ -13,6 +13,7 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
+from eager_text import eagerly  # noqa: F401
 
 import keras_attn
 from keras_attn.cli import Corpus, Split, flags
@@ -80,6 +81,7 @@ def test_the_length_penalty_rises_for_as_long_as_bleu_does(script):
     assert script("translate.py")["choose_length_penalty"](model, Corpus(rows, rows, rows)) == 1.4
 
 
+@pytest.mark.usefixtures("eagerly")
 def test_the_aspect_example_scores_its_predictions(script, capsys):
     script("aspect.py")["main"]()
     (answers, score), (_, model) = capsys.readouterr().out.splitlines()[-2:], saved_and_exported()

@@ -1,1 +1,0 @@
-from keras_attn.data.vectors import read_vector_file  # noqa: F401
