@@ -15,6 +15,7 @@ from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.parts.normalization import ready_for_norms
 from keras_attn.layers.position_bias import PositionBias
 from keras_attn.layers.transformer_block import TransformerBlock, checked_memory
+from keras_attn.ops import target
 from keras_attn.ops.masks import zero_masked
 from keras_attn.ops.positions import BASE
 from keras_attn.ops.tensors import Shape, Tensor
@@ -98,7 +99,7 @@ class TransformerStack(WeightedLayer):
     ) -> None:
         super().__init__(**locals())
         cycle: tuple = tuple(pattern) if isinstance(pattern, list | tuple) else ()
-        self.pattern = cycle or pattern
+        self.pattern, self._period = cycle or pattern, len(cycle) or 1
         self.blocks = [
             self._part(
                 TransformerBlock,
@@ -106,7 +107,7 @@ class TransformerStack(WeightedLayer):
                 activation=activation,
                 position_bias=position_bias,
                 grid_positions=grid_positions,
-                pattern=cycle[index % len(cycle)] if cycle else pattern,
+                pattern=cycle[index % self._period] if cycle else pattern,
                 drop_path=self.drop_path * (index + 1) / num_layers,
                 seed=self._part_seed(index),
             )
@@ -151,7 +152,9 @@ class TransformerStack(WeightedLayer):
             options |= {"mask": mask, "memory_mask": memory_mask, "segment_ids": segment_ids}
             options |= {"attention_mask": attention_mask, "attention_bias": attention_bias}
         x, weights = inputs, list[Any]()
-        for block in self.blocks:
+        # In a symbolic call, one block for each pattern gives every shape and every refusal.
+        is_symbolic = target.current().longest == 0 and not return_attention_scores
+        for block in self.blocks[: self._period if is_symbolic else None]:
             x = block(x, memory, packing=packing, **options)
             if return_attention_scores:
                 x, weights = x[0], [*weights, x[1]]
