@@ -85,7 +85,7 @@ def test_wrong_options_are_refused(make, name, value):
 
 def test_numpy_integers_serve_as_sizes_and_seeds(tmp_path):
     layer = ka.TransformerBlock(np.int64(2), np.int32(3), seed=np.int64(5))
-    keras.Sequential([keras.Input((None, 4)), layer]).save(tmp_path / "model.keras")
+    keras.Sequential([keras.Input((3, 4), 1), layer]).save(tmp_path / "model.keras")
     assert keras.saving.load_model(tmp_path / "model.keras").layers[0].seed == 5
 
 

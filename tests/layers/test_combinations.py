@@ -37,6 +37,8 @@ CHOICES = {
     "bias": [False, True],
 }
 ONLY_SHAPES = ("use_bias", "value_dim", "num_key_value_heads")  # The equations read the weights.
+# For tests whose cost is in tracing and compiling, where these options would only add to it.
+LEAN = dict.fromkeys(("qk_norm", "use_gate", "use_bias", "gated"), False) | {"alignment": "softmax"}
 BIASES = {"alibi": ref.alibi, "table": ref.clipped_table}
 on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="needs graphs")
 
@@ -95,7 +97,8 @@ def draw(seed, extras=True, **fixed):
     if has_bias:
         bias = normal(BATCH, HEADS, STEPS, STEPS, seed=seed)
         bias[np.broadcast_to(rng.random((BATCH, 1, STEPS, STEPS)) < 0.2, bias.shape)] = -np.inf
-    return Drawn(options, built(ka.TransformerBlock(HEADS, 7, **given), x), x, mask, segments, bias)
+    block = ka.TransformerBlock(HEADS, 7, kernel_initializer="zeros", **given)
+    return Drawn(options, built(block, x), x, mask, segments, bias)
 
 
 @contextlib.contextmanager
@@ -108,6 +111,11 @@ def as_if_long():
         mock.patch.object(bands, "band_size", return_value=4),
     ):
         yield
+
+
+def at_once(function):
+    """JAX would otherwise compile every operation by itself."""
+    return pytest.importorskip("jax").jit(function)() if BACKEND == "jax" else function()
 
 
 def with_gradients(drawn):
@@ -138,7 +146,7 @@ def assert_right(drawn, outputs, gradients):
 def test_the_plain_path_and_its_weights(seed, paths_taken):
     drawn = draw(seed)
     assert_right(drawn, *with_gradients(drawn))
-    _, weights = drawn.run(drawn.x, drawn.bias, return_attention_scores=True)
+    _, weights = at_once(lambda: drawn.run(drawn.x, drawn.bias, return_attention_scores=True))
     assert_close(weights, drawn.expect()[1], 1e-4)
     assert paths_taken == []
 
@@ -182,7 +190,7 @@ def test_compiled(paths_taken):
 
 @on_tensorflow
 def test_in_a_graph_of_unknown_sizes(paths_taken):
-    drawn = draw(400, position_bias="table", window=None, segments=True, bias=True)
+    drawn = draw(400, position_bias="table", window=None, segments=True, bias=True, **LEAN)
     given = {name: getattr(drawn, name) for name in ("x", "mask", "segments", "bias")}
     shapes = {
         name: [None if n in (BATCH, STEPS) else n for n in x.shape] for name, x in given.items()
@@ -197,7 +205,7 @@ def test_in_a_graph_of_unknown_sizes(paths_taken):
 @on_tensorflow
 def test_by_flash_attention_with_a_learnt_bias(paths_taken, monkeypatch):
     monkeypatch.setattr(flash, "_SIDE", 4)
-    plain = {"alignment": "softmax", "softcap": None, "window": None, "num_key_value_heads": 2}
+    plain = LEAN | {"softcap": None, "window": None, "num_key_value_heads": 2}
     drawn = draw(800, extras=False, position_bias="table", causal=True, **plain)
     with as_if_long():
         assert_right(drawn, *backends.trace(lambda: with_gradients(drawn), [])())
@@ -207,9 +215,15 @@ def test_by_flash_attention_with_a_learnt_bias(paths_taken, monkeypatch):
 @seeds(3)
 def test_step_by_step(seed):
     drawn = draw(500 + seed, extras=False, causal=True)
-    cache, expected = drawn.block.init_cache(BATCH, STEPS + 2), drawn.expect()[0]
-    for piece in [slice(5), 5, 6, slice(7, STEPS)]:
-        y, cache = drawn.block.step(drawn.x[:, piece], cache, mask=drawn.mask[:, piece])
+    pieces, expected = [slice(5), 5, slice(6, STEPS)], drawn.expect()[0]
+
+    def outputs():
+        cache = drawn.block.init_cache(BATCH, STEPS + 2)
+        for piece in pieces:
+            y, cache = drawn.block.step(drawn.x[:, piece], cache, mask=drawn.mask[:, piece])
+            yield y
+
+    for piece, y in zip(pieces, at_once(lambda: list(outputs())), strict=True):
         assert_close(y, expected[:, piece], 1e-4)
 
 
@@ -264,7 +278,7 @@ def test_bins_drop_anew_in_each_turn_and_batch_and_alike_in_the_gradient(compile
 
 @pytest.mark.skipif(BACKEND == "torch", reason="about XLA")
 def test_under_fixed_shapes_short_rows_share_a_bin(compiled):
-    drawn = draw(900, extras=False, position_bias="table", causal=True, alignment="softmax")
+    drawn = draw(900, extras=False, position_bias="table", causal=True, **LEAN)
     full = dataclasses.replace(drawn, x=np.nan_to_num(drawn.x), mask=np.ones_like(drawn.mask))
     drawn.mask &= np.arange(STEPS) % 2 == np.arange(BATCH)[:, None] % 2
     assert drawn.mask.sum(1).max() + drawn.mask.sum(1).min() <= STEPS

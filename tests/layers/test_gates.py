@@ -84,7 +84,7 @@ def test_what_cannot_work_is_refused(use, message):
 
 @pytest.mark.parametrize("name", GATES)
 def test_channels_first_is_refused_but_a_saved_model_still_opens(name, request):
-    x, count = keras.Input((2, 3, 4)), 1 + (name == "skip")
+    x, count = keras.Input((2, 3, 4), 1), 1 + (name == "skip")
     model, images = keras.Model(x, GATES[name][0]()(*[x] * count)), normal(1, 2, 3, 4)
     keras.config.set_image_data_format("channels_first")
     request.addfinalizer(lambda: keras.config.set_image_data_format("channels_last"))

@@ -68,7 +68,7 @@ def test_a_new_policy_reaches_every_sublayer():
 
 
 def test_a_shared_score_and_a_shared_cell_come_back_shared():
-    x, score, cell = keras.Input((None, 4)), Distance(0.25), keras.layers.GRUCell(4)
+    x, score, cell = keras.Input((3, 4), 2), Distance(0.25), keras.layers.GRUCell(4)
     y = x
     for _ in range(2):
         y = ka.AttentionDecoder(cell, ka.LuongAttention(score), style="luong")(y, x)
@@ -92,7 +92,7 @@ def test_lora_on_a_sublayer_of_keras_comes_back():
 def test_a_clone_counts_a_grid_as_the_older_weights_did(sizes, tmp_path):
     def model(**options):
         kind = ka.TransformerBlock if len(sizes) == 2 else ka.TransformerStack
-        return keras.Sequential([keras.Input((2, 3, 8)), kind(*sizes, rotary=True, **options)])
+        return keras.Sequential([keras.Input((2, 3, 8), 1), kind(*sizes, rotary=True, **options)])
 
     old, loaded, grid = model(grid_positions="flat"), model(), normal(1, 2, 3, 8)
     old.save_weights(tmp_path / "old.weights.h5")
@@ -108,7 +108,7 @@ def test_a_model_clones_with_a_pattern_that_is_not_registered():
             return keras.ops.equal(query, key)
 
     stack = ka.TransformerStack(2, 1, 3, pattern=[Alone(), None])
-    clone = keras.models.clone_model(keras.Sequential([keras.Input((3, 4)), stack]))
+    clone = keras.models.clone_model(keras.Sequential([keras.Input((3, 4), 2), stack]))
     _, (first, second) = clone.layers[0](X, return_attention_scores=True)
     assert_close(first[0, 0], np.eye(3))
     assert np.all(second)

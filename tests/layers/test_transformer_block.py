@@ -6,6 +6,7 @@ from harness import assert_all_close, assert_close, assign, bits, built, floats,
 
 from keras_attn import TransformerBlock, TransformerStack
 from keras_attn.ops.fast import packing
+from keras_attn.patterns import Prefix
 
 
 def silent_block(x, **options):
@@ -48,7 +49,7 @@ def test_activation_and_ff_dim_shape_the_feed_forward_branch_and_survive_a_confi
 def test_an_activation_with_weights_is_built_and_saved_with_the_block(tmp_path):
     block = TransformerBlock(1, 3, activation=keras.layers.PReLU(shared_axes=[1]))
     x = normal(2, 5, 2)
-    model = randomise(keras.Sequential([keras.Input((None, 2)), block]))
+    model = randomise(keras.Sequential([keras.Input((5, 2), 2), block]))
     alpha = block.activation.alpha.numpy()
     expected = ref.block(
         ref.Weights(block), x[0], heads=1, activation=lambda h: np.where(h > 0, h, alpha * h)
@@ -146,3 +147,8 @@ def test_drop_path_skips_a_branch_for_a_whole_row(least_work, monkeypatch):
 def test_a_stacks_drop_path_rises_with_depth():
     stack = TransformerStack(4, 2, 5, drop_path=0.2)
     assert [block.drop_path for block in stack.blocks] == pytest.approx([0.05, 0.1, 0.15, 0.2])
+
+
+def test_a_symbolic_call_of_a_stack_is_refused_for_any_blocks_pattern():
+    with pytest.raises(ValueError, match=r"Prefix.*is a grid"):
+        TransformerStack(3, 1, 2, pattern=[None, Prefix(2)])(keras.Input((2, 3, 4), 1))

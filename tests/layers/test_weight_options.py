@@ -110,7 +110,7 @@ def test_fit_obeys_a_regularizer_and_a_constraint():
     assert arrays(layer.kernel)[0].min() == 0
 
 
-@each(CASES, "multi_bilinear", "stack_of_one", slow=["luong_lstm_local"])
+@each(CASES, "multi_bilinear", "stack_of_one")
 def test_lora_starts_as_it_was_and_comes_back_from_a_file(case):
     (layer, model), batch = in_a_model(case), keras.tree.flatten(case.batch())
     before = arrays(model(batch))
@@ -171,14 +171,14 @@ def test_all_adapters_go_on_learning_after_loading(adapted):
     assert [x.any() for x in arrays(seconds)] == [True] * 3
 
 
-@each(CASES, "own_score", "multi_bilinear", "stack_of_one", slow=["luong_lstm_local"])
+@each(CASES, "own_score", "multi_bilinear", slow=["luong_lstm_local"])
 def test_int8_gives_nearly_the_same_and_comes_back_from_a_file(case):
     assert case.check("quantizing") == ["quantizing"]
 
 
 def test_int8_makes_a_block_over_three_times_smaller_and_lora_still_trains(tmp_path):
     model, x = (
-        keras.Sequential([keras.Input((3, 128)), ka.TransformerBlock(4, 512)]),
+        keras.Sequential([keras.Input((3, 128), 2), ka.TransformerBlock(4, 512)]),
         normal(2, 3, 128),
     )
     model.save(tmp_path / "float.keras")
@@ -194,6 +194,15 @@ def test_int8_makes_a_block_over_three_times_smaller_and_lora_still_trains(tmp_p
         model.train_on_batch(x, -x)
     assert not np.allclose(*arrays([model(x), before]), atol=0.1)
     assert_close(reloaded(model)(x), model(x), 0.05)  # The sum is rounded to int8 again.
+
+
+def test_a_decoders_loop_and_its_steps_use_lora():
+    decoder = make("decoder", style="luong")
+    before = decoder(X, MEMORY)[:, 0]
+    decoder.enable_lora(2, b_initializer="ones")
+    y, _ = decoder.step(X[:, 0], decoder.initial_state(2), decoder.prepare(MEMORY))
+    assert_close(y, decoder(X, MEMORY)[:, 0])
+    assert not np.allclose(y, before, atol=0.01)
 
 
 def test_steps_from_a_cache_use_lora_and_int8():

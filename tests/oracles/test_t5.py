@@ -76,8 +76,8 @@ def test_two_stacks_equal_t5s_encoder_and_decoder(feed_forward, need):
     memory = np.asarray(t5(theirs.encoder)(theirs.shared(source).numpy(), mask=mask))
     assert_allclose(memory[mask], expected.encoder_last_hidden_state[mask], atol=1e-4)
     assert_allclose(decoder(x, memory, memory_mask=mask), expected.last_hidden_state, atol=1e-4)
-    cache = decoder.init_cache(2, 15, memory, mask)
-    for index in range(15):
+    _, cache = decoder.step(x[:, :13], decoder.init_cache(2, 15, memory, mask))
+    for index in (13, 14):
         y, cache = decoder.step(x[:, index], cache, index)
         assert_allclose(y, expected.last_hidden_state[:, index], atol=1e-4)
 

@@ -25,7 +25,9 @@ def test_a_released_file_gives_its_recorded_outputs(path):
         pytest.skip("Text models need the TensorFlow backend.")
     model = keras.saving.load_model(path)
     inputs = tuple(map(np.array, record["inputs"]))
-    outputs = keras.tree.flatten(model(inputs if len(inputs) > 1 else inputs[0]))
+    # JAX would otherwise compile every operation by itself.
+    run = model.predict_on_batch if keras.backend.backend() == "jax" else model
+    outputs = keras.tree.flatten(run(inputs if len(inputs) > 1 else inputs[0]))
     for found, expected in zip(outputs, record["outputs"], strict=True):
         np.testing.assert_allclose(keras.ops.convert_to_numpy(found), expected, atol=1e-4)
     if "text" in record:
