@@ -115,7 +115,7 @@ class RelativePositionBias(WeightedLayer, PositionBias):
             )
 
     def build_for(self, num_heads: int, axes: int = 1) -> None:
-        self.axes = self.axes or axes
+        self.axes: int = self.axes or axes
         super().build_for(num_heads, axes)
 
     def build(self, num_heads: int) -> None:

@@ -138,10 +138,8 @@ def set_score(
             f"subclass of `keras_attn.CustomScore`. Received: score={score!r}"
         )
     for name, taker in (("units", AdditiveScore), ("max_length", LocationScore)):
-        takers, value = (
-            [x for x in kinds if issubclass(kinds[x], taker)],
-            getattr(layer, name, None),
-        )
+        value = getattr(layer, name, None)
+        takers = [key for key, kind in kinds.items() if issubclass(kind, taker)]
         if value is not None and score not in takers and not (name == "units" and uses_units):
             raise ValueError(
                 f"`{name}` is only for the score {' or '.join(map(repr, takers))}, so leave it "
