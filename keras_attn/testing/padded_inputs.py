@@ -136,7 +136,7 @@ def _as_mask(x: Input, inputs: list[Input], readers: list[Value]) -> np.ndarray 
         return array
     if steps == 1 or set(array.shape[1:]) - {1, steps} or not np.isin(array, (0, 1)).all():
         return None
-    real = array.reshape(len(array), -1, steps).any(1)
+    real: Any = array.reshape(len(array), -1, steps).any(1)
     embedded = any(isinstance(y.place.operation, keras.layers.Embedding) for y in readers)
     is_mask = array.dtype == bool or "mask" in x.name.lower() or (_at_end(real) and not embedded)
     return real if is_mask else None
@@ -149,7 +149,7 @@ def _filled(array: np.ndarray, blanks: set[float]) -> np.ndarray | None:
     steps = array.reshape(*array.shape[:2], -1).astype("float64")
     # 0 comes last: if another value marks the padding, zeros are real data.
     values = [np.nan, *sorted(blanks, key=abs, reverse=True), 0]
-    found = (np.isclose(steps, value, atol=0, equal_nan=True).all(-1) for value in values)
+    found: Any = (np.isclose(steps, value, atol=0, equal_nan=True).all(-1) for value in values)
     return next((~blank for blank in found if blank.any()), None)
 
 
