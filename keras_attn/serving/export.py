@@ -8,7 +8,6 @@ from typing import Any
 import keras
 
 from keras_attn.layers.bidirectional_encoder import without_cudnn
-from keras_attn.layers.core import checks
 from keras_attn.ops import backend, target
 from keras_attn.serving.versions import write_version
 
@@ -50,10 +49,9 @@ def export(
         >>> keras_attn.export(model, "models/pooling").name
         '1'
     """
-    _check_arguments(model, base_dir)
+    _check_arguments(model, base_dir, xla)
     from keras_attn.serving import keras_models, saved_model  # They import TensorFlow.
 
-    server = "xla server" if checks.flag("xla", xla) else "server"
     options = {"beam_size": beam_size, "length_penalty": length_penalty, "max_length": max_length}
     options |= {"no_repeat_ngram": no_repeat_ngram, "n_best": n_best}
     search = {name: value for name, value in options.items() if value is not None}
@@ -67,14 +65,14 @@ def export(
         )
 
     def write(folder: Path) -> None:
-        with target.resolved(export=server), without_cudnn(model):
+        with target.resolved(export="xla server" if xla else "server"), without_cudnn(model):
             saved_model.write_saved_model(folder, model, endpoints)
         saved_model.check_runs_on_stock_server(folder, xla=xla)
 
     return write_version(Path(base_dir).expanduser(), write)
 
 
-def _check_arguments(model: Any, base_dir: Any) -> None:
+def _check_arguments(model: Any, base_dir: Any, xla: Any) -> None:
     if not backend.on("tensorflow"):
         raise ValueError(
             f"`export` needs Keras's TensorFlow backend, not {keras.backend.backend()}. Save the "
@@ -92,3 +90,5 @@ def _check_arguments(model: Any, base_dir: Any) -> None:
             "`base_dir` must be a local folder, where a version can appear in one step. Export "
             f"there, then upload. Received: {base_dir}"
         )
+    if not isinstance(xla, bool):
+        raise ValueError(f"`xla` must be True or False. Received: {xla=}")
