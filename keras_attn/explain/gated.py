@@ -243,18 +243,18 @@ def _readers(gated: Gated) -> dict[tuple, np.ndarray]:
     The model may slice, reshape, join or renumber its ids first. So it is shown rows of two ids,
     which down each column spell that place's number in binary, and then the complement of that.
     """
-    whole = flat(_whole(x.values)[None] for x in gated.inputs)[0]
-    if not (whole.any() and embeddings(gated.model)):
+    columns = (_whole(x.values)[None] for x in gated.inputs)
+    if not (embeddings(gated.model) and (whole := flat(columns)[0]).any()):
         return {}
     powers = 2 ** np.arange(int(whole.sum()).bit_length())[:, None]
     bits = np.cumsum(whole) & powers > 0
     code = np.concatenate([np.zeros_like(bits[:1]), bits, ~bits])
     probe = gated.take(np.zeros(len(code), int))
-    for one, shown, columns in zip(gated.inputs, probe.inputs, probe.split(code), strict=True):
+    for one, shown, own_code in zip(gated.inputs, probe.inputs, probe.split(code), strict=True):
         own = _whole(one.values)
         ids, counts = np.unique(one.values[own & (one.values != 0)], return_counts=True)
         first, second, *_ = [*ids[np.argsort(-counts)], 0, 0]
-        shown.values[:] = np.where(own, np.where(columns, second, first), shown.values)
+        shown.values[:] = np.where(own, np.where(own_code, second, first), shown.values)
     heard: dict[tuple, np.ndarray] = {}
 
     def hear(rows: np.ndarray) -> list[np.ndarray]:
@@ -318,7 +318,7 @@ def _settled(gated: Gated, number: int, readers: dict, baseline: Any) -> Input:
         is_read = np.isin(gates, np.hstack(list(readers.values()))).reshape(values.shape[1:])
         ids, others = one.ids | is_read | (not takes_floats), chosen(_NO_ID, "float32")
         one = one._replace(free=free, baseline=np.where(others % 1, _NO_ID, others), ids=ids)
-        one = one._replace(padding=padding if _whole(values).all() else None)
+        one = one._replace(padding=padding if ids.mean() > 0.5 and _whole(values).all() else None)
         if ids.all():
             return one
     elif values.dtype == bool or is_padding or _is_mask(values, gated.inputs):

@@ -21,6 +21,7 @@ from keras_attn.explain.words import Word, as_text, join_pieces, spelt, sum_by_w
 from keras_attn.layers.core import checks
 from keras_attn.ops.tensors import Tensor
 from keras_attn.text.batches import sorted_batches
+from keras_attn.text.graphs import tf
 from keras_attn.text.inputs import as_strings
 from keras_attn.text.tokenizer import PAD, START
 
@@ -166,8 +167,6 @@ def for_replay(ids: Tensor) -> tuple[Tensor, Tensor]:
 
     One full pass over the second attends as the steps of the search did.
     """
-    import tensorflow as tf
-
     chosen = ids[:, : tf.reduce_max(tf.math.count_nonzero(ids, axis=1, dtype=tf.int32))]
     shifted = tf.pad(chosen[:, :-1], [[0, 0], [1, 0]], constant_values=START)
     return chosen, tf.where(chosen == PAD, PAD, shifted)

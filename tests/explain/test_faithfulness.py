@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from tiny_models import ids, model
 
-from keras_attn import faithfulness
+from keras_attn import attention_weights, faithfulness
 
-TEXTS = ["my ox was", "food"]  # "ox" is in several pieces.
+TEXTS = ["ox", "food"]  # "ox" is in several pieces.
 
 
 @functools.cache
@@ -21,18 +21,9 @@ def fall(classifier, words, deleted):
     return (before - after)[before.argmax()]
 
 
-def test_the_fall_is_that_of_the_text_without_its_most_attended_words():
-    classifier, falls = model("multidim"), []
-    for explained, count in zip(classifier.explain(TEXTS, method=None), (2, 1), strict=True):
-        top = np.argsort(-explained.weights.mean(axis=0))[:count]
-        falls.append(fall(classifier, explained.tokens, top))
-    found = faithfulness(classifier, ["", *TEXTS], share=0.6)
-    assert (found.attention, found.texts) == (pytest.approx(np.mean(falls), abs=1e-5), 2)
-
-
-def test_gradient_times_input_ranks_words_as_finite_differences_do():
+def test_each_fall_is_that_of_the_text_without_the_words_chosen_that_way():
     # No piece occurs twice, so scaling a row of the table scales one input.
-    classifier, words = model("lstm"), ["my", "good", "food"]
+    classifier, words = model("multidim"), ["is", "the", "card"]
     (pieces,), (table, *others) = ids(" ".join(words)), classifier.embedding.get_weights()
     assert len(set(pieces)) == len(pieces) == len(words)
     before, slopes = probabilities(classifier, " ".join(words)), []
@@ -41,29 +32,24 @@ def test_gradient_times_input_ranks_words_as_finite_differences_do():
         classifier.embedding.set_weights([table * scale, *others])
         slopes.append((np.asarray(classifier(pieces[None]))[0] - before)[before.argmax()])
     classifier.embedding.set_weights([table, *others])
+    attention = attention_weights(classifier, pieces[None])["pooling"][0].mean(axis=0)
+    ways = attention, slopes, *np.random.default_rng(3).random((5, 3))
+    by_attention, by_gradient, *drawn = (fall(classifier, words, np.argsort(x)[1:]) for x in ways)
 
-    found = faithfulness(classifier, " ".join(words), share=2 / 3)
-    expected = fall(classifier, words, np.argsort(slopes)[1:])
-    assert found.gradient == pytest.approx(expected, abs=1e-5)
-    assert found.gradient != pytest.approx(found.attention, abs=1e-5)
+    found = faithfulness(classifier, ["", " ".join(words)], share=0.6, seed=3)
+    assert found == pytest.approx((by_attention, np.mean(drawn), by_gradient, 1), abs=1e-5)
+    assert len({by_attention, np.mean(drawn), by_gradient}) == 3
 
 
-def test_random_deletion_tends_to_the_mean_over_words_and_follows_its_seed():
-    falls = [fall(model("lstm"), ["my", "card"], [index]) for index in range(2)]
-    first, again, other = (
-        faithfulness(model("lstm"), ["my card"] * 125, seed=x) for x in (0, 0, 1)
-    )
-    assert first.random == pytest.approx(np.mean(falls), abs=4 * np.std(falls) / np.sqrt(625))
-    assert first.random == again.random != other.random
+def test_a_word_goes_with_all_its_pieces_and_the_fall_is_a_mean_over_texts():
+    falls = [fall(model("lstm"), [text], [0]) for text in TEXTS]
+    assert faithfulness(model("lstm"), TEXTS) == pytest.approx((*[np.mean(falls)] * 3, 2), abs=1e-5)
 
 
 def test_a_document_loses_whole_sentences_if_need_be():
-    (explained,) = model("document").explain("food\ncard", method=None)
-    kept = [x for i, x in enumerate(explained.tokens) if i != explained.weights.argmax()]
-    before, after = (
-        np.asarray(model("document")(np.stack([ids(word) for word in words], axis=1)))[0]
-        for words in (explained.tokens, kept)
-    )
+    both = np.stack([ids("food"), ids("card")], axis=1)
+    kept = attention_weights(model("document"), both)["hierarchy"][1].argmin()
+    before, after = (np.asarray(model("document")(x))[0] for x in (both, both[:, [kept]]))
     found = faithfulness(model("document"), "food\ncard")
     assert found.attention == pytest.approx((before - after)[before.argmax()], abs=1e-5)
 
