@@ -98,7 +98,8 @@ class PretrainedTokenizer(GraphTokenizer):
             return self
         order = np.asarray(self.traded(np.arange(self.vocab_size))).tolist()
         by_id = {key: x for key, x in vars(self).items() if key in ("vocabulary", "scores")}
-        other = dataclasses.replace(self, **{k: [x[n] for n in order] for k, x in by_id.items()})
+        reordered: Any = {key: [x[number] for number in order] for key, x in by_id.items()}
+        other = dataclasses.replace(self, **reordered)
         other.max_length = self.max_length
         return other
 

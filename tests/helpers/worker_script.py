@@ -17,8 +17,6 @@ import keras
 import tensorflow as tf
 
 import keras_attn
-from keras_attn.cli import flags
-from keras_attn.data.splits import Corpus, Split
 from keras_attn.text.training.workers import choose_strategy, read_place
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -93,17 +91,6 @@ def save_time():
 
 def no_export():
     keras_attn.export = lambda model, folder, **search: None
-
-
-def shorten_the_corpora():
-    """For the examples that follow: about a hundred rows of each split."""
-
-    def shortened(name):
-        whole = keras_attn.load_corpus(name)
-        splits = (whole.train, whole.valid, whole.test)
-        return Corpus(*(Split(*(x[:: len(x) // 100 + 1] for x in split)) for split in splits))
-
-    flags.load_corpus = shortened
 
 
 def die_in_the_second_epoch():

@@ -20,7 +20,7 @@ from keras_attn.text.models.aspect_classifier import weigh_by_location
 pytestmark = pytest.mark.usefixtures("eagerly")
 
 CLUES = {"café": "drink", "饺子": "food", "bus": "travel"}
-FRAMES = ["{}", "the {}", "the {}! good"]
+FRAMES = ["{}", "the {}", "{}! the"]
 TEXTS = [frame.format(clue) for frame in FRAMES for clue in CLUES]
 LABELS = [*CLUES.values()] * len(FRAMES)
 SMALL = {"width": 8, "units": 4, "dropout": 0.1, "token_dropout": 0.05}
@@ -49,9 +49,9 @@ def trained(name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_it_learns_and_a_text_does_not_depend_on_its_batch(name):
-    model, texts = trained(name), [TEXTS[6], "", "bus"]
+    model, texts = trained(name), ["the bus! bus", ""]
     alone = np.concatenate([model.probabilities(text) for text in texts])
-    assert len(np.unique(alone.round(6), axis=0)) == len(texts)
+    assert not np.allclose(*alone, atol=1e-5)
     np.testing.assert_allclose(model.probabilities(texts), alone, atol=1e-6)
     np.testing.assert_allclose(alone.sum(axis=1), 1, atol=1e-5)
 

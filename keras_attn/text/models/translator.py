@@ -224,7 +224,7 @@ class Translator(TextModel):
 
     def _translate(self, source: Tensor, jit_compile: bool | str, options: SearchOptions) -> list:
         if jit_compile == "auto":
-            seen = vars(self).setdefault("_batches_seen", collections.Counter())
+            seen = self.__dict__.setdefault("_batches_seen", collections.Counter())
             seen[key := (_rounded_shape(source), options)] += 1
             jit_compile = self.compiles_search and seen[key] > _BATCHES_BEFORE_COMPILING
         run = self.compiled_search if jit_compile else functools.partial(as_graph, self.search)
