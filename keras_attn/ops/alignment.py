@@ -8,6 +8,7 @@ from collections.abc import Callable
 from keras import ops
 
 from keras_attn.ops import backend
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.noise import vary_seed
 from keras_attn.ops.tensors import Tensor, dtype_of
 
@@ -25,9 +26,9 @@ def _with_a_spare_key(scores: Tensor) -> Tensor:
 def _choose(scores: Tensor, seed: Tensor | None) -> Tensor:
     """One-hot: a sample from `softmax(scores)`, or the best key when there is no seed."""
     if seed is not None:
-        noise = ops.maximum(backend.uniform(ops.shape(scores), vary_seed(seed, stream=1)), 1e-20)
+        noise = ops.maximum(backend.uniform(shape_of(scores), vary_seed(seed, stream=1)), 1e-20)
         scores = scores - ops.cast(ops.log(-ops.log(noise)), dtype_of(scores))
-    keys = ops.arange(ops.shape(scores)[-1], dtype="int32")
+    keys = ops.arange(shape_of(scores)[-1], dtype="int32")
     if not scores.shape[-1]:  # There may be no keys, which `argmax` refuses.
         scores = _with_a_spare_key(scores)
     # Of integers: Keras's `argmax` of floats takes an op that TFLite lacks.
@@ -74,7 +75,7 @@ def _above_threshold(scores: Tensor, threshold: Callable) -> Tensor:
 
     fixed = ops.stop_gradient(near)
     falling = -ops.sort(-fixed, axis=-1)
-    counts = ops.cast(ops.arange(ops.shape(scores)[-1], dtype="int32") + 1, dtype)
+    counts = ops.cast(ops.arange(shape_of(scores)[-1], dtype="int32") + 1, dtype)
     tried = threshold(counts, ops.cumsum(falling, axis=-1), ops.cumsum(falling * falling, axis=-1))
     found = ops.max(ops.where(tried < falling, tried, -2.0), axis=-1, keepdims=True, initial=-2.0)
 

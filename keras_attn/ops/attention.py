@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from keras import ops
 
 from keras_attn.ops import alignment, target
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import all_of, clear_masked, non_empty, zero_masked, zero_unless
 from keras_attn.ops.noise import drop
 from keras_attn.ops.rules import Allowed, Padding, Rule, of_queries
@@ -160,7 +161,7 @@ def active_queries(operands: Operands, visible: Tensor | None, heads: int) -> Te
         seeing = None if rows is None else ops.expand_dims(rows, (1, 2))
     real = operands.padding.queries
     active = all_of(seeing, None if real is None else ops.expand_dims(real, 1))
-    batch, _, queries, _ = ops.shape(operands.query)
+    batch, _, queries, _ = shape_of(operands.query)
     return None if active is None else ops.broadcast_to(active, (batch, heads, queries))
 
 

@@ -146,6 +146,17 @@ def asserted(condition: Tensor, message: str, x: Tensor) -> Tensor:
         return tf.identity(x)
 
 
+def shape_of(x: Tensor) -> tuple[Any, ...]:
+    """`ops.shape`, which in a graph takes five ops for each unknown size. This takes two in all."""
+    known = tuple(x.shape)
+    if None not in known or not on("tensorflow") or isinstance(x, keras.KerasTensor):
+        return known
+    import tensorflow as tf
+
+    sizes = tf.raw_ops.Unpack(value=tf.raw_ops.Shape(input=x), num=len(known))
+    return tuple(size if fixed is None else fixed for fixed, size in zip(known, sizes, strict=True))
+
+
 def split(x: Tensor, sizes: Sequence[Any], axis: int = 0) -> list[Tensor]:
     """Parts of these sizes, which may be tensors. `ops.split` takes ten times as long to call."""
     if on("torch"):

@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from keras_attn.ops import target
-from keras_attn.ops.backend import is_shape_only, on
+from keras_attn.ops.backend import is_shape_only, on, shape_of
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
 
 
@@ -28,7 +28,7 @@ def scan(
     import tensorflow as tf
 
     nest = tf.nest
-    length = ops.shape(first)[0]
+    length = shape_of(first)[0]
     rows = nest.map_structure(lambda x: tf.TensorArray(x.dtype, length).unstack(x), inputs)
     if sample is None:  # Only the structure and the shapes are used, so a graph prunes this call.
         _, sample = step(carry, nest.map_structure(lambda x: x[0], inputs))

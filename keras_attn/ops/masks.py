@@ -5,7 +5,7 @@ import functools
 from keras import ops
 
 from keras_attn.ops import target
-from keras_attn.ops.backend import is_shape_only
+from keras_attn.ops.backend import is_shape_only, shape_of
 from keras_attn.ops.tensors import Tensor, dtype_of
 
 
@@ -19,7 +19,7 @@ def mask_or_ones(mask: Tensor | None, x: Tensor, axis: int = 1) -> Tensor:
     """`mask`, or a `(batch, steps)` mask that keeps every step along `axis` of `x`."""
     if mask is not None:
         return mask
-    shape = ops.shape(x)
+    shape = shape_of(x)
     return ops.ones((shape[0], shape[axis]), "bool")
 
 
@@ -63,7 +63,7 @@ def segment_positions(segments: Tensor, mask: Tensor) -> Tensor:
     """For each step, the number of real steps before it that have its id in `segments`."""
     if segments.shape[1] == 0 or is_shape_only(segments):  # `segment_sum` needs values.
         return segments
-    batch, steps = ops.shape(segments)
+    batch, steps = shape_of(segments)
     row_starts = ops.expand_dims(ops.arange(batch, dtype="int32") * steps, 1)
 
     def take(x: Tensor, places: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from keras import ops
 
 from keras_attn.ops import backend
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.tensors import Tensor, dtype_of
 
 
@@ -16,5 +17,5 @@ def drop(x: Tensor, rate: float, seed: Tensor | None) -> Tensor:
     """Inverted dropout. With no seed, as in inference, `x` itself."""
     if not rate or seed is None:
         return x
-    kept = backend.bernoulli(ops.shape(x), 1.0 - rate, seed)
+    kept = backend.bernoulli(shape_of(x), 1.0 - rate, seed)
     return x * (ops.cast(kept, dtype_of(x)) * (1.0 / (1.0 - rate)))

@@ -6,6 +6,7 @@ Each mask is `(batch, *places)`, or None.
 
 from keras import ops
 
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import real_lengths, real_positions, zero_unless
 from keras_attn.ops.tensors import Tensor, at_least_one, dtype_of, wide_dtype, widen
 
@@ -13,7 +14,7 @@ from keras_attn.ops.tensors import Tensor, at_least_one, dtype_of, wide_dtype, w
 def count_places(x: Tensor, mask: Tensor | None) -> Tensor:
     """`(batch, 1)`: the number of real places in each row, in at least float32."""
     dtype = wide_dtype(dtype_of(x))
-    real = ops.ones(ops.shape(x)[:-1], dtype) if mask is None else ops.cast(mask, dtype)
+    real = ops.ones(shape_of(x)[:-1], dtype) if mask is None else ops.cast(mask, dtype)
     return ops.expand_dims(ops.sum(real, _places(x)), 1)
 
 
@@ -41,7 +42,7 @@ def largest(x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
 def convolve(x: Tensor, mask: Tensor | None, kernel: Tensor) -> Tensor:
     """A convolution that keeps the size. In a sequence, it reaches across any padding."""
     if 0 in tuple(x.shape):
-        return ops.zeros((*ops.shape(x)[:-1], kernel.shape[-1]), dtype_of(x))
+        return ops.zeros((*shape_of(x)[:-1], kernel.shape[-1]), dtype_of(x))
     if mask is None or len(x.shape) > 3:
         return ops.conv(x, kernel, padding="same", data_format="channels_last")
     together = convolve(_take_steps(x, _real_first(mask)), None, kernel)
@@ -71,7 +72,7 @@ def _places(x: Tensor) -> tuple[int, ...]:
 def _real_lines(x: Tensor, mask: Tensor | None, axis: int) -> Tensor:
     """`(batch, size)`: the rows, or columns, of a grid that hold a real place."""
     if mask is None:
-        return ops.ones((ops.shape(x)[0], ops.shape(x)[axis]), "bool")
+        return ops.ones((shape_of(x)[0], shape_of(x)[axis]), "bool")
     others = tuple(other for other in _places(x) if other != axis)
     return ops.any(mask, others) if others else mask
 
@@ -91,13 +92,13 @@ def _resize_steps(x: Tensor, mask: Tensor, wanted: Tensor) -> Tensor:
 
 def _real_first(mask: Tensor) -> Tensor:
     """The order of the steps that puts all the padding last."""
-    steps = ops.shape(mask)[1]
+    steps = shape_of(mask)[1]
     late = steps * ops.cast(ops.logical_not(mask), "int32")
     return ops.cast(ops.argsort(ops.arange(steps, dtype="int32") + late, axis=1), "int32")
 
 
 def _take_steps(x: Tensor, steps: Tensor) -> Tensor:
     """`x[row, steps[row]]` for each row."""
-    batch, length, *rest = ops.shape(x)
+    batch, length, *rest = shape_of(x)
     starts = ops.arange(batch, dtype="int32")[:, None] * length
     return ops.take(ops.reshape(x, (batch * length, *rest)), starts + steps, axis=0)

@@ -6,6 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_attn.ops import backend
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.tensors import Tensor, dtype_of, wide_dtype
 
 BASE = 10000.0
@@ -31,7 +32,7 @@ def sinusoids(positions: Tensor | Sequence[Tensor], width: int, dtype: str) -> T
     positions = positions if isinstance(positions, list | tuple) else [positions]
     angles = _angles(positions, width, dtype)
     pairs = ops.stack([ops.sin(angles), ops.cos(angles)], axis=-1)
-    interleaved = ops.reshape(pairs, (*ops.shape(positions[0]), 2 * angles.shape[-1]))
+    interleaved = ops.reshape(pairs, (*shape_of(positions[0]), 2 * angles.shape[-1]))
     return ops.cast(interleaved[..., :width], dtype)
 
 

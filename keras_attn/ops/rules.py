@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from keras import ops
 
 from keras_attn.ops import loops
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import all_of
 from keras_attn.ops.tensors import Tensor, at_least_one, dtype_of
 from keras_attn.patterns import Causal, Pattern, Places
@@ -223,15 +224,15 @@ class ByDistance(Rule):
     keys: Tensor = tensor("bk")
 
     def bias(self) -> Tensor:
-        heads, rows, run = ops.shape(self.table)
+        heads, rows, run = shape_of(self.table)
         first = self.keys if run == 1 else self.keys[:, ::run]
         # Only hidden pairs lie outside the table.
         lines = ops.clip(of_keys(first) - of_queries(self.queries), 0, rows - 1)
         lines = lines + ops.reshape(ops.arange(heads, dtype="int32") * rows, (1, heads, 1, 1))
         found = loops.gather(ops.reshape(self.table, (-1, run)), lines)
-        batch, _, queries, runs = ops.shape(lines)
+        batch, _, queries, runs = shape_of(lines)
         found = ops.reshape(found, (batch, heads, queries, runs * run))
-        return found if run == 1 else found[:, :, :, : ops.shape(self.keys)[1]]
+        return found if run == 1 else found[:, :, :, : shape_of(self.keys)[1]]
 
 
 @dataclasses.dataclass(frozen=True)

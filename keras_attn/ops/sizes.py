@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from keras import ops
 
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.tensors import Tensor, dtype_of
 
 Size: TypeAlias = int | Tensor
@@ -52,9 +53,9 @@ def rounded_count(count: Tensor, most: Size, per_doubling: int = 8, least_step: 
 
 def pad_axis(x: Tensor, axis: int, size: Size) -> Tensor:
     """`x` with zeros appended along `axis`, up to `size`."""
-    missing = size - ops.shape(x)[axis]
+    missing = size - shape_of(x)[axis]
     if isinstance(missing, int) and not missing:
         return x
     # On a CPU, TensorFlow joins tensors several times faster than it pads them.
-    shape = [missing if i == axis else n for i, n in enumerate(ops.shape(x))]
+    shape = [missing if i == axis else n for i, n in enumerate(shape_of(x))]
     return ops.concatenate([x, ops.zeros(shape, dtype_of(x))], axis=axis)

@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_attn.ops import target
 from keras_attn.ops.backend import Tensor as Tensor
+from keras_attn.ops.backend import shape_of
 
 Tensors: TypeAlias = dict[str, Tensor]
 """Tensors by name."""
@@ -32,10 +33,10 @@ def widen(x: Tensor) -> Tensor:
 
 
 def sizes_for_reshape(x: Tensor) -> Shape:
-    """`ops.shape(x)`, but with -1 for a lone unknown size, which spares a graph several ops."""
+    """`shape_of(x)`, but with -1 for a lone unknown size, which spares a graph several ops."""
     known = tuple(x.shape)
     if known.count(None) != 1 or 0 in known or known[-1] is None:
-        return ops.shape(x)
+        return shape_of(x)
     return tuple(-1 if size is None else size for size in known)
 
 
@@ -64,7 +65,7 @@ def at_least_one(x: Tensor, axis: int = 1) -> Tensor:
     """`x`, with one entry of zeros along `axis` if it has none: recurrent loops need one."""
     if x.shape[axis]:
         return x
-    shape = list(ops.shape(x))
+    shape = list(shape_of(x))
     shape[axis] = 1 if x.shape[axis] == 0 else ops.maximum(1 - shape[axis], 0)
     return ops.concatenate([x, ops.zeros(shape, dtype_of(x))], axis=axis)
 
@@ -95,7 +96,7 @@ def grouped_matmul(left: Tensor, right: Tensor) -> Tensor:
     """
     if left.shape[1] == right.shape[1]:
         return ops.matmul(left, right)
-    batch, heads, rows, inner = ops.shape(left)
-    _, groups, _, columns = ops.shape(right)
+    batch, heads, rows, inner = shape_of(left)
+    _, groups, _, columns = shape_of(right)
     stacked = ops.reshape(left, (batch, groups, heads // groups * rows, inner))
     return ops.reshape(ops.matmul(stacked, right), (batch, heads, rows, columns))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_attn.ops import loops
-from keras_attn.ops.backend import on
+from keras_attn.ops.backend import on, shape_of
 from keras_attn.ops.tensors import Tensor, Tensors
 
 _AT_ONCE = 2  # One turn's single-threaded steps overlap the next; more only cost memory.
@@ -104,7 +104,7 @@ def _on_tensorflow(turns: Turns, tensors: Tensors) -> Tensors:
         else:
             found = loops.taped(functools.partial(turns.function, number), parts, above)
         for name, x in found.items():
-            x, total = tf.reshape(x, ops.shape(parts[name])), totals[name]
+            x, total = tf.reshape(x, shape_of(parts[name])), totals[name]
             x = loops.add_at(total, places[name], x) if name in places else total + x
             totals[name] = tf.ensure_shape(x, total.shape)
         return totals

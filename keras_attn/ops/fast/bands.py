@@ -7,6 +7,7 @@ reach. Each band then is a row of a smaller attention.
 from keras import ops
 
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast import layout
 from keras_attn.ops.masks import mask_or_ones, real_lengths, real_positions
 from keras_attn.ops.rules import Band
@@ -70,7 +71,7 @@ def attend_in_bands(core: Core, recipe: Recipe, operands: Operands) -> Attended:
     def in_bands(x: Tensor, axes: str) -> Tensor:
         index = query_index if "q" in axes else key_index
         if axes in ("bq", "bk"):
-            return _pick(ops.broadcast_to(x, (batch, ops.shape(x)[1])), index)
+            return _pick(ops.broadcast_to(x, (batch, shape_of(x)[1])), index)
         if axes not in layout.OPERANDS.values():
             return x
         return _fold(x, bands, size) if ordered and "q" in axes else _pick_heads(x, index)
@@ -86,26 +87,26 @@ def attend_in_bands(core: Core, recipe: Recipe, operands: Operands) -> Attended:
 
 def _real_keys_from(first: Tensor, span: Size, operands: Operands) -> tuple[Tensor, Tensor]:
     """`(batch, bands, span)`: the indices of the real keys from position `first`, and a mask."""
-    keys = ops.shape(operands.key)[2]
+    keys = shape_of(operands.key)[2]
     real = mask_or_ones(operands.padding.keys, operands.key, axis=2)
     real_keys = ops.cast(real, "int32") * ops.arange(keys, dtype="int32")
     by_position = _put(real_keys, ops.where(real, real_positions(real), 0), larger(keys, 1))
     positions = ops.expand_dims(first, 2) + ops.arange(span, dtype="int32")
     exists = positions < ops.expand_dims(real_lengths(real), (1, 2))
     index = _pick(by_position, ops.where(exists, positions, 0))
-    return ops.reshape(index, ops.shape(positions)), exists
+    return ops.reshape(index, shape_of(positions)), exists
 
 
 def _fold(x: Tensor, bands: Size, size: Size) -> Tensor:
     """`(batch, heads, queries, width)` in bands of neighbours, which is quicker than picking."""
-    batch, heads, _, width = ops.shape(x)
+    batch, heads, _, width = shape_of(x)
     by_step = pad_axis(_swap(x), 1, bands * size)
     return _swap(ops.reshape(by_step, (batch * bands, size, heads, width)))
 
 
 def _unfold(x: Tensor, batch: Size, bands: Size, queries: Size) -> Tensor:
     """The inverse of `_fold`."""
-    _, heads, size, *rest = ops.shape(x)
+    _, heads, size, *rest = shape_of(x)
     return _swap(ops.reshape(_swap(x), (batch, bands * size, heads, *rest))[:, :queries])
 
 
@@ -116,7 +117,7 @@ def _swap(x: Tensor) -> Tensor:
 
 def _put(values: Tensor, places: Tensor, size: Size) -> Tensor:
     """`(batch, size)` zeros, with `(batch, steps)` integers added at their places."""
-    batch = ops.shape(places)[0]
+    batch = shape_of(places)[0]
     flat = ops.reshape(_column(batch) * size + places, (-1,))
     table = ops.segment_sum(ops.reshape(values, (-1,)), flat, batch * size)
     return ops.reshape(ops.cast(table, "int32"), (batch, size))
@@ -125,10 +126,10 @@ def _put(values: Tensor, places: Tensor, size: Size) -> Tensor:
 def _pick_heads(x: Tensor, index: Tensor) -> Tensor:
     """`(batch, heads, steps, width)` at `(batch, bands, n)` steps, with a row for each band."""
     x = at_least_one(_swap(x))
-    batch, steps, heads, width = ops.shape(x)
+    batch, steps, heads, width = shape_of(x)
     lines = ops.expand_dims(index, 2) + ops.reshape(_column(batch) * steps, (batch, 1, 1, 1))
     picked = ops.take(ops.reshape(x, (-1, width)), lines * heads + _column(heads), axis=0)
-    return ops.reshape(picked, (batch * ops.shape(index)[1], heads, ops.shape(index)[2], width))
+    return ops.reshape(picked, (batch * shape_of(index)[1], heads, shape_of(index)[2], width))
 
 
 def _pick(x: Tensor, index: Tensor) -> Tensor:
@@ -138,8 +139,8 @@ def _pick(x: Tensor, index: Tensor) -> Tensor:
 
 def _from_slots(x: Tensor, slots: Tensor, bands: Size) -> Tensor:
     """`(batch * bands, heads, n, ...)` to `(batch, heads, queries, ...)`."""
-    batch = ops.shape(slots)[0]
-    _, heads, size, *rest = ops.shape(x)
+    batch = shape_of(slots)[0]
+    _, heads, size, *rest = shape_of(x)
     band = ops.expand_dims(_column(batch) * bands + slots // size, 2)
     head = ops.arange(heads, dtype="int32")
     places = (band * heads + head) * size + ops.expand_dims(slots % size, 2)

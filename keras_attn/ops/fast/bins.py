@@ -8,6 +8,7 @@ from collections.abc import Callable
 from keras import ops
 
 from keras_attn.ops import backend, loops, target, turns
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked, real_lengths, real_positions
 from keras_attn.ops.sizes import USUAL_ROWS, even_parts, parts_needed
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
@@ -40,7 +41,7 @@ def in_bins(forward: Callable, x: Tensor, mask: Tensor, others: Tensors, width: 
     `ids` tell a bin's rows apart, and the result is `width` wide. The gradient runs it again,
     so a batch that would fill most bins goes through `forward` as it is, with no ids.
     """
-    batch, steps, _ = ops.shape(x)
+    batch, steps, _ = shape_of(x)
     count, at_once = even_parts(batch, parts_needed(batch, _TURNS))
     room, lengths = count * at_once * steps, real_lengths(mask)
     starts = _starts(lengths, steps)
@@ -73,10 +74,10 @@ def in_bins(forward: Callable, x: Tensor, mask: Tensor, others: Tensors, width: 
 def _starts(lengths: Tensor, steps: int) -> Tensor:
     """Where each row begins among all slots: longest first, each in the first bin with room."""
     order = ops.argsort(-lengths)
-    bins = ops.arange(ops.shape(lengths)[0], dtype="int32")
+    bins = ops.arange(shape_of(lengths)[0], dtype="int32")
 
     def place(used: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-        fits = ops.where(used + length <= steps, bins, ops.shape(lengths)[0])
+        fits = ops.where(used + length <= steps, bins, shape_of(lengths)[0])
         chosen = ops.cast(ops.equal(bins, ops.min(fits)), "int32")
         return used + chosen * length, ops.sum(chosen * (bins * steps + used))
 

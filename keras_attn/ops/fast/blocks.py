@@ -11,6 +11,7 @@ from keras import ops
 
 from keras_attn.ops import backend, loops, target, turns
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, biases, visible_keys, weigh
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast import layout
 from keras_attn.ops.masks import all_of, real_lengths, zero_masked
 from keras_attn.ops.noise import vary_seed
@@ -51,7 +52,7 @@ class _Grid(NamedTuple):
 
     def join(self, cells: Tensor) -> Tensor:
         """`(cells, rows, heads, queries, ...)` to `(all rows, heads, all queries, ...)`."""
-        _, _, heads, _, *rest = ops.shape(cells)
+        _, _, heads, _, *rest = shape_of(cells)
         grid = (self.row_parts, self.query_parts, self.rows, heads, self.queries, *rest)
         whole = (self.row_parts * self.rows, heads, self.query_parts * self.queries, *rest)
         return ops.reshape(ops.moveaxis(ops.reshape(cells, grid), 1, 3), whole)
@@ -183,7 +184,7 @@ def gradients_of_biases(block_of: Callable, tensors: Tensors, of_scores: Tensor)
     def added(own: Tensors) -> Tensors:
         block = block_of(tensors | own)
         total = sum(ops.cast(x, dtype_of(of_scores)) for x in biases(block, visible_keys(block)))
-        return {"scores": ops.broadcast_to(total, ops.shape(of_scores))}
+        return {"scores": ops.broadcast_to(total, shape_of(of_scores))}
 
     has_bias = any(rule.has("bias") for rule in block_of(tensors).rules)
     return loops.taped(added, own, {"scores": of_scores}) if has_bias else {}
@@ -191,7 +192,7 @@ def gradients_of_biases(block_of: Callable, tensors: Tensors, of_scores: Tensor)
 
 def _summed_over_queries(pairs: Tensor, vectors: Tensor, groups: int) -> Tensor:
     """`pairsᵀ @ vectors`, added up over the heads of each group."""
-    batch, heads, queries, keys = ops.shape(pairs)
+    batch, heads, queries, keys = shape_of(pairs)
     stacked = (batch, groups, heads // groups * queries)
     pairs = ops.transpose(ops.reshape(pairs, (*stacked, keys)), (0, 1, 3, 2))
     return ops.matmul(pairs, ops.reshape(vectors, (*stacked, vectors.shape[-1])))

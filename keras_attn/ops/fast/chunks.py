@@ -11,6 +11,7 @@ from collections.abc import Callable
 from keras import ops
 
 from keras_attn.ops import graphs, loops, target
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.scores import additive_scores, mlp_output, mlp_scores
 from keras_attn.ops.sizes import larger, pad_axis, parts_needed
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of, widen
@@ -23,8 +24,8 @@ def additive_in_chunks(
     query: Tensor, key: Tensor, output_kernel: Tensor, *, wanted: Tensor | None
 ) -> Tensor:
     """`additive_scores` with one head. A score that is not `wanted` may be anything finite."""
-    batch, _, queries, units = ops.shape(query)
-    keys = ops.shape(key)[2]
+    batch, _, queries, units = shape_of(query)
+    keys = shape_of(key)[2]
     down, across = parts_needed(queries, _QUERIES), parts_needed(keys, _KEYS)
     grid = (batch, down, _QUERIES, across, _KEYS)
     cells = batch * down * across
@@ -39,7 +40,7 @@ def additive_in_chunks(
 
     # The last call is filled up with the first chunk, whose result there is never read.
     at_once = max(_CALL_SIZE // (_QUERIES * _KEYS * units), 1)
-    calls = parts_needed(ops.shape(chosen)[0], at_once)
+    calls = parts_needed(shape_of(chosen)[0], at_once)
     by_call = ops.reshape(pad_axis(chosen, 0, calls * at_once), (calls, at_once))
     tensors = {
         "query": _cut(query, down, _QUERIES),
@@ -51,8 +52,8 @@ def additive_in_chunks(
     gradient = functools.partial(loops.quick_gradient, _backward, _plainly)
     scores = loops.with_gradient(_forward, gradient, tensors)["scores"]
 
-    scores = ops.reshape(scores, (-1, _QUERIES, _KEYS))[: ops.shape(chosen)[0]]
-    numbers = ops.where(live, ops.cumsum(ops.cast(live, "int32")) - 1, ops.shape(chosen)[0])
+    scores = ops.reshape(scores, (-1, _QUERIES, _KEYS))[: shape_of(chosen)[0]]
+    numbers = ops.where(live, ops.cumsum(ops.cast(live, "int32")) - 1, shape_of(chosen)[0])
     scores = loops.move(scores, numbers, chosen)
     scores = ops.moveaxis(ops.reshape(scores, (batch, down, across, _QUERIES, _KEYS)), 3, 2)
     scores = ops.reshape(scores, (batch, 1, down * _QUERIES, across * _KEYS))
@@ -74,7 +75,7 @@ IN_CHUNKS: dict[Callable, Callable] = {
 
 def _cut(x: Tensor, parts: Tensor, size: int) -> Tensor:
     """`(batch, 1, steps, units)` to `(batch * parts, size, units)`, with one part at least."""
-    x = pad_axis(pad_axis(widen(x), 2, parts * size), 0, larger(ops.shape(x)[0], 1))
+    x = pad_axis(pad_axis(widen(x), 2, parts * size), 0, larger(shape_of(x)[0], 1))
     return ops.reshape(x, (-1, size, x.shape[3]))
 
 

@@ -15,6 +15,7 @@ from keras import ops
 from keras_attn.ops import graphs, loops, turns
 from keras_attn.ops.alignment import HIDDEN
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend, score, visible_keys
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast import layout
 from keras_attn.ops.fast.blocks import gradients_of_biases
 from keras_attn.ops.masks import all_of, real_lengths
@@ -144,7 +145,7 @@ def _backward(plan: _Plan, head: Tensors) -> Tensors:
     inputs = loops.floats({name: head[name] for name in layout.slots_of(plan[0])})
     zeros = {n: ops.zeros_like(x[0, 0] if n in layout.OPERANDS else x) for n, x in inputs.items()}
     found = _repeat(queries // side, add_queries, zeros)
-    return {name: ops.reshape(x, ops.shape(inputs[name])) for name, x in found.items()}
+    return {name: ops.reshape(x, shape_of(inputs[name])) for name, x in found.items()}
 
 
 def _tile(plan: _Plan, head: Tensors, **numbers: Tensor) -> Tensors:

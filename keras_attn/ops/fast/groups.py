@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_attn.ops import backend, graphs, loops
 from keras_attn.ops.attention import Attended, Operands, Recipe
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast import layout
 from keras_attn.ops.fast.paths import Route
 from keras_attn.ops.masks import real_lengths
@@ -49,8 +50,8 @@ def attend_in_groups(
 def _in_groups(plan: tuple[Route, Recipe, Operands], tensors: Tensors) -> Tensors:
     form, of_queries, of_keys = plan[2], tensors["queries"], tensors.get("keys")
     rows = _rows_of_groups(of_queries, of_queries if of_keys is None else of_keys)
-    queries = _Slots(of_queries, ops.shape(tensors["query"])[0], rows)
-    keys = queries if of_keys is None else _Slots(of_keys, ops.shape(tensors["key"])[0], rows)
+    queries = _Slots(of_queries, shape_of(tensors["query"])[0], rows)
+    keys = queries if of_keys is None else _Slots(of_keys, shape_of(tensors["key"])[0], rows)
 
     groups = [{"real": side.mask} for side in keys.sides]
     for name, axes in layout.slots_of(form).items():
@@ -58,7 +59,7 @@ def _in_groups(plan: tuple[Route, Recipe, Operands], tensors: Tensors) -> Tensor
         if not axes.startswith("b"):
             parts = [x] * len(groups)
         elif len(axes) == 2 and x.shape[0] == 1:
-            parts = [x[:, : ops.shape(side.mask)[1]] for side in slots.sides]
+            parts = [x[:, : shape_of(side.mask)[1]] for side in slots.sides]
         else:
             parts = slots.spread(x)
         for group, part in zip(groups, parts, strict=True):
@@ -85,7 +86,7 @@ def _attend(plan: tuple[Route, Recipe, Operands], tensors: Tensors) -> Tensors:
 
 def _rows_of_groups(queries: Tensor, keys: Tensor) -> list[Tensor]:
     pairs = ops.multiply(*(ops.cast(real_lengths(mask), "float32") for mask in (queries, keys)))
-    order, batch = ops.cast(ops.argsort(-pairs), "int32"), ops.shape(pairs)[0]
+    order, batch = ops.cast(ops.argsort(-pairs), "int32"), shape_of(pairs)[0]
     full = ops.mean(pairs) >= _FULL * ops.max(pairs, initial=0)
     ends = [ops.where(full, batch, (batch * eighths + 7) // 8) for eighths in _EIGHTHS]
     return [order[start:end] for start, end in itertools.pairwise([0, *ends, batch])]
@@ -105,7 +106,7 @@ class _Slots:
         self.sides = []
         for group in rows:
             start, length = (ops.expand_dims(ops.take(x, group, 0), 1) for x in (starts, lengths))
-            longest = rounded_count(ops.max(length, initial=0), ops.shape(mask)[1], 4, 4)
+            longest = rounded_count(ops.max(length, initial=0), shape_of(mask)[1], 4, 4)
             steps = ops.arange(longest, dtype="int32")
             own = ops.maximum(start + ops.minimum(steps, length - 1), 0)
             self.sides.append(_Side(own, steps < length))
@@ -120,7 +121,7 @@ class _Slots:
         _, heads, _, width = x.shape
         there, back = self._route(heads)
         lines = loops.move(ops.reshape(x, (-1, width)), there, back)
-        shapes = [ops.shape(side.mask) for side in self.sides]
+        shapes = [shape_of(side.mask) for side in self.sides]
         parts = backend.split(lines, [rows * heads * steps for rows, steps in shapes])
         return [
             ops.reshape(part, (rows, heads, steps, width))
@@ -147,7 +148,7 @@ class _Slots:
                 ]
             )
             # Counted back from the end, so that a vector with no slot points past it.
-            slots = ops.shape(there)[0]
+            slots = shape_of(there)[0]
             from_end = (slots - ops.arange(slots, dtype="int32")) * ops.cast(there < count, "int32")
             back = slots - ops.cast(ops.segment_sum(from_end, there, count + 1), "int32")[:-1]
             self._routes[heads] = there, back

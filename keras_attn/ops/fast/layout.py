@@ -7,6 +7,7 @@ from typing import Any
 from keras import ops
 
 from keras_attn.ops.attention import Attended, Operands
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import mask_or_ones
 from keras_attn.ops.rules import KEY_RUN, Rule
 from keras_attn.ops.sizes import Size, pad_axis
@@ -29,8 +30,8 @@ class Slot:
 
 def sizes_of(operands: Operands) -> Sizes:
     """The batch size and both lengths, under their letters."""
-    batch, _, queries, _ = ops.shape(operands.query)
-    return {"b": batch, "q": queries, "k": ops.shape(operands.key)[2]}
+    batch, _, queries, _ = shape_of(operands.query)
+    return {"b": batch, "q": queries, "k": shape_of(operands.key)[2]}
 
 
 def axes_of(rule: Rule) -> dict[str, str]:
@@ -96,7 +97,7 @@ def spread(x: Tensor, axes: str, sizes: Sizes) -> Tensor:
     """A tensor of pairs at its full sizes, as one unknown when tracing may turn out to be 1."""
     if not {"q", "k"} <= set(axes):
         return x
-    shape = zip(own_axes(x, axes), ops.shape(x), strict=True)
+    shape = zip(own_axes(x, axes), shape_of(x), strict=True)
     return ops.broadcast_to(x, [sizes.get(axis, size) for axis, size in shape])
 
 
@@ -134,7 +135,7 @@ class Lines:
         self.tables = dict(tensors)
         self._leading: dict[str, list[tuple[str, Size]]] = {}
         for name, axes in slots_of(form).items():
-            axes, shape = own_axes(tensors[name], axes), ops.shape(tensors[name])
+            axes, shape = own_axes(tensors[name], axes), shape_of(tensors[name])
             if count := max((i + 1 for i, axis in enumerate(axes) if axis in letters), default=0):
                 *leading, (last, size) = zip(axes, shape[:count], strict=False)
                 run = [KEY_RUN] if last == "k" else []
@@ -157,7 +158,7 @@ class Lines:
         block = dict(parts)
         for name, leading in self._leading.items():
             if leading[-1][0] == "k" and name in parts:
-                shape, at = ops.shape(parts[name]), len(leading) - 1
+                shape, at = shape_of(parts[name]), len(leading) - 1
                 merged = (*shape[:at], shape[at] * shape[at + 1], *shape[at + 2 :])
                 block[name] = ops.reshape(parts[name], merged)
         return block

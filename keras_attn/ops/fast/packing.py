@@ -3,6 +3,7 @@
 from keras import ops
 
 from keras_attn.ops import graphs, loops, target
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import real_lengths, real_positions
 from keras_attn.ops.sizes import rounded_count
 from keras_attn.ops.tensors import Tensor, Tensors
@@ -43,21 +44,21 @@ class Packing:
     def unpack(self, packed: Tensor) -> Tensor:
         """The inverse of `pack`, with zeros at the padding."""
         lines = loops.move(packed, self._numbers, self._places)
-        return ops.reshape(lines, (*ops.shape(self.mask), packed.shape[-1]))
+        return ops.reshape(lines, (*shape_of(self.mask), packed.shape[-1]))
 
     def pick(self, numbers: Tensor | None) -> Tensor | None:
         """`(batch, steps)` integers, or `(batch, 1)` for whole rows, to `(tokens, 1)`."""
         if numbers is None:
             return None
-        lines = ops.reshape(ops.broadcast_to(numbers, ops.shape(self.mask)), (-1, 1))
+        lines = ops.reshape(ops.broadcast_to(numbers, shape_of(self.mask)), (-1, 1))
         return ops.take(ops.pad(lines, [(0, 1), (0, 0)]), self._places, axis=0)
 
 
 def _indices(_: None, tensors: Tensors) -> Tensors:
     """Each token's place in the batch, and each place's token. Past the end means none."""
     real = tensors["real"]
-    places, everywhere = ops.nonzero(real)[0], ops.shape(real)[0]
+    places, everywhere = ops.nonzero(real)[0], shape_of(real)[0]
     size = rounded_count(real_lengths(real), everywhere)
-    filling = ops.zeros((size - ops.shape(places)[0],), "int32") + everywhere
+    filling = ops.zeros((size - shape_of(places)[0],), "int32") + everywhere
     numbers = ops.where(real, real_positions(real), size)
     return {"places": ops.concatenate([places, filling]), "numbers": numbers}

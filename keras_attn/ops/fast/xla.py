@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_attn.ops import backend, graphs, target
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast import layout
 from keras_attn.ops.masks import mask_or_ones
 from keras_attn.ops.sizes import Size
@@ -35,7 +36,7 @@ def attend_compiled(_: Core, recipe: Recipe, operands: Operands) -> Attended:
         x = layout.spread(tensors[name], axes, sizes)
         shape, padding = list(x.shape), [(0, 0)] * len(x.shape)
         for number, (axis, size) in enumerate(
-            zip(layout.own_axes(x, axes), ops.shape(x), strict=False)
+            zip(layout.own_axes(x, axes), shape_of(x), strict=False)
         ):
             if axis in rounded or (axis == "d" and (shape[number] is None or "k" in rounded)):
                 end = 2 * round_up("k", size // 2) + 1 if axis == "d" else rounded[axis]
