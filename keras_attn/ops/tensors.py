@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops
 
-from keras_attn.ops import target
+from keras_attn.ops import early_end, target
 from keras_attn.ops.backend import Tensor as Tensor
 from keras_attn.ops.backend import shape_of
 
@@ -51,7 +51,7 @@ def linear(
     dtype = dtype_of(x)
     kernel, flat = ops.cast(kernel, dtype), target.current().export != "onnx"
     if flat:
-        product = ops.matmul(ops.reshape(x, (-1, kernel.shape[0])), kernel)
+        product = early_end.keep(ops.matmul(ops.reshape(x, (-1, kernel.shape[0])), kernel))
     else:  # tf2onnx would merge the last reshape wrongly with the next.
         product = ops.matmul(x, ops.reshape(kernel, (*[1] * (len(x.shape) - 2), *kernel.shape)))
     if bias is not None:

@@ -24,7 +24,6 @@ class Turns(NamedTuple):
             the gradients of the parts.
         ways, chosen: Where shapes must be fixed, a turn takes one of so many ways, each with its
             own shapes of parts. `chosen` is `(count,)`, and says which.
-        needed, blank: There too, only so many first turns may have work. The rest give `blank`.
     """
 
     count: Any
@@ -33,14 +32,6 @@ class Turns(NamedTuple):
     gradient: Callable[[Any, Tensors, Tensors, Tensors], Tensors] | None = None
     ways: int = 1
     chosen: Tensor | None = None
-    needed: Tensor | None = None
-    blank: Tensors | None = None
-
-    def result(self, work: Callable[[Any, int], Tensors], number: Any) -> Tensors:
-        if self.needed is None:
-            return self.by_its_way(work, number)
-        ways = [lambda: self.blank, lambda: self.by_its_way(work, number)]
-        return loops.switch(ops.cast(number < self.needed, "int32"), ways)
 
     def by_its_way(self, work: Callable[[Any, int], Any], number: Any) -> Any:
         if self.ways == 1:
@@ -61,8 +52,8 @@ def map_recomputing(turns: Turns, tensors: Tensors) -> Tensors:
         import jax
 
         # Inside each way too, or the gradient of one would make room for the tensors of all.
-        work = jax.checkpoint(run, static_argnums=1) if turns.ways > 1 or turns.blank else run
-        turn = jax.checkpoint(functools.partial(turns.result, work))
+        work = jax.checkpoint(run, static_argnums=1) if turns.ways > 1 else run
+        turn = jax.checkpoint(functools.partial(turns.by_its_way, work))
         return jax.lax.map(turn, ops.arange(turns.count, dtype="int32"))
     from torch.utils.checkpoint import checkpoint
 
@@ -87,11 +78,10 @@ def _on_tensorflow(turns: Turns, tensors: Tensors) -> Tensors:
         return turns.function(number, take(constants, turns.places(number, way)))
 
     _, results = loops.scan(
-        lambda _, number: ((), turns.result(forward, number)),
+        lambda _, number: ((), turns.by_its_way(forward, number)),
         (),
         tf.range(turns.count),
         turns_at_once=_AT_ONCE,
-        sample=turns.blank,
     )
 
     def add_gradients(totals: Tensors, upstream: Tensors, number: Tensor, way: int) -> Tensors:
@@ -118,7 +108,7 @@ def _on_tensorflow(turns: Turns, tensors: Tensors) -> Tensors:
             return number + 1, turns.by_its_way(work, number)
 
         _, totals = tf.while_loop(
-            lambda number, _: number < (turns.count if turns.needed is None else turns.needed),
+            lambda number, _: number < turns.count,
             turn,
             (0, {name: tf.zeros_like(constants[name]) for name in inputs}),
             parallel_iterations=_AT_ONCE,

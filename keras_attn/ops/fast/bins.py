@@ -7,17 +7,16 @@ from collections.abc import Callable
 
 from keras import ops
 
-from keras_attn.ops import backend, loops, target, turns
+from keras_attn.ops import backend, early_end, loops, target
 from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked, real_lengths, real_positions
 from keras_attn.ops.sizes import USUAL_ROWS, even_parts, parts_needed
-from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
+from keras_attn.ops.tensors import Tensor, Tensors
 
 LEAST_WORK = 2**25
 """Steps times the square of their width, below which the loop is not worth compiling."""
 
-_TURNS, _FEWEST_ROWS = 16, 8
-_FULL = 0.75
+_TURNS, _FEWEST_ROWS = 8, 8
 
 
 def bins_pay(x: Tensor, mask: Tensor | None) -> bool:
@@ -38,37 +37,28 @@ def bins_pay(x: Tensor, mask: Tensor | None) -> bool:
 def in_bins(forward: Callable, x: Tensor, mask: Tensor, others: Tensors, width: int) -> Tensor:
     """`forward(turn, bins, mask, ids, others)` on the real tokens of `x`, in the layout of `x`.
 
-    `ids` tell a bin's rows apart, and the result is `width` wide. The gradient runs it again,
-    so a batch that would fill most bins goes through `forward` as it is, with no ids.
+    `ids` tell a bin's rows apart, and the result is `width` wide.
     """
     batch, steps, _ = shape_of(x)
     count, at_once = even_parts(batch, parts_needed(batch, _TURNS))
     room, lengths = count * at_once * steps, real_lengths(mask)
-    starts = _starts(lengths, steps)
+    # A NaN would spoil the rest of its bin, so then each row takes a whole one.
+    spoils = ops.any(ops.logical_and(mask, ~ops.all(ops.isfinite(x), -1)))
+    starts = _starts(ops.where(spoils, steps, lengths), steps)
     slots = ops.where(mask, ops.expand_dims(starts, 1) + real_positions(mask), room)
     # Each slot's token, counted from 1, so that an empty slot has 0.
     numbers = ops.arange(batch * steps, dtype="int32") + 1
     tokens = ops.cast(ops.segment_sum(numbers, ops.reshape(slots, (-1,)), room + 1), "int32")
     tokens = ops.reshape(tokens[:room], (count, at_once, steps))
 
-    def places(turn: Tensor, _: int) -> Tensors:
-        return {"x": ops.maximum(loops.gather(tokens, turn) - 1, 0)}
-
-    def work(turn: Tensor, parts: Tensors) -> Tensors:
+    def work(turn: Tensor, bins: Tensor, others: Tensors) -> Tensor:
         own = loops.gather(tokens, turn)
-        return {"y": forward(turn, parts["x"], own > 0, (own - 1) // steps, parts)}
+        return forward(turn, bins, own > 0, (own - 1) // steps, others)
 
+    bins = loops.gather(ops.reshape(x, (-1, x.shape[2])), ops.maximum(tokens - 1, 0))
     needed = parts_needed(ops.max(starts + lengths), at_once * steps)
-    spoils = ops.any(ops.logical_and(mask, ~ops.all(ops.isfinite(x), -1)))  # The rest of its bin.
-    full = ops.cast(needed, "float32") > _FULL * ops.cast(count, "float32")
-    full = ops.cast(ops.logical_or(full, spoils), "int32")
-    blank = {"y": ops.zeros((at_once, steps, width), dtype_of(x))}
-    loop = turns.Turns(count, places, work, needed=needed * (1 - full), blank=blank)
-    found = turns.map_recomputing(loop, {**others, "x": ops.reshape(x, (-1, x.shape[2]))})["y"]
-    y = clear_masked(
-        loops.gather(ops.reshape(found, (-1, width)), ops.minimum(slots, room - 1)), mask
-    )
-    return loops.switch(full, [lambda: y, lambda: forward(0, x, mask, None, others)])
+    found = ops.reshape(early_end.map_first(needed, work, bins, others, width), (-1, width))
+    return clear_masked(loops.gather(found, ops.minimum(slots, room - 1)), mask)
 
 
 def _starts(lengths: Tensor, steps: int) -> Tensor:
