@@ -112,16 +112,21 @@ def weigh(
     """The weights before and after dropout, the active queries, and the statistics."""
     visible = visible_keys(operands)
     scores = score(recipe, operands, visible)
-    if visible is None:
-        weights, statistics = recipe.align(scores, operands.seed)
-    elif target.current().portable and all(rule.bounded for rule in operands.rules):
+    where, dtype = target.current(), dtype_of(operands.value)
+    if visible is not None and where.portable and all(rule.bounded for rule in operands.rules):
         weights, statistics = _align_for_int8(recipe, scores, visible, operands.seed)
     else:
-        hidden = ops.cast(ops.logical_not(visible), dtype_of(scores))
-        weights, statistics = recipe.align(scores + hidden * alignment.HIDDEN, operands.seed)
+        if visible is not None:
+            hidden = ops.cast(ops.logical_not(visible), dtype_of(scores))
+            scores = scores + hidden * alignment.HIDDEN
+        if where.is_xla_on_gpu and "16" in dtype and recipe.align is alignment.soft:
+            # Counted down from the highest, scores lose no more in 16 bits than their weights will.
+            top = ops.max(ops.stop_gradient(scores), -1, keepdims=True, initial=alignment.HIDDEN)
+            scores = ops.cast(scores - top, dtype)
+        weights, statistics = recipe.align(scores, operands.seed)
     for rule in operands.rules:
         if (factor := rule.factor()) is not None:
-            weights = weights * factor
+            weights = weights * ops.cast(factor, dtype_of(weights))
     kept = drop(weights, recipe.dropout, operands.seed)
     return weights, kept, active_queries(operands, visible, weights.shape[1]), statistics
 

@@ -2,6 +2,7 @@
 
 from keras import ops
 
+from keras_attn.ops import target
 from keras_attn.ops.tensors import Tensor, dtype_of, grouped_matmul, linear, widen
 
 
@@ -12,9 +13,16 @@ def dot_scores(query: Tensor, key: Tensor) -> Tensor:
         query: `(batch, heads, queries, width)`.
         key: `(batch, groups, keys, width)`; `groups` divides `heads`.
     """
-    if dtype_of(query) == "float16":  # 256 * 256 already overflows it.
-        query, key = widen(query), widen(key)
-    return grouped_matmul(query, ops.transpose(key, (0, 1, 3, 2)))
+    turned = ops.transpose(key, (0, 1, 3, 2))
+    if dtype_of(query) != "float16":
+        return grouped_matmul(query, turned)
+    if not target.current().is_xla_on_gpu:  # 256 * 256 already overflows float16.
+        return grouped_matmul(widen(query), widen(turned))
+    # A GPU's tensor cores need it, so a query whose scores might overflow is shrunk for them.
+    query_size, key_size = (ops.abs(widen(ops.stop_gradient(x))) for x in (query, key))
+    largest = ops.max(key_size, (1, 2, 3), keepdims=True, initial=0.0)
+    factor = ops.maximum(ops.sum(query_size, -1, keepdims=True) * largest / 2**15, 1.0)
+    return widen(grouped_matmul(ops.cast(widen(query) / factor, "float16"), turned)) * factor
 
 
 def additive_scores(query: Tensor, key: Tensor, output_kernel: Tensor) -> Tensor:

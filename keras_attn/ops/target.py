@@ -43,6 +43,11 @@ class Target(NamedTuple):
         """Whether compiling with XLA adds anything: not off TensorFlow, nor in compiled code."""
         return backend.on("tensorflow") and not self.compiled
 
+    @property
+    def is_xla_on_gpu(self) -> bool:
+        """Whether XLA joins the steps of a softmax, so that only what lies between takes memory."""
+        return self.gpu and (self.compiled or backend.on("jax"))
+
     def frees_shapes(self, x: Any) -> bool:
         """Whether a shape may depend on the values of `x`."""
         if self.export not in (None, "xla server") and None not in tuple(x.shape):

@@ -32,14 +32,12 @@ class Limits(NamedTuple):
         block: What a block holds, unless it then has under `fewest_queries`. Each block costs a
             pass over its keys, which so many repay: for that it may be four times as large.
         most_queries: The fewer queries a block has, the fewer keys they reach.
-        fewest_blocks: The batch is cut into so many, however small that makes them.
     """
 
     row: int
     block: int
     fewest_queries: int
     most_queries: int = 2**30
-    fewest_blocks: int = 1
 
 
 class _Grid(NamedTuple):
@@ -64,8 +62,6 @@ def attend_in_blocks(
     """Run `core` on blocks. `limits` count pairs. `by_hand` allows a quicker gradient."""
     sizes = layout.sizes_of(operands)
     room = limits.block // larger(sizes["k"], 1)
-    if limits.fewest_blocks > 1:
-        room = smaller(room, parts_needed(sizes["b"] * sizes["q"], limits.fewest_blocks))
     queries = larger(room, smaller(limits.fewest_queries, larger(4 * room, 16)))
     parts = even_parts(sizes["q"], smaller(queries, limits.most_queries))
     grid = _Grid(*even_parts(sizes["b"], room // parts[1]), *parts)

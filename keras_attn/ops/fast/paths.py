@@ -17,9 +17,9 @@ from keras_attn.ops.fast.flash import attend_flash, suits_flash
 from keras_attn.ops.fast.fused import attend_fused, suits_fused
 from keras_attn.ops.fast.xla import attend_compiled
 from keras_attn.ops.scores import dot_scores
-from keras_attn.ops.sizes import USUAL_ROWS, Size, larger
+from keras_attn.ops.sizes import Size, larger
 from keras_attn.ops.target import Target
-from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
+from keras_attn.ops.tensors import Tensor, Tensors
 
 # Measured on a CPU. Blocks compute their scores twice, which skipping keys soon makes up for.
 LIMITS = {
@@ -160,12 +160,7 @@ def _limits_in_pairs(route: Route, recipe: Recipe, operands: Operands) -> Limits
     scale = _GPU_FACTOR if route.target.gpu else 1
     # What a pattern hides is worth skipping as soon on a GPU, with more rows at a time.
     row = limits.row * (scale if all(hiding) else 1)
-    limits = limits._replace(row=row // per_pair, block=limits.block * scale // per_pair)
-    if not (route.target.gpu and route.target.compiled and "16" in dtype_of(operands.value)):
-        return limits
-    # Keras's scores are in half precision there. Ours are not, and whole take 1.6 times the memory.
-    row = LIMITS["scores"].row // per_pair // (operands.query.shape[0] or USUAL_ROWS)
-    return limits._replace(row=min(limits.row, row), fewest_blocks=4)
+    return limits._replace(row=row // per_pair, block=limits.block * scale // per_pair)
 
 
 def _blocks_pay(route: Route, recipe: Recipe, operands: Operands) -> bool:
@@ -182,7 +177,7 @@ def _run_blocks(route: Route, recipe: Recipe, operands: Operands) -> Attended:
     assert limits
     # XLA fails on shapes from a branch, and unrolls a single turn.
     if None not in (operands.query.shape[2], operands.key.shape[2]) or route.target.compiled:
-        return attend_in_blocks(route, recipe, operands, limits, by_hand=not route.compiles)
+        return attend_in_blocks(route, recipe, operands, limits, _by_hand(route))
 
     def in_blocks() -> Attended:
         # One graph for all layers that are alike, as the loops take long to trace.
@@ -197,7 +192,12 @@ def _run_blocks(route: Route, recipe: Recipe, operands: Operands) -> Attended:
 def _in_blocks(plan: tuple[Route, Recipe, Operands, Limits], tensors: Tensors) -> Tensors:
     route, recipe, form, limits = plan
     operands = layout.put_together(form, tensors)
-    return layout.by_name(attend_in_blocks(route, recipe, operands, limits, not route.compiles))
+    return layout.by_name(attend_in_blocks(route, recipe, operands, limits, _by_hand(route)))
+
+
+def _by_hand(route: Route) -> bool:
+    """That gradient is in float32 and not compiled, which suits only a CPU."""
+    return not (route.compiles or route.target.gpu)
 
 
 PATHS = (
