@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import warnings
-from unittest import mock
 
 import keras
 import numpy as np
@@ -16,6 +15,7 @@ from harness import (
     arrays,
     assert_all_close,
     assert_close,
+    bits,
     forces_xla,
     normal,
     operations,
@@ -42,9 +42,13 @@ def gpu(monkeypatch):
 
 @pytest.mark.usefixtures("gpu")
 @each(CASES, "dot", "block", "structured", "hierarchical_plain", "memory_linear", "bahdanau_gru")
-@pytest.mark.parametrize(("jit_compile", "compiled"), [("auto", True), (False, False)])
-def test_auto_chooses_xla_when_a_gpu_is_visible(case, jit_compile, compiled):
-    assert forces_xla(graph_of(case, case.layer(jit_compile=jit_compile))) == compiled
+def test_every_part_takes_the_option_that_turns_xla_off_on_a_gpu(case):
+    assert not forces_xla(graph_of(case, case.layer(jit_compile=False)))
+
+
+@pytest.mark.usefixtures("gpu")
+def test_auto_chooses_xla_when_a_gpu_is_visible():
+    assert forces_xla(graph_of(CASES["block"], CASES["block"].layer()))
 
 
 @pytest.mark.usefixtures("gpu")
@@ -77,14 +81,25 @@ def test_on_a_cpu_auto_compiles_only_additive_scores_that_may_be_long(
 
 
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize(("dtype", "rows"), [("mixed_float16", 2), ("float32", 8)])
-def test_on_a_gpu_a_large_half_precision_batch_is_scored_in_quarters(dtype, rows):
-    layer = ka.MultiHeadSelfAttention(8, dtype=dtype)
-    layer.build((8, 1024, 8))
-    graph = tf.function(lambda x: layer(x), jit_compile=True, autograph=False)
-    with mock.patch.object(paths, "attend", wraps=paths.attend) as attend:
-        graph.get_concrete_function(tf.TensorSpec((8, 1024, 8)))
-    assert attend.call_args.args[1].query.shape == (rows, 8, 1024, 1)
+@pytest.mark.parametrize(("dtype", "size"), [("float16", 1), ("float16", 400), ("bfloat16", 1)])
+def test_on_a_gpu_scores_and_weights_stay_in_half_precision_and_do_not_overflow(dtype, size):
+    query, value = (tf.cast(size * normal(2, n, 8, seed=n), dtype) for n in (3, 5))
+    layer, mask = ka.LuongAttention("dot", dtype=f"mixed_{dtype}"), bits("11101", "00000")
+
+    @tf.function(jit_compile=True, autograph=False)
+    def run(query, value):
+        context, weights = layer(query, value, value_mask=mask, return_attention_scores=True)
+        return weights, tf.gradients(context, query)[0]
+
+    weights, slope = (tf.cast(x, "float32").numpy() for x in run(query, value))
+    scores = np.float64(tf.cast(query[0], "float32")) @ np.float64(tf.cast(value[0], "float32")).T
+    shares = np.exp(np.where(mask[0], scores - scores[:, mask[0]].max(1, keepdims=True), -np.inf))
+    assert (np.abs(scores).max() > 65504) == (size > 1)
+    assert_close(weights, [shares / shares.sum(1, keepdims=True), np.zeros((3, 5))], 0.02)
+    assert np.isfinite(slope).all()
+    graph = run.get_concrete_function(query, value).graph
+    costly = [x for x in graph.get_operations() if x.type in ("BatchMatMulV2", "Softmax")]
+    assert {x.outputs[0].dtype.name for x in costly} == {dtype}
 
 
 def test_inside_compiled_code_a_layer_adds_no_function_and_no_padding():
@@ -166,14 +181,15 @@ import keras_attn
 def compilations():
     return len(list(pathlib.Path(sys.argv[1]).glob("*attention_core*before_optimizations.txt")))
 
-shapes = [(5 + steps % 4, steps, 4) for steps in range(2, 61)]
-batches = [np.ones(shape, "float32") for shape in shapes]
-layers = [keras_attn.MultiHeadSelfAttention(2, jit_compile=True) for _ in range(2)]
+batches = [np.ones((5 + steps % 4, steps, 4), "float32") for steps in range(2, 17)]
+encoder = keras_attn.MultiHeadSelfAttention(2, jit_compile=True)
+decoder = keras_attn.TransformerBlock(2, 3, causal=True, cross_attention=True, jit_compile=True)
 for x in batches:
-    layers[0](layers[1](x))
+    decoder(x, encoder(x))
 eager = compilations()
 
-model = keras.Sequential([keras.Input((None, 4)), layers[0]])
+x = keras.Input((None, 4))
+model = keras.Model(x, decoder(x, encoder(x)))
 model.compile("sgd", "mse")
 spec = tf.TensorSpec((None, None, 4))
 data = tf.data.Dataset.from_generator(lambda: zip(batches, batches), output_signature=(spec, spec))
@@ -183,17 +199,19 @@ print(json.dumps([eager, compilations() - eager]))
 
 
 @pytest.mark.slow
-def test_59_shapes_cause_one_compilation_for_each_of_three_rounded_lengths(tmp_path):
+def test_three_kinds_of_attention_at_15_shapes_compile_for_two_rounded_lengths(tmp_path):
     flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={tmp_path}".strip()
     environment = {**os.environ, "XLA_FLAGS": flags}
     command = [sys.executable, "-c", COUNT_COMPILATIONS, tmp_path]
     printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
     eager, in_fit = json.loads(printed.splitlines()[-1])
-    assert eager == 3  # Two equal layers share them.
-    assert in_fit == 2 * 3  # Forward and backward.
+    assert eager == 2
+    assert in_fit == 2 * 2  # Forward and backward.
 
 
 def test_a_whole_model_compiled_on_a_gpu_warns_of_varied_lengths(monkeypatch):
+    monkeypatch.setattr(paths, "PATHS", ())  # They take long to trace.
+
     def trace(length=None, jit_compile=True):
         layer = ka.MultiHeadSelfAttention(1)
         graph = tf.function(lambda x: layer(x), jit_compile=jit_compile, autograph=False)

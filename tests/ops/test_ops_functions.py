@@ -62,12 +62,12 @@ def test_a_hidden_key_gets_nothing_however_well_it_scores():
     assert tf.squeeze(attend(Recipe(), operands).context) == 3
 
 
-@pytest.mark.parametrize("axis", "bqk")
-def test_rounded_sizes_are_few_and_waste_little(axis):
-    sizes = np.array(xla.ROUNDED_SIZES[axis])
-    growth = sizes[1:] / sizes[:-1]
-    assert (sizes <= 1024).sum() <= 14
-    assert (growth > 1).all()
-    assert (growth[sizes[:-1] >= 16] <= 2).all()
-    assert (growth[sizes[:-1] >= 128] <= 1.5).all()
-    assert sizes[-1] < 2**31
+def test_batches_of_sentences_take_few_compilations_and_waste_little():
+    # As in Multi30k: 1,800 tokens to a batch, and lengths around 17.
+    lengths = np.sort(np.random.default_rng(0).lognormal(2.85, 0.3, 300).astype(int)).tolist()
+    shapes = np.array([(1800 // n, n, n) for n in lengths])
+    columns = zip("bqk", shapes.T.tolist(), strict=True)
+    rounded = np.array([[xla.round_up(a, n, xla.CORE_SIZES) for n in x] for a, x in columns]).T
+    assert (rounded >= shapes).all()
+    assert len(np.unique(rounded, axis=0)) <= 21
+    assert rounded.prod(1).sum() < 1.5 * shapes.prod(1).sum()

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Mapping, Sequence
 
 from keras import ops
 
@@ -9,14 +10,20 @@ from keras_attn.ops import backend, graphs, target
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend
 from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast import layout
-from keras_attn.ops.masks import mask_or_ones
+from keras_attn.ops.masks import all_of, mask_or_ones
+from keras_attn.ops.rules import Allowed, of_keys, of_queries
 from keras_attn.ops.sizes import Size
 from keras_attn.ops.tensors import Tensors, dtype_of
 
 # Sizes double, and past 128 grow by half steps, where wasted work outweighs a compilation.
-_LARGE_SIZES = tuple(size * 2**power for power in range(23) for size in (128, 192))
-_LENGTHS = (1, 16, 32, 64, *_LARGE_SIZES)
-ROUNDED_SIZES = {"b": (1, 2, 4, 8, *_LENGTHS[1:]), "q": _LENGTHS, "k": _LENGTHS}
+_LARGE = tuple(size * 2**power for power in range(23) for size in (128, 192))
+COARSE_SIZES = {"b": (1, 2, 4, 8, 16, 32, 64, *_LARGE), "k": (1, 16, 32, 64, *_LARGE)}
+"""For a whole search, which takes long to compile."""
+
+# Sentences are often 10 to 30 tokens long. Batches vary only if they follow the length.
+_ROWS = sorted({*COARSE_SIZES["b"], *range(48, 128, 16), 160, 224})
+_LENGTHS = sorted({*COARSE_SIZES["k"], 12, 20, 24, 48})
+CORE_SIZES = {"b": _ROWS, "q": _LENGTHS, "k": _LENGTHS}
 
 
 class CompilesForEachLength(UserWarning):
@@ -28,9 +35,9 @@ def attend_compiled(_: Core, recipe: Recipe, operands: Operands) -> Attended:
     sizes = layout.sizes_of(operands)
     if backend.is_tracing():  # A size that the graph fixes compiles once as it is.
         sizes = {axis: size for axis, size in sizes.items() if not isinstance(size, int)}
-    if "k" in sizes:
-        operands = operands.with_key_mask(mask_or_ones(operands.padding.keys, operands.key, 2))
-    rounded = {axis: round_up(axis, size) for axis, size in sizes.items()}
+    if sizes:
+        operands = _with_one_mask(operands)
+    rounded = {axis: round_up(axis, size, CORE_SIZES) for axis, size in sizes.items()}
     (form, tensors), signature = layout.take_apart(operands), []
     for name, axes in layout.slots_of(form).items():
         x = layout.spread(tensors[name], axes, sizes)
@@ -39,7 +46,7 @@ def attend_compiled(_: Core, recipe: Recipe, operands: Operands) -> Attended:
             zip(layout.own_axes(x, axes), shape_of(x), strict=False)
         ):
             if axis in rounded or (axis == "d" and (shape[number] is None or "k" in rounded)):
-                end = 2 * round_up("k", size // 2) + 1 if axis == "d" else rounded[axis]
+                end = 2 * round_up("k", size // 2, CORE_SIZES) + 1 if axis == "d" else rounded[axis]
                 shape[number], padding[number] = None, (0, end - size)
         signature.append((name, tuple(shape), dtype_of(x)))
         tensors[name] = ops.pad(x, padding) if None in shape else x
@@ -49,9 +56,18 @@ def attend_compiled(_: Core, recipe: Recipe, operands: Operands) -> Attended:
     return Attended(**{name: layout.trim(x, layout.RESULTS[name], sizes) for name, x in results})
 
 
-def round_up(axis: str, size: Size) -> Size:
-    """The first of `ROUNDED_SIZES[axis]` that holds `size`."""
-    rounded = ROUNDED_SIZES[axis]
+def _with_one_mask(operands: Operands) -> Operands:
+    """All that only hides keys as one mask, so that an encoder and a decoder compile alike."""
+    kept = [rule for rule in operands.rules if rule.has("bias") or rule.has("factor")]
+    masks = [rule.visible() for rule in operands.rules if not any(rule is x for x in kept)]
+    real = of_queries(mask_or_ones(operands.padding.queries, operands.query, 2))
+    every_key = of_keys(mask_or_ones(None, operands.key, 2))
+    return operands._replace(rules=(Allowed(all_of(real, every_key, *masks)), *kept))
+
+
+def round_up(axis: str, size: Size, sizes: Mapping[str, Sequence[int]] = COARSE_SIZES) -> Size:
+    """The first of `sizes[axis]` that holds `size`."""
+    rounded = sizes[axis]
     if isinstance(size, int):
         return next(n for n in rounded if n >= size)
     table = ops.convert_to_tensor(rounded, "int32")
