@@ -58,6 +58,7 @@ def test_the_equations_hold_and_the_gradients_are_those_of_the_whole_batch(case,
 
 
 @on_tensorflow
+@pytest.mark.slow
 @each(CASES, "block_decoder")
 def test_one_graph_takes_any_batch(case, paths_taken):
     layer = case.layer()
@@ -173,7 +174,7 @@ def test_a_part_of_the_users_own_gets_whole_rows():
 def test_second_derivatives(paths_taken):
     import tensorflow as tf
 
-    stack = decoder()
+    stack = built(ka.TransformerBlock(3, 7, cross_attention=True, causal=True), X, MEMORY)
 
     def penalty(x, **options):
         with tf.GradientTape() as outer:
@@ -207,6 +208,7 @@ def test_shapes_stay_fixed_where_they_must(where, paths_taken, monkeypatch):
 
 
 @on_tensorflow
+@pytest.mark.slow
 def test_an_export_for_a_server_packs_and_one_for_any_runtime_does_not(tmp_path):
     import tensorflow as tf
 

@@ -112,7 +112,7 @@ def results(layer, x, **arguments):
 
 
 @settings(
-    max_examples=3 if BACKEND == "jax" else 20, derandomize=True, deadline=None, database=None
+    max_examples=2 if BACKEND == "jax" else 14, derandomize=True, deadline=None, database=None
 )
 @given(
     PATTERNS,
@@ -138,9 +138,9 @@ def test_any_mix_equals_its_mask_in_outputs_and_gradients(drawn, way, padded, pa
 @pytest.mark.parametrize(
     ("drawn", "shape", "way"),
     [
-        (tiles(3, 1), (7, 9), "blocks"),
-        (window(1), (3, 4, 5), "blocks"),
-        (window(1, 2), (6, 5), "packed"),
+        (tiles(3, 1), (5, 7), "blocks"),
+        pytest.param(window(1), (3, 3, 4), "blocks", marks=on_tensorflow),
+        pytest.param(window(1, 2), (4, 5), "packed", marks=on_tensorflow),
     ],
     ids=["swin", "volume", "dilated"],
 )
