@@ -157,6 +157,16 @@ def shape_of(x: Tensor) -> tuple[Any, ...]:
     return tuple(size if fixed is None else fixed for fixed, size in zip(known, sizes, strict=True))
 
 
+def apart(x: Tensor) -> Tensor:
+    """TensorFlow's `x`, which XLA must not compute again inside each step that reads it.
+
+    On a CPU, such a joined step may take one number at a time, and eight times as long.
+    """
+    from tensorflow.compiler.tf2xla.python import xla  # Private too, and pinned.
+
+    return xla.optimization_barrier(x)[0]
+
+
 def split(x: Tensor, sizes: Sequence[Any], axis: int = 0) -> list[Tensor]:
     """Parts of these sizes, which may be tensors. `ops.split` takes ten times as long to call."""
     if on("torch"):

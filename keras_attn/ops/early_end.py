@@ -11,7 +11,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_attn.ops.backend import Tensor, on, shape_of
+from keras_attn.ops.backend import Tensor, current_graph, on, shape_of
 
 Work = Callable[[Tensor, Tensor, dict[str, Tensor]], Tensor]
 
@@ -19,9 +19,14 @@ _keeper: contextvars.ContextVar[Callable | None] = contextvars.ContextVar("keepe
 
 
 def keep(product: Tensor) -> Tensor:
-    """Mark a matrix that costs more to compute again than to hold."""
+    """Mark a tensor that costs more to compute again than to hold. JAX finds them itself."""
     keeper = _keeper.get()
     return product if keeper is None else keeper(product)
+
+
+def is_keeping() -> bool:
+    """Whether this is a turn of TensorFlow's loop."""
+    return _keeper.get() is not None
 
 
 def map_first(needed: Tensor, work: Work, parts: Tensor, shared: Any, width: int) -> Tensor:
@@ -30,7 +35,7 @@ def map_first(needed: Tensor, work: Work, parts: Tensor, shared: Any, width: int
     A result has the shape of its part, but is `width` wide.
     """
     if not on("jax"):
-        return _on_tensorflow(needed, work, parts, shared, width)
+        return _on_tensorflow(needed, work, parts, shared)
     import jax
 
     blank = ops.zeros((*parts.shape[1:-1], width), parts.dtype)
@@ -45,17 +50,15 @@ def map_first(needed: Tensor, work: Work, parts: Tensor, shared: Any, width: int
 
 @contextlib.contextmanager
 def _kept_by(keeper: Callable) -> Iterator[None]:
-    import tensorflow as tf
-
-    graph = tf.compat.v1.get_default_graph()  # What an inner loop computes cannot leave it.
-    token = _keeper.set(lambda x: keeper(x) if x.graph is graph else x)
+    graph = current_graph()  # What an inner loop computes cannot leave it.
+    token = _keeper.set(lambda x: keeper(x) if current_graph() is graph else x)
     try:
         yield
     finally:
         _keeper.reset(token)
 
 
-def _on_tensorflow(needed: Tensor, work: Work, parts: Tensor, shared: Any, width: int) -> Tensor:
+def _on_tensorflow(needed: Tensor, work: Work, parts: Tensor, shared: Any) -> Tensor:
     import tensorflow as tf
 
     count, floats = shape_of(parts)[0], [name for name, x in shared.items() if x.dtype.is_floating]

@@ -10,13 +10,14 @@ from keras import ops
 from keras_attn.ops import backend, early_end, loops, target
 from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked, real_lengths, real_positions
-from keras_attn.ops.sizes import USUAL_ROWS, even_parts, parts_needed
+from keras_attn.ops.sizes import USUAL_ROWS, even_parts, parts_needed, smaller
 from keras_attn.ops.tensors import Tensor, Tensors
 
 LEAST_WORK = 2**25
 """Steps times the square of their width, below which the loop is not worth compiling."""
 
-_TURNS, _FEWEST_ROWS = 8, 8
+_FEWEST_TURNS, _FEWEST_ROWS = 8, 8
+_TURN = 1024  # Steps at a time, whose scores stay in the cache.
 
 
 def bins_pay(x: Tensor, mask: Tensor | None) -> bool:
@@ -40,7 +41,7 @@ def in_bins(forward: Callable, x: Tensor, mask: Tensor, others: Tensors, width: 
     `ids` tell a bin's rows apart, and the result is `width` wide.
     """
     batch, steps, _ = shape_of(x)
-    count, at_once = even_parts(batch, parts_needed(batch, _TURNS))
+    count, at_once = even_parts(batch, smaller(parts_needed(batch, _FEWEST_TURNS), _TURN // steps))
     room, lengths = count * at_once * steps, real_lengths(mask)
     # A NaN would spoil the rest of its bin, so then each row takes a whole one.
     spoils = ops.any(ops.logical_and(mask, ~ops.all(ops.isfinite(x), -1)))
@@ -50,10 +51,11 @@ def in_bins(forward: Callable, x: Tensor, mask: Tensor, others: Tensors, width: 
     numbers = ops.arange(batch * steps, dtype="int32") + 1
     tokens = ops.cast(ops.segment_sum(numbers, ops.reshape(slots, (-1,)), room + 1), "int32")
     tokens = ops.reshape(tokens[:room], (count, at_once, steps))
+    rows = (tokens - 1) // steps
 
     def work(turn: Tensor, bins: Tensor, others: Tensors) -> Tensor:
-        own = loops.gather(tokens, turn)
-        return forward(turn, bins, own > 0, (own - 1) // steps, others)
+        ids = loops.gather(rows, turn)
+        return forward(turn, bins, ids >= 0, ids, others)
 
     bins = loops.gather(ops.reshape(x, (-1, x.shape[2])), ops.maximum(tokens - 1, 0))
     needed = parts_needed(ops.max(starts + lengths), at_once * steps)

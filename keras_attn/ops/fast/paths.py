@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-from keras_attn.ops import backend, graphs, loops, target
+from keras_attn.ops import backend, early_end, graphs, loops, target
 from keras_attn.ops.attention import Attended, Operands, Recipe, attend
 from keras_attn.ops.fast import layout
 from keras_attn.ops.fast.bands import attend_in_bands, band_of, bands_pay
@@ -15,11 +15,12 @@ from keras_attn.ops.fast.blocks import Limits, attend_in_blocks
 from keras_attn.ops.fast.chunks import IN_CHUNKS
 from keras_attn.ops.fast.flash import attend_flash, suits_flash
 from keras_attn.ops.fast.fused import attend_fused, suits_fused
+from keras_attn.ops.fast.late import attend_dividing_late
 from keras_attn.ops.fast.xla import attend_compiled
 from keras_attn.ops.scores import dot_scores
 from keras_attn.ops.sizes import Size, larger
 from keras_attn.ops.target import Target
-from keras_attn.ops.tensors import Tensor, Tensors
+from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
 
 # Measured on a CPU. Blocks compute their scores twice, which skipping keys soon makes up for.
 LIMITS = {
@@ -195,6 +196,10 @@ def _in_blocks(plan: tuple[Route, Recipe, Operands, Limits], tensors: Tensors) -
     return layout.by_name(attend_in_blocks(route, recipe, operands, limits, _by_hand(route)))
 
 
+def _late_pays(route: Route, recipe: Recipe, operands: Operands) -> bool:
+    return early_end.is_keeping() and recipe.is_plain and dtype_of(operands.value) == "float32"
+
+
 def _by_hand(route: Route) -> bool:
     """That gradient is in float32 and not compiled, which suits only a CPU."""
     return not (route.compiles or route.target.gpu)
@@ -206,5 +211,6 @@ PATHS = (
     Path("chunks", _chunks_pay, _run_chunks),
     Path("flash", _flash_pays, attend_flash),
     Path("blocks", _blocks_pay, _run_blocks),
+    Path("late", _late_pays, attend_dividing_late),
     Path("compiled", lambda route, *_: route.compiles, attend_compiled),
 )
