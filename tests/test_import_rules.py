@@ -63,9 +63,8 @@ def test_nothing_imports_the_inside_of_keras():
 def test_only_a_few_modules_of_ops_and_layers_name_a_backend():
     found = [*imports("ops"), *imports("layers")]
     files = {file for file, name in found if name.split(".")[0] in ("tensorflow", "jax", "torch")}
-    assert files == {
-        f"{x}.py" for x in ("backend", "graphs", "kernels", "loops", "recurrence", "turns")
-    }
+    named = ("backend", "early_end", "graphs", "kernels", "loops", "recurrence", "turns")
+    assert files == {f"{x}.py" for x in named}
 
 
 @pytest.mark.parametrize("folder", ["explain", "serving"])

@@ -6,14 +6,7 @@ With each query's top score and total kept, the second time takes one pass over 
 from keras import ops
 
 from keras_attn.ops.alignment import HIDDEN
-from keras_attn.ops.attention import (
-    Attended,
-    Core,
-    Operands,
-    Recipe,
-    score,
-    visible_keys,
-)
+from keras_attn.ops.attention import Attended, Core, Operands, Recipe, score, visible_keys
 from keras_attn.ops.backend import apart
 from keras_attn.ops.early_end import keep
 from keras_attn.ops.masks import all_of, zero_masked
