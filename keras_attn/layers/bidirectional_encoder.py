@@ -15,6 +15,7 @@ from keras_attn.layers.core.steps import SEQUENCE
 from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops import backend, target
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked, real_lengths, real_positions, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor, at_least_one, widen
 
@@ -107,7 +108,7 @@ class BidirectionalEncoder(WeightedLayer):
     ) -> Tensor:
         inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
         real = mask = self._inputs_mask(inputs, mask, inputs_mask)
-        batch, steps, _ = ops.shape(inputs)
+        batch, steps, _ = shape_of(inputs)
         if target.current().longest == 0 or backend.is_shape_only(inputs):  # Spare the loops.
             return ops.zeros((batch, steps, 2 * self.units), self.compute_dtype)
         if backend.on("tensorflow") and target.current().suits_ragged_work(inputs):
@@ -140,7 +141,7 @@ class BidirectionalEncoder(WeightedLayer):
         # cuDNN takes only padding on the right, and no row that is all padding.
         lengths = real_lengths(mask)[:, None]
         places = ops.where(mask, real_positions(mask), lengths + real_positions(~mask))
-        packed_mask = ops.arange(ops.shape(mask)[1], dtype="int32") < ops.maximum(lengths, 1)
+        packed_mask = ops.arange(shape_of(mask)[1], dtype="int32") < ops.maximum(lengths, 1)
         packed = _take_steps(inputs, ops.argsort(places, axis=1))
         encoded = self.rnn(packed, mask=packed_mask, training=training)
         return zero_masked(_take_steps(encoded, places), mask)
@@ -161,6 +162,6 @@ def without_cudnn(root: keras.Layer) -> Iterator[None]:
 
 
 def _take_steps(x: Tensor, indices: Tensor) -> Tensor:
-    batch, steps, width = ops.shape(x)
+    batch, steps, width = shape_of(x)
     row_starts = ops.arange(batch, dtype="int32")[:, None] * steps
     return ops.take(ops.reshape(x, (-1, width)), row_starts + indices, axis=0)

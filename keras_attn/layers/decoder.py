@@ -15,6 +15,7 @@ from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.parts import cells
 from keras_attn.ops import loops, masks
 from keras_attn.ops.attention import Attended
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.noise import vary_seed
 from keras_attn.ops.tensors import Shape, Tensor, at_least_one, widen
 
@@ -131,7 +132,7 @@ class AttentionDecoder(WeightedLayer):
         mask = self._inputs_mask(inputs, mask, inputs_mask)
         prepared, real = self.prepare(memory, memory_mask), masks.mask_or_ones(mask, inputs)
         checks.same_batch(inputs=inputs, memory=prepared.value)
-        (batch, steps, _), seed = ops.shape(inputs), self.attention._core.seed(training)
+        (batch, steps, _), seed = shape_of(inputs), self.attention._core.seed(training)
         with_weights = return_attention_scores or bool(self.coverage_penalty)
 
         def step(state: State, now: tuple[Tensor, ...]) -> tuple[State, dict[str, Tensor]]:
@@ -144,7 +145,7 @@ class AttentionDecoder(WeightedLayer):
         x, kept = at_least_one(masks.clear_masked(inputs, mask)), at_least_one(real)
         start = masks.as_column(checks.position("position", position, inputs))
         by_step = [ops.moveaxis(y, 1, 0) for y in (x, kept, start + masks.real_positions(kept))]
-        indices = ops.arange(ops.shape(x)[1], dtype="int32")
+        indices = ops.arange(shape_of(x)[1], dtype="int32")
         state = self.initial_state(batch, initial_state)
         with cells.fixed_dropout(self.cell, batch, self.cell_input_width, training):
             state, stacked = loops.scan(step, state, (*by_step, indices))

@@ -10,6 +10,7 @@ from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.ops import target
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import non_empty, real_positions, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor
 
@@ -39,7 +40,7 @@ class _Level(WeightedLayer):
         if self.encoder:
             inputs = self.encoder(inputs, mask=mask, training=training)
         inputs = ops.cast(inputs, self.pooling.compute_dtype)
-        shape = None if like is None else ops.shape(like)[:-1]
+        shape = None if like is None else shape_of(like)[:-1]
         attended = self.pooling._pool(inputs, mask, 1, training, shape)
         vectors = ops.squeeze(attended.context, (1, 2))
         return vectors if like is None else (vectors, attended.weights)
@@ -118,7 +119,7 @@ class HierarchicalAttention(WeightedLayer):
     ) -> Any:
         inputs = self._as_input("inputs", inputs, self.width, DOCUMENT)
         mask = self._inputs_mask(inputs, mask, inputs_mask)
-        batch, sentences, words, width = ops.shape(inputs)
+        batch, sentences, words, width = shape_of(inputs)
         rows = ops.reshape(inputs, (batch * sentences, words, width))
         mask = None if mask is None else ops.reshape(mask, (batch * sentences, words))
         if return_attention_scores:
@@ -141,7 +142,7 @@ class HierarchicalAttention(WeightedLayer):
         if mask is None or not target.current().frees_shapes(mask):
             return self.word_level(sentences, mask=mask, training=training)
         # The first sentence is always encoded, so that empty ones have a valid row to gather.
-        first = ops.equal(ops.arange(ops.shape(mask)[0]), 0)
+        first = ops.equal(ops.arange(shape_of(mask)[0]), 0)
         kept = ops.logical_or(ops.any(mask, axis=1), first)
         rows = ops.nonzero(kept)[0]
         sentences, mask = ops.take(sentences, rows, axis=0), ops.take(mask, rows, axis=0)

@@ -11,6 +11,7 @@ from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.projection import learned_vectors
 from keras_attn.layers.core.steps import PLACES
 from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked
 from keras_attn.ops.tensors import Shape, Tensor
 
@@ -66,7 +67,7 @@ class LearnedTokens(WeightedLayer):
     ) -> Tensor:
         x, mask, *_ = self._as_steps(inputs, self.width, mask, None)
         tokens = ops.cast(self._tokens.kernel, self.compute_dtype)
-        tokens = ops.broadcast_to(tokens, (ops.shape(x)[0], *self._tokens.shape))
+        tokens = ops.broadcast_to(tokens, (shape_of(x)[0], *self._tokens.shape))
         output = ops.concatenate([tokens, clear_masked(x, mask)], axis=1)
         return with_mask(output, self.compute_mask(x, mask))
 

@@ -11,6 +11,7 @@ from keras_attn.layers.core.running import Core
 from keras_attn.layers.core.steps import PLACES
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops.attention import Attended, Operands
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked
 from keras_attn.ops.rules import Padding
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, merge_heads, split_heads
@@ -31,7 +32,7 @@ class LearnedQueries:
         """Each learned query is a head, which reads its own of `slices` slices, or the whole."""
         x, (count, units) = clear_masked(x, mask), self._queries.shape
         query = ops.cast(self._queries.kernel, dtype_of(x))[None, :, None, :]
-        query = ops.broadcast_to(query, (ops.shape(x)[0], count, 1, units))
+        query = ops.broadcast_to(query, (shape_of(x)[0], count, 1, units))
         key = ops.tanh(self._hidden(x))
         key = key * ops.sigmoid(self._gate(x)) if self._gate else key
         heads, rules = (query, split_heads(key, 1), split_heads(x, slices)), (Padding(keys=mask),)
@@ -107,7 +108,7 @@ class AttentionPooling(WeightedLayer):
         training: bool | None = None,
     ) -> Any:
         inputs, mask, *_ = self._as_steps(inputs, self.width, mask, inputs_mask)
-        batch, steps, _ = ops.shape(inputs)
+        batch, steps, _ = shape_of(inputs)
         shape = (batch, steps) if self.groups == 1 else (batch, self.groups, steps)
         wanted = shape if return_attention_scores else None
         attended = self._pool(inputs, mask, self.groups, training, wanted)

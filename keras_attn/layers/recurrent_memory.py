@@ -13,6 +13,7 @@ from keras_attn.layers.core.steps import SEQUENCE, STEP
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.parts.scores import AdditiveScore, KeyScore
 from keras_attn.ops.attention import Operands, combine
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked, non_empty, zero_masked
 from keras_attn.ops.rules import Padding
 from keras_attn.ops.tensors import Shape, Tensor, split_heads
@@ -105,7 +106,7 @@ class RecurrentMemoryAttention(WeightedLayer):
         mask = checks.padding_mask("value_mask", value_mask, value)
         value = clear_masked(value, mask)
 
-        batch, keys, _ = ops.shape(value)
+        batch, keys, _ = shape_of(value)
         first = ops.zeros((batch, self.units), self.compute_dtype)
         episode = first = self._start(query) if self.start == "query" else first
         shape, rounds = (batch, 1, keys) if return_attention_scores else None, []

@@ -21,6 +21,7 @@ from keras_attn.layers.position_bias import PositionBias
 from keras_attn.layers.weights.from_keras import convert
 from keras_attn.ops import backend, loops, rules, target
 from keras_attn.ops.attention import Attended, Operands, weigh
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.guards import refuse_where
 from keras_attn.ops.masks import clear_masked, mask_or_ones, real_lengths, real_positions
 from keras_attn.ops.positions import BASE, alibi, rotate
@@ -176,7 +177,7 @@ class MultiHeadSelfAttention(WeightedLayer):
             x, given = clear_masked(x, steps.mask), [rules.Padding(steps.mask, steps.mask), *given]
         own, positions = self._place(steps, packing, causal)
         heads, seed = self._project(x, positions), self._core.seed(training)
-        batch, length, _ = ops.shape(steps.x)
+        batch, length, _ = shape_of(steps.x)
         attended = self._core.run(
             Operands(*heads, rules=(*given, *own), seed=seed),
             (batch, self.num_heads, length, length) if return_attention_scores else None,
@@ -229,14 +230,14 @@ class MultiHeadSelfAttention(WeightedLayer):
             index: The number of steps so far.
             seen: `(batch, hypotheses, slots)`: each one's own slot and those of its ancestors.
         """
-        batch, beams, _ = ops.shape(x)
+        batch, beams, _ = shape_of(x)
         positions = ops.zeros((batch, beams), "int32") + index
         query, key, value = self._project(x, [positions], few_steps=True)
         key, value = (
             loops.append(cache[name], new, index * beams, axis=2)
             for name, new in (("key", key), ("value", value))
         )
-        slots = ops.shape(key)[2]
+        slots = shape_of(key)[2]
         placing = Placing((positions,), (rules.indices(slots) // beams,), (slots,))
         own = (rules.Allowed(ops.expand_dims(seen, 1)), *self._rules(placing))
         _, weights, active, _ = weigh(self._core.recipe(), Operands(query, key, value, (), own))
@@ -258,7 +259,7 @@ class MultiHeadSelfAttention(WeightedLayer):
         if causal or Causal() in self._patterns():
             if steps.grid:
                 refuse_grid("A causal mask", "inputs")
-            length = ops.shape(steps.x)[1]
+            length = shape_of(steps.x)[1]
             own.append(rules.causal(length, length, 0))
         if steps.segments is not None:
             ids = packing.pick(steps.segments) if packing else steps.segments
@@ -273,7 +274,7 @@ class MultiHeadSelfAttention(WeightedLayer):
 
     def _step(self, x: Tensor, cache: Cache, index: Index, mask: Any) -> tuple[Tensor, Cache]:
         x, first = first_slot(x, cache, index)
-        steps, room = ops.shape(x)[1], ops.shape(cache["mask"])[1]
+        steps, room = shape_of(x)[1], shape_of(cache["mask"])[1]
         slots = ops.arange(room, dtype="int32") - first
         earlier, real = ops.logical_and(cache["mask"], slots[None] < 0), mask_or_ones(mask, x)
         positions = real_lengths(earlier)[:, None] + real_positions(real)

@@ -10,6 +10,7 @@ from keras_attn.layers.core.running import Core
 from keras_attn.layers.core.steps import PLACES
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.pooling import LearnedQueries
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import mask_or_ones, mean_of_rows
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
 
@@ -78,7 +79,7 @@ class StructuredSelfAttention(WeightedLayer):
         training: bool | None = None,
     ) -> Any:
         inputs, mask, *_ = self._as_steps(inputs, self.width, mask, inputs_mask)
-        batch, steps, _ = ops.shape(inputs)
+        batch, steps, _ = shape_of(inputs)
         attended = self._pool(inputs, mask, 1, training, (batch, self.hops, steps))
         output, weights = ops.squeeze(attended.context, 2), attended.weights
         if self.penalty:

@@ -23,6 +23,7 @@ from keras_attn.layers.parts.feed_forward import FeedForward, checked_activation
 from keras_attn.layers.parts.normalization import NORMS, ready_for_norms
 from keras_attn.layers.position_bias import PositionBias
 from keras_attn.layers.self_attention import MultiHeadSelfAttention
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked, zero_masked
 from keras_attn.ops.noise import drop
 from keras_attn.ops.positions import BASE
@@ -211,7 +212,7 @@ class TransformerBlock(WeightedLayer):
                 call = functools.partial(TransformerBlock.call, self, training=training)
                 return on_real_tokens(self, call, steps, memories)
             mask = self._inputs_mask(inputs, mask, inputs_mask)
-            x = ops.reshape(x, ops.shape(inputs)) if steps.grid else x
+            x = ops.reshape(x, shape_of(inputs)) if steps.grid else x
             x = ready_for_norms(clear_masked(x, mask), mask)
             of_self = {"mask": mask, "segment_ids": segment_ids}
             of_self |= {"attention_mask": attention_mask, "attention_bias": attention_bias}
@@ -299,7 +300,7 @@ class TransformerBlock(WeightedLayer):
         if self.layer_scale:
             y = y * ops.cast(getattr(self, f"{branch}_scale"), dtype)
         if training and self.drop_path:
-            rows = ops.ones((ops.shape(packing.mask if packing else y)[0], 1), dtype)
+            rows = ops.ones((shape_of(packing.mask if packing else y)[0], 1), dtype)
             kept = drop(rows, self.drop_path, self.seed_generator.next())
             kept = packing.pick(kept) if packing else kept
             y = y * ops.expand_dims(kept, tuple(range(2, len(y.shape))))

@@ -7,6 +7,7 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import mask_of
 from keras_attn.layers.core.steps import SEQUENCE, STEP
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.guards import refuse_where
 from keras_attn.ops.masks import real_lengths
 from keras_attn.ops.tensors import Tensor
@@ -44,7 +45,7 @@ def first_slot(x: Tensor, cache: Cache, index: Index) -> tuple[Tensor, Tensor]:
     )
     if isinstance(index, int) and None not in (room, x.shape[1]) and index + x.shape[1] > room:
         raise ValueError(message)
-    outside = ops.logical_or(first < 0, first + ops.shape(x)[1] > ops.shape(cache["mask"])[1])
+    outside = ops.logical_or(first < 0, first + shape_of(x)[1] > shape_of(cache["mask"])[1])
     return refuse_where(outside, x, message), first
 
 
@@ -58,7 +59,7 @@ def real_steps_in(cache: Cache | list[Cache]) -> Tensor:
 
 def write(stored: Tensor, new: Tensor, slots: Tensor, axis: int) -> Tensor:
     """Put `new[i]` where `slots == i`. `slice_update` would need XLA, which TF Serving lacks."""
-    steps = ops.shape(new)[axis]
+    steps = shape_of(new)[axis]
     if new.shape[axis] != 1:
         new = ops.take(new, ops.clip(slots, 0, steps - 1), axis=axis)
     written = ops.logical_and(slots >= 0, slots < steps)

@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_attn.ops import backend
 from keras_attn.ops.alignment import HIDDEN
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import all_of
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
 from keras_attn.patterns import Pattern
@@ -187,7 +188,7 @@ def _one_for_each_vector(name: str, mask: Tensor, x: Tensor) -> Tensor:
     if backend.is_tracing() and None in (*wanted, *received):
         # A size of 1 would broadcast when the graph runs. This fails instead, under this name.
         with keras.name_scope(f"{name}_must_have_one_entry_for_each_step"):
-            return ops.reshape(mask, ops.shape(x)[:-1])
+            return ops.reshape(mask, shape_of(x)[:-1])
     return mask
 
 

@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_attn.layers.core.steps import Steps, refuse_grid
 from keras_attn.ops import target
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast.packing import Packing
 from keras_attn.ops.rules import KEY_RUN, ByDistance, Patterned, Rule, indices
 from keras_attn.ops.sizes import Size
@@ -72,7 +73,7 @@ class Placing(NamedTuple):
 
 def placing_of(steps: Steps, packing: Packing | None, flat: bool) -> Placing:
     """Of steps that attend to themselves, packed or not."""
-    length, whole_rows = ops.shape(steps.x)[1], steps.segments is None
+    length, whole_rows = shape_of(steps.x)[1], steps.segments is None
     pick: Callable = packing.pick if packing else lambda x: x
     in_order = whole_rows and (packing is not None or steps.mask is None)
     counts = indices(length) if in_order else pick(steps.positions())

@@ -18,6 +18,7 @@ from keras_attn.layers.core.steps import PLACES, SEQUENCE, STEP, Steps, refuse_g
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops import rules, target
 from keras_attn.ops.attention import Attended, Operands, in_use
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import all_of, clear_masked, mask_or_ones, real_positions
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, merge_heads, split_heads
 
@@ -201,7 +202,7 @@ class QueryAttention(WeightedLayer):
         one_step = len(query.shape) == 2
         if one_step:
             query, query_mask = query[:, None], None if query_mask is None else query_mask[:, None]
-        (batch, queries, _), keys = ops.shape(query), ops.shape(prepared.key)[2]
+        (batch, queries, _), keys = shape_of(query), shape_of(prepared.key)[2]
         order = [rules.causal(queries, keys, keys - queries)] if causal else []
         asking = in_use(given[0].mask, None)[0] if given else None
         query = clear_masked(query, all_of(query_mask, asking))

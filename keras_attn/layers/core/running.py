@@ -10,6 +10,7 @@ from keras_attn.layers.core import checks
 from keras_attn.layers.core.projection import Projection, own_weight
 from keras_attn.ops.alignment import ALIGNMENTS
 from keras_attn.ops.attention import Attended, Operands, Recipe, clear_unused, combine
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast.groups import attend_in_groups
 from keras_attn.ops.fast.paths import route_for
 from keras_attn.ops.fast.xla import warn_of_many_compilations
@@ -51,7 +52,7 @@ class Core:
         attended = route(self.recipe(return_weights=True, **choices), operands)
         # Compute the context from the returned weights, so that it has a gradient to them.
         weights = ops.reshape(attended.weights, weights_shape)
-        context = combine(ops.reshape(weights, ops.shape(attended.weights)), rate, operands)
+        context = combine(ops.reshape(weights, shape_of(attended.weights)), rate, operands)
         return attended._replace(context=context, weights=weights)
 
 

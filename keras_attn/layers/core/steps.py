@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import with_mask
+from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import mask_or_ones, real_positions, segment_positions
 from keras_attn.ops.tensors import Shape, Tensor
 
@@ -36,7 +37,7 @@ class Steps(NamedTuple):
         segments = checks.segment_ids(segment_ids, x)
         if len(x.shape) == 3:
             return cls(x, mask, segments, None)
-        *grid, width = ops.shape(x)
+        *grid, width = shape_of(x)
         line = (grid[0], math.prod(grid[1:]))
         mask, segments = (None if y is None else ops.reshape(y, line) for y in (mask, segments))
         return cls(ops.reshape(x, (*line, width)), mask, segments, tuple(grid))
@@ -56,7 +57,7 @@ class Steps(NamedTuple):
         for axis in (axes := range(1, len(self.grid))):
             others = tuple(other for other in axes if other != axis)
             counts = ops.expand_dims(real_positions(ops.any(real, axis=others)), others)
-            found.append(ops.reshape(ops.broadcast_to(counts, self.grid), ops.shape(self.x)[:2]))
+            found.append(ops.reshape(ops.broadcast_to(counts, self.grid), shape_of(self.x)[:2]))
         return tuple(found)
 
     def give_back(self, y: Tensor) -> Tensor:
