@@ -144,6 +144,14 @@ def training_rows() -> Iterator[list[str]]:
             yield [name, way, peer.in_seconds(), ours.in_seconds(), ratio]
 
 
+def rounding_rows() -> Iterator[list[str]]:
+    from workloads import training
+
+    shapes, pairs = training.rounding_of_an_epoch()
+    yield ["an epoch of", "compilations", "pairs scored, over those of the batches"]
+    yield ["`TransformerTranslator` on Multi30k", str(shapes), f"{pairs:.2f}×"]
+
+
 def decoding_rows() -> Iterator[list[str]]:
     from workloads import decoding
 
@@ -168,6 +176,7 @@ NAMES: dict[str, tuple[Callable[[], Iterable[list[str]]], dict[str, str]]] = {
     "growth": (growth_rows, ONEDNN),
     "options": (option_rows, ONEDNN),
     "training": (training_rows, ONEDNN),
+    "rounding": (rounding_rows, {}),
     "decoding": (decoding_rows, ONEDNN),
 }
 

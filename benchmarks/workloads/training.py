@@ -1,6 +1,7 @@
 """An epoch of our models, beside the same models made of Keras's own layers."""
 
 import math
+from functools import partial
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ from keras import layers, ops
 
 from keras_attn import DocumentClassifier, TransformerTranslator
 from keras_attn.data.corpora.loaders import load_corpus
+from keras_attn.ops.fast.xla import CORE_SIZES, round_up
 from keras_attn.ops.positions import sinusoids
 from workloads.timing import Timing, all_close, seconds_of
 
@@ -169,6 +171,18 @@ def compare_translators() -> dict[str, Timing]:
     return _race_epochs(
         {"Keras, in our batches by length": (peer, batches), "ours": (ours, batches)}, parts=6
     )
+
+
+def rounding_of_an_epoch() -> tuple[int, float]:
+    """The shapes that XLA compiles for a translator, and the pairs scored over those held."""
+    pairs = load_corpus("multi30k").train
+    keras.utils.set_random_seed(0)
+    held = []
+    for (source, target), _ in TransformerTranslator.for_corpus(*pairs).dataset(*pairs):
+        (rows, read), written = source.shape, target.shape[1]
+        held += [(rows, read, read), (rows, written, written), (rows, written, read)]
+    rounded = [tuple(map(partial(round_up, sizes=CORE_SIZES), "bqk", shape)) for shape in held]
+    return len(set(rounded)), np.prod(rounded, axis=1).sum() / np.prod(held, axis=1).sum()
 
 
 def compare_document_classifiers() -> dict[str, Timing]:

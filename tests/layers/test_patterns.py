@@ -287,7 +287,7 @@ def step_through_a_prefix():
         (lambda: Window(0), "`size` must be an integer of at least 1"),
         (lambda: Tiles(2, shift=0.5), "`shift`"),
         (lambda: Window(1) or Global(1), "Combine patterns with"),
-        (lambda: ka.TransformerBlock(2, 3, pattern=Causal), "an instance"),
+        (lambda: ka.TransformerBlock(2, 3, pattern=Causal), "must be a `Pattern`"),
         (lambda: ka.TransformerBlock(2, 3, pattern=[Causal()]), "Only a stack"),
         (lambda: ka.TransformerBlock(2, 3, pattern=Unhashable(1)), "frozen=True"),
         (lambda: ka.TransformerBlock(2, 3, pattern=Prefix(2), causal=True), "Leave it out"),

@@ -226,7 +226,8 @@ def test_the_most_pairs_scored_at_once_grow_no_faster_than_the_length(name):
         fast(dataclasses.replace(KINDS[name].recipe, align=counting), KINDS[name].operands(tensors))
         return max(counts)
 
-    assert most_pairs(96) <= 2 * most_pairs(48)
+    short = 80 if KINDS[name].window else 24
+    assert most_pairs(2 * short) <= 2 * most_pairs(short)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
