@@ -18,15 +18,12 @@ from keras_attn.ops.tensors import Tensor
 
 
 class Caller(NamedTuple):
-    """A layer that is being called with `arguments`, or a graph that has got as far as `node`.
-
-    `values` holds a graph's real tensors, by the ids of the symbolic ones.
-    """
+    """A layer that is being called with `arguments`, or a graph that has got as far as `node`."""
 
     layer: keras.Layer
     arguments: dict[str, Any]
     node: graph.Node = None
-    values: Any = None
+    values: Any = None  # A graph's real tensors, by the ids of the symbolic ones.
 
 
 def _frames() -> Iterator[FrameType]:

@@ -15,6 +15,8 @@ from keras_attn.ops.tensors import Tensor
 
 Node: TypeAlias = Any
 """One call in a graph, with its `operation`, `arguments`, `input_tensors` and `outputs`."""
+Entries: TypeAlias = list[tuple[Tensor, Tensor | None]]
+"""Each input of an inner graph, with the outer tensor that it is given."""
 
 
 @keras.saving.register_keras_serializable(package="keras_attn")
@@ -50,7 +52,6 @@ def maker(x: Tensor) -> Any:
 
 
 def readers(x: Tensor) -> list[Node]:
-    """The calls so far that were given a symbolic tensor."""
     nodes = getattr(maker(x), "_outbound_nodes", ())
     return [node for node in nodes if any(x is y for y in node.input_tensors)]
 
@@ -80,37 +81,30 @@ def notes(x: Tensor) -> dict[Any, Any]:
 
 def graph_of(operation: Any) -> keras.Model | None:
     """The graph that a functional or Sequential model runs, unless it has a `call` of its own."""
-    if isinstance(operation, keras.Model) and type(operation).call.__module__.startswith("keras."):
-        graph = operation._functional if isinstance(operation, keras.Sequential) else operation
-        return graph if isinstance(graph, keras.Function) else None
-    return None
-
-
-def parameters(operation: Any) -> tuple[str, ...]:
-    """The names of the arguments of `call`."""
-    return _names(type(operation).call)[1:]
+    graph = operation._functional if isinstance(operation, keras.Sequential) else operation
+    is_graph = isinstance(graph, keras.Model) and isinstance(graph, keras.Function)
+    return graph if is_graph and type(operation).call.__module__.startswith("keras.") else None
 
 
 @cache
-def _names(function: Callable) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
+def parameters(call: Callable) -> tuple[str, ...]:
+    """The names of the arguments of a class's `call`."""
+    return tuple(inspect.signature(call).parameters)[1:]
 
 
 def by_name(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call that are not None, in the order of its signature."""
-    names = parameters(operation)
+    names = parameters(type(operation).call)
     given = dict(zip(names, args, strict=False)) | kwargs
     given = {name: given[name] for name in names if name in given} | given
     return {name: x for name, x in given.items() if x is not None}
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """The same for a call in a graph."""
     return by_name(node.operation, node.arguments.args, node.arguments.kwargs)
 
 
 def mask_beside(x: Tensor, given: dict[str, Any]) -> Any:
-    """Among the arguments of a call, the mask for the tensor `x`."""
     for index, (name, tensors) in enumerate(given.items()):
         for mask_name in ["mask"] * (index == 0) + [f"{name}_mask"]:
             pairs = zip(*map(keras.tree.flatten, (tensors, given.get(mask_name))), strict=False)
@@ -124,8 +118,7 @@ def first_argument(node: Node) -> Any:
     return next(iter(arguments(node).values()))
 
 
-def entries(graph: keras.Model, node: Node) -> list[tuple[Tensor, Tensor | None]]:
-    """Each input of a nested model, with the outer tensor that `node` gives it."""
+def entries(graph: keras.Model, node: Node) -> Entries:
     given = first_argument(node)
     if isinstance(given, dict) and not isinstance(graph.input, dict):
         given = [given.get(x.name) for x in graph.inputs]

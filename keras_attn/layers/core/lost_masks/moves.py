@@ -23,7 +23,6 @@ class Unknown(Exception):
 
 
 def require(condition: Any) -> None:
-    """Give up unless `condition` holds."""
     if not condition:
         raise Unknown
 
@@ -209,5 +208,4 @@ _MOVES: dict[str, Callable[[Node, Tensor, Tensor], Tensor | None]] = {
 
 @cache
 def move_of(name: str) -> Callable | None:
-    """The move of one of Keras's classes, if it is known."""
     return next((move for names, move in _MOVES.items() if re.fullmatch(names, name)), None)

@@ -2,16 +2,18 @@
 
 import functools
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.lost_masks import graph
-from keras_attn.layers.core.lost_masks.graph import Node
+from keras_attn.layers.core.lost_masks.graph import Entries, Node
 from keras_attn.layers.core.lost_masks.moves import IN_PLACE, Unknown, keras_name, move_of, require
+from keras_attn.layers.core.masking import first_given
 from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.ops.tensors import Tensor
 
@@ -35,26 +37,20 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Trail:
-    """What is known of the padding in a symbolic tensor.
+    """What is known of the padding in a symbolic tensor."""
 
-    Attributes:
-        mask: Symbolic, over the tensor's leading axes.
-        origins: The masks that it comes from.
-        dropped_at: Where Keras stopped passing the right mask on, if it did.
-        unknown_at: Where the steps moved in a way that is not known. `mask` is then a stand-in.
-    """
-
-    mask: Tensor
-    origins: frozenset[Tensor]
-    dropped_at: Place | None = None
-    unknown_at: Place | None = None
+    mask: Tensor  # Symbolic, over the tensor's leading axes.
+    origins: frozenset[Tensor]  # The masks that it comes from.
+    dropped_at: Place | None = None  # Where Keras stopped passing the right mask on.
+    unknown_at: Place | None = None  # Where the steps moved in an unknown way. `mask` is made up.
 
 
+Trails: TypeAlias = dict[Tensor, Trail]
 Masked: TypeAlias = frozenset[tuple[Tensor, int]]
 """The inputs of a graph that come with a mask, each with that mask's rank."""
 
 
-def follow(x: Tensor, masked: Masked = frozenset()) -> Trail | None:
+def follow(x: Tensor, masked: Masked) -> Trail | None:
     """The trail of a symbolic tensor, or None if no mask comes before it."""
     # Trails stay on their tensors, so each step is followed once however many layers ask.
     for y in graph.leading_to(x, lambda y: masked in graph.notes(y)):
@@ -85,7 +81,7 @@ def arriving(x: Tensor, masked: Masked = frozenset(), node: Node = None) -> Trai
     return trail
 
 
-def trails_into(node: Node, masked: Masked) -> dict[Tensor, Trail]:
+def trails_into(node: Node, masked: Masked) -> Trails:
     """Those of a call's tensors that have a trail, its masks apart."""
     given = [x for name, x in graph.arguments(node).items() if name.endswith("mask")]
     masks = {id(x) for x in keras.tree.flatten(given)}
@@ -96,17 +92,12 @@ def trails_into(node: Node, masked: Masked) -> dict[Tensor, Trail]:
 def mask_makers(layer: Any) -> list[keras.Layer]:
     """The layers in `layer` that make a mask from their input's values."""
     inner = all_layers(layer) if isinstance(layer, keras.Layer) else []
-    return [
-        x
-        for x in inner
-        if isinstance(x, keras.layers.Masking)
-        or (isinstance(x, keras.layers.Embedding) and x.mask_zero)
-        or hasattr(type(x), "makes_mask")
-    ]
+    embeddings = [x for x in inner if isinstance(x, keras.layers.Embedding) and x.mask_zero]
+    others = (x for x in inner if isinstance(x, keras.layers.Masking) or hasattr(x, "makes_mask"))
+    return [*embeddings, *others]
 
 
 def how_to_keep_mask(operation: Any) -> str:
-    """What the author of a step can do so that it passes its mask on, if anything."""
     if isinstance(operation, keras.layers.Lambda):
         return "If the `Lambda` moves no step, give it `mask=lambda inputs, mask: mask`."
     if isinstance(operation, keras.layers.TimeDistributed):
@@ -138,16 +129,14 @@ def _place(node: Node) -> Place:
     return Place(node.operation, node.operation.name)
 
 
-def _origins(trails: list[Trail]) -> frozenset[Tensor]:
-    return frozenset().union(*(trail.origins for trail in trails))
-
-
-def _first(places: Any) -> Place | None:
-    return next(filter(None, places), None)
+def _after(trails: Collection[Trail], mask: Tensor, lost: Any = None, unknown: Any = None) -> Trail:
+    """The trail of a mask that is made of theirs. The earliest places are the ones to blame."""
+    dropped_at = first_given(*(x.dropped_at for x in trails), lost)
+    unknown_at = first_given(*(x.unknown_at for x in trails), unknown)
+    return Trail(mask, frozenset().union(*(x.origins for x in trails)), dropped_at, unknown_at)
 
 
 def _through(node: Node, masked: Masked) -> list[Trail | None]:
-    """The trails of a call's outputs."""
     trails = trails_into(node, masked)
     try:
         results = _cross(node, trails)
@@ -162,14 +151,11 @@ def _through(node: Node, masked: Masked) -> list[Trail | None]:
     return results
 
 
-def _lost(node: Node, y: Tensor, trails: dict[Tensor, Trail]) -> Trail | None:
-    before = list(trails.values())
-    dropped_at = _first(trail.dropped_at for trail in before) or _place(node)
-    unknown_at = _first(trail.unknown_at for trail in before) or _place(node)
-    return Trail(_stand_in(y), _origins(before), dropped_at, unknown_at) if y.ndim > 1 else None
+def _lost(node: Node, y: Tensor, trails: Trails) -> Trail | None:
+    return _after(trails.values(), _stand_in(y), _place(node), _place(node)) if y.ndim > 1 else None
 
 
-def _cross(node: Node, trails: dict[Tensor, Trail]) -> list[Trail | None]:
+def _cross(node: Node, trails: Trails) -> list[Trail | None]:
     operation, name = node.operation, keras_name(node.operation)
     if inner := graph.graph_of(operation):
         return _inside(node, trails, graph.entries(inner, node), inner.outputs)
@@ -189,19 +175,15 @@ def _cross(node: Node, trails: dict[Tensor, Trail]) -> list[Trail | None]:
             require(not getattr(operation.layer, "find_mask", False))  # It bypasses `__call__`.
         mask = move(node, x, trails[x].mask)
         keeps = getattr(operation, "supports_masking", False) and mask is trails[x].mask
-        return [_moved(node, trails[x], mask, keeps)] * len(made)
+        dropped_at = None if keeps else _place(node)
+        return [None if mask is None else _after([trails[x]], mask, dropped_at)] * len(made)
     # `Dot` declares that no steps are left, though some may be.
     if getattr(operation, "supports_masking", False) and name != "Dot":
         return _as_declared(node, trails)
     return _look_inside(node, trails)
 
 
-def _moved(node: Node, trail: Trail, mask: Tensor | None, keras_agrees: bool) -> Trail | None:
-    dropped_at = trail.dropped_at or (None if keras_agrees else _place(node))
-    return None if mask is None else replace(trail, mask=mask, dropped_at=dropped_at)
-
-
-def _made(node: Node, mask: Tensor, trails: dict[Tensor, Trail]) -> Trail:
+def _made(node: Node, mask: Tensor, trails: Trails) -> Trail:
     """A new mask. Earlier padding stays hidden, though it may no longer hold the value sought."""
     for trail in trails.values():
         if not trail.unknown_at and trail.mask.ndim == mask.ndim:
@@ -209,13 +191,12 @@ def _made(node: Node, mask: Tensor, trails: dict[Tensor, Trail]) -> Trail:
     return _start(mask)
 
 
-def _as_declared(node: Node, trails: dict[Tensor, Trail]) -> list[Trail | None]:
-    """Ask the layer's own `compute_mask`."""
+def _as_declared(node: Node, trails: Trails) -> list[Trail | None]:
     layer, first = node.operation, graph.first_argument(node)
     own = {x: trails[x] for x in trails if any(x is y for y in keras.tree.flatten(first))}
-    places = (_first(getattr(x, at) for x in own.values()) for at in ("dropped_at", "unknown_at"))
-    dropped_at, unknown_at = places
-    if not own or (dropped_at and unknown_at and not getattr(layer, "find_mask", True)):
+    before, dropped_at = _after(own.values(), None), None
+    is_lost = before.dropped_at and before.unknown_at
+    if not own or (is_lost and not getattr(layer, "find_mask", True)):
         return [None] * len(node.outputs)
     try:
         masks = keras.tree.map_structure(lambda x: own[x].mask if x in own else None, first)
@@ -224,20 +205,18 @@ def _as_declared(node: Node, trails: dict[Tensor, Trail]) -> list[Trail | None]:
         raise Unknown from error
     if getattr(layer, "go_backwards", False) and masks[0] is not None:
         # The outputs come last step first, but Keras leaves the mask as it was.
-        masks[0], dropped_at = ops.flip(masks[0], 1), dropped_at or _place(node)
-    origins = _origins(list(own.values()))
-    kept = [None if x is None else Trail(x, origins, dropped_at, unknown_at) for x in masks]
+        masks[0], dropped_at = ops.flip(masks[0], 1), _place(node)
+    kept = [None if x is None else _after([before], x, dropped_at) for x in masks]
     others = [_lost(node, y, own) if y.ndim > 2 else None for y in node.outputs[len(kept) :]]
     return [*kept, *others][: len(node.outputs)]
 
 
-def _joined(node: Node, trails: dict[Tensor, Trail]) -> Trail | None:
+def _joined(node: Node, trails: Trails) -> Trail | None:
     """The trail of tensors that are combined step by step, or laid end to end."""
     operation, (y,) = node.operation, node.outputs
     is_layer = isinstance(operation, keras.Layer)
     tensors = keras.tree.flatten(graph.first_argument(node))
     keeps = is_layer and operation.supports_masking and keras_name(operation) != "Embedding"
-    dropped_at = _first(trail.dropped_at for trail in trails.values())
     stacks = keras_name(operation) == "Stack"
     if stacks or keras_name(operation) == "Concatenate":
         require(operation.axis is not None)
@@ -245,9 +224,7 @@ def _joined(node: Node, trails: dict[Tensor, Trail]) -> Trail | None:
         if axis < max(trail.mask.ndim for trail in trails.values()):
             require(not stacks)
             mask = _end_to_end(tensors, trails, axis)
-            unknown_at = _first(trail.unknown_at for trail in trails.values())
-            whole = Trail(mask, _origins(list(trails.values())), dropped_at, unknown_at)
-            return _moved(node, whole, mask, keeps)
+            return _after(trails.values(), mask, None if keeps else _place(node))
 
     # A summary that is broadcast over the steps says nothing of them.
     spanning = [
@@ -266,10 +243,11 @@ def _joined(node: Node, trails: dict[Tensor, Trail]) -> Trail | None:
     one_text = len(masks) > 1 and len({trail.origins for trail in known}) == 1
     mask = functools.reduce(ops.logical_and if one_text else ops.logical_or, masks)
     keeps = keeps and not one_text and len(spanning) == len({id(x) for x in tensors})
-    return _moved(node, Trail(mask, _origins(known), dropped_at, known[0].unknown_at), mask, keeps)
+    dropped_at = _after(trails.values(), mask, None if keeps else _place(node)).dropped_at
+    return replace(_after(known, mask), dropped_at=dropped_at)
 
 
-def _end_to_end(tensors: list[Any], trails: dict[Tensor, Trail], axis: int) -> Tensor:
+def _end_to_end(tensors: list[Any], trails: Trails, axis: int) -> Tensor:
     ranks = {trail.mask.ndim for trail in trails.values()}
     require(len(ranks) == 1 and all(isinstance(x, keras.KerasTensor) for x in tensors))
     corner = (..., *[0] * (tensors[0].ndim - ranks.pop()))
@@ -277,16 +255,15 @@ def _end_to_end(tensors: list[Any], trails: dict[Tensor, Trail], axis: int) -> T
     return ops.concatenate([x if x.dtype == "bool" else ops.cast(x, "bool") for x in masks], axis)
 
 
-def _look_inside(node: Node, trails: dict[Tensor, Trail]) -> list[Trail | None]:
+def _look_inside(node: Node, trails: Trails) -> list[Trail | None]:
     """Wire a `Lambda` or a user's layer into a graph of its own, to see what its `call` does."""
     layer = node.operation
     require(isinstance(layer, keras.Layer) and keras_name(layer) in ("", "Lambda"))
     fresh = {id(x): keras.KerasTensor(x.shape, x.dtype) for x in node.input_tensors}
     args, kwargs = node.arguments.fill_in(fresh)
-    if "training" in graph.parameters(layer):  # It may move the steps only then.
+    if "training" in graph.parameters(type(layer).call):  # It may move the steps only then.
         kwargs = {**kwargs, "training": True}
-    with graph.scratch_graph(layer), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with graph.scratch_graph(layer), warnings.catch_warnings(action="ignore"):
         try:
             outputs = keras.tree.flatten(layer.call(*args, **kwargs))
         except Exception as error:  # It needs real tensors, or sizes that are not yet known.
@@ -296,12 +273,7 @@ def _look_inside(node: Node, trails: dict[Tensor, Trail]) -> list[Trail | None]:
         return _inside(node, trails, [(fresh[id(x)], x) for x in node.input_tensors], outputs)
 
 
-def _inside(
-    node: Node,
-    trails: dict[Tensor, Trail],
-    entries: list[tuple[Tensor, Any]],
-    outputs: list[Tensor],
-) -> list[Trail | None]:
+def _inside(node: Node, trails: Trails, entries: Entries, outputs: list) -> list[Trail | None]:
     """Follow a graph that `node` runs, and give its outputs' trails in terms of the outer one."""
     masked = masked_entries(entries, trails)
     outer = {stand_in(inner, masked): trails[x] for inner, x in entries if x in trails}
@@ -318,23 +290,19 @@ def _inside(
             return None
         before = [given for mask, given in outer.items() if mask in trail.origins]
         mask = None if trail.unknown_at else graph.replay(trail.mask, values)
-        unknown_at = _first(x.unknown_at for x in before) or within(trail.unknown_at)
+        unknown_at = within(trail.unknown_at)
         if mask is None:
             mask, unknown_at = _stand_in(y), unknown_at or _place(node)
-        origins = _origins(before) | ({mask} if trail.origins - outer.keys() else set())
-        dropped_at = _first(x.dropped_at for x in before) or within(trail.dropped_at)
-        return Trail(mask, origins, dropped_at, unknown_at)
+        made_inside = [_start(mask)] if trail.origins - outer.keys() else []
+        return _after([*before, *made_inside], mask, within(trail.dropped_at), unknown_at)
 
     return [outside(y) for y in outputs]
 
 
-def masked_entries(entries: list[tuple[Tensor, Any]], trails: dict[Tensor, Trail]) -> Masked:
-    """Those of an inner graph's inputs whose outer tensors have a trail."""
+def masked_entries(entries: Entries, trails: Trails) -> Masked:
     return frozenset((inner, trails[x].mask.ndim) for inner, x in entries if x in trails)
 
 
 def stand_in(entry: Tensor, masked: Masked) -> Tensor:
     """The symbol for the mask that one of a graph's inputs comes with."""
-    trail = follow(entry, masked)
-    assert trail
-    return trail.mask
+    return cast(Trail, follow(entry, masked)).mask
