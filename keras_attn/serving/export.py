@@ -35,22 +35,19 @@ def export(
     Args:
         model: A text model of this library, or any built Keras model.
         base_dir: The local folder that the server watches. It is made if it is missing.
-        xla: Compile with XLA, for a server that has it. Otherwise no layer does, whatever its
-            `jit_compile`.
-        warmup: A batch for each input, by name, which the server runs before it takes traffic.
-            By default one is made up.
+        xla: Compile with XLA, for a server that has it. The layers' `jit_compile` alone does not.
+        warmup: A batch for each input, by name, for the server to run first. None makes one up.
         input_signature: For your own model, a `keras.InputSpec` or a nest of them for each
             argument of its call. A functional or sequential model needs none.
-        beam_size, length_penalty, max_length, no_repeat_ngram, n_best: For a translator, as in
-            `translate`.
+        beam_size, length_penalty, max_length, no_repeat_ngram, n_best: As in `translate`.
 
     Example:
         >>> model = keras.Sequential([keras.Input((None, 8)), keras_attn.AttentionPooling()])
         >>> keras_attn.export(model, "models/pooling").name
         '1'
     """
-    _check_arguments(model, base_dir, xla)
-    from keras_attn.serving import keras_models, saved_model  # They import TensorFlow.
+    _check_arguments(model, base_dir, xla)  # Before TensorFlow is imported.
+    from keras_attn.serving.saved_model import endpoints_of, write_saved_model
 
     options = {"beam_size": beam_size, "length_penalty": length_penalty, "max_length": max_length}
     options |= {"no_repeat_ngram": no_repeat_ngram, "n_best": n_best}
@@ -60,14 +57,11 @@ def export(
     if search and not (own and hasattr(model, "translate")):
         raise ValueError(f"`{next(iter(search))}` is for translators, not '{model.name}'.")
     with target.resolved(export="server"), without_cudnn(model):
-        endpoints = (
-            own(warmup, **search) if own else keras_models.endpoints(model, warmup, input_signature)
-        )
+        endpoints = own(warmup, **search) if own else endpoints_of(model, warmup, input_signature)
 
     def write(folder: Path) -> None:
         with target.resolved(export="xla server" if xla else "server"), without_cudnn(model):
-            saved_model.write_saved_model(folder, model, endpoints)
-        saved_model.check_runs_on_stock_server(folder, xla=xla)
+            write_saved_model(folder, model, endpoints, xla)
 
     return write_version(Path(base_dir).expanduser(), write)
 
