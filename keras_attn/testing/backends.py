@@ -1,6 +1,7 @@
-"""Gradients, graphs and exact products, which each backend gives in its own way."""
+"""Arrays, gradients, graphs, exact products and errors, alike on every backend."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -94,3 +95,9 @@ def without_tf32() -> Iterator[None]:
                 graphs.shared_graph.cache_clear()
                 undo.callback(graphs.shared_graph.cache_clear)
         yield
+
+
+def own_message(error: Exception) -> str:
+    """An error's message, less the list of all the call's arguments that Keras adds to it."""
+    message = str(error).split("Arguments received by")[0]
+    return re.sub(r"Exception encountered when calling .*|\x1b\[\d+m", "", message).strip()

@@ -10,7 +10,6 @@ POISON = [np.nan, np.inf, -np.inf]
 
 
 def normal(*shape: int, seed: int = 0) -> np.ndarray:
-    """Standard normal float32 noise."""
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype("float32")
 
 

@@ -27,10 +27,8 @@ _LETTERS: dict = {"queries": "q", "keys": "k", "steps": "k", "sentences": "s", "
 
 
 class Input(NamedTuple):
-    """A tensor in the call. It has a mask if it has padded `axes`."""
-
     name: str
-    axes: str
+    axes: str  # Those that are padded. Without any, it has no mask.
     width: int
     mask_name: str
 
@@ -147,7 +145,6 @@ class Case:
         return [f"the gradient of `{name}`" for name in names]
 
     def takes(self, **settings: Any) -> bool:
-        """Whether `make` knows these settings."""
         try:
             self.make(**settings)
         except (TypeError, ValueError) as error:
@@ -240,11 +237,11 @@ class Case:
 
 
 def in_a_model(case: Case, outputs: int | None = None) -> tuple[keras.Layer, keras.Model]:
-    """A new layer, and a functional model that takes its inputs and then their masks."""
+    """A new layer, and a functional model that takes `keras.tree.flatten` of a batch."""
     layer, (tensors, masks) = case.make(), case.symbols()
     results = case.run(layer, tensors, masks)[:outputs]
-    model = keras.Model([*tensors, *masks.values()], results if len(results) > 1 else results[0])
-    return layer, randomise(model)
+    inputs = keras.tree.flatten([tensors, masks])
+    return layer, randomise(keras.Model(inputs, results if len(results) > 1 else results[0]))
 
 
 def _letters(shape: Layout) -> str:

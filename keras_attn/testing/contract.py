@@ -4,14 +4,14 @@ import inspect
 import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
+from unittest import SkipTest
 
 import keras
 
 from keras_attn.layers.core import checks
 from keras_attn.testing import keras_rules, rules
-from keras_attn.testing.backends import without_tf32
+from keras_attn.testing.backends import own_message, without_tf32
 from keras_attn.testing.case import Case, Layout
-from keras_attn.testing.compare import NotApplicable, own_message
 
 RULES = tuple(rule.__name__ for rule in (*rules.RULES, *keras_rules.RULES))
 """The names of the rules that are checked by default, in their order."""
@@ -58,8 +58,7 @@ def check_layer(
             "dropout" sets global seeds.
 
     Returns:
-        The rules that were checked. It leaves out those that need another backend, `equations`, or
-        a setting that `make` does not take.
+        The rules checked: not those that need another backend, `equations` or a missing setting.
 
     Raises:
         AssertionError: Names each rule that the layer breaks, and how.
@@ -79,7 +78,7 @@ def check_layer(
     for name in (name for name in _CHECKS if name in only and name not in skip):
         try:
             _CHECKS[name](case)
-        except NotApplicable:
+        except SkipTest:
             continue
         except Exception as error:  # One rule's failure must not hide what the others find.
             broken[name] = error

@@ -11,6 +11,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.tree import flatten
 
 from keras_attn.layers.core.sublayers import all_layers, sublayers
 from keras_attn.layers.hard import collect_samples
@@ -18,18 +19,10 @@ from keras_attn.ops.backend import on
 from keras_attn.ops.fast.xla import CompilesForEachLength
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.testing import backends, rules
-from keras_attn.testing.backends import arrays
+from keras_attn.testing.backends import arrays, own_message
 from keras_attn.testing.batches import POISON, SIZES
 from keras_attn.testing.case import Case, in_a_model, randomise
-from keras_attn.testing.compare import (
-    needs,
-    own_message,
-    require,
-    require_close,
-    require_finite,
-    require_near,
-    result_name,
-)
+from keras_attn.testing.rules import needs, require, require_close, require_finite, result_name
 
 
 def mixed_precision(case: Case) -> None:
@@ -44,7 +37,7 @@ def mixed_precision(case: Case) -> None:
         _require_dtype(large, dtype, when)
         results, gradients = case.with_gradients(layer, tensors, masks)
         require_finite(gradients, when, case.gradient_names)
-        require_near(results, case.expected, when, 0.01)
+        _require_near(results, case.expected, when, 0.01)
 
 
 def float64(case: Case) -> None:
@@ -81,9 +74,7 @@ def config(case: Case) -> None:
 
 def saving(case: Case) -> None:
     """A `.keras` file loads in safe mode, with no `custom_objects`, and gives the same."""
-    (layer, model), (tensors, masks) = case.wired, case.batch()
-    results = reloaded(model)([*tensors, *masks.values()])
-    require_close(results, case.expect(layer, tensors, masks), "After loading", masks)
+    _require_equations(case, case.wired[0], reloaded(case.wired[1]), "After loading")
 
 
 def dropout(case: Case) -> None:
@@ -124,7 +115,7 @@ def fit(case: Case) -> None:
     needs(layer.trainable_weights)
     before = arrays(layer.trainable_weights)
     model.compile("sgd", "mse")
-    model.fit(_model_inputs(case, POISON), case.expected[0] + 1, verbose=0, shuffle=False)
+    model.fit(flatten(case.batch(POISON)), case.expected[0] + 1, verbose=0, shuffle=False)
     after = arrays(layer.trainable_weights)
     require_finite(after, "After `fit`", [f"`{x.path}`" for x in layer.trainable_weights])
     require(any((x != y).any() for x, y in zip(before, after, strict=True)), "No weight moved.")
@@ -151,9 +142,7 @@ def export(case: Case) -> None:
         model.export(folder, verbose=False)
         loaded = tf.saved_model.load(folder)
     for sizes in ({}, {"b": 2, "q": 3, "k": 19, "s": 2, "w": 7}, dict.fromkeys(SIZES, 1)):
-        tensors, masks = case.batch(**sizes)
-        results = loaded.serve([*tensors, *masks.values()])
-        require_close(results, case.expect(layer, tensors, masks), "In the export", masks)
+        _require_equations(case, layer, loaded.serve, "In the export", **sizes)
 
 
 RULES = (mixed_precision, float64, config, saving, dropout, fit, graph, xla, export)
@@ -188,10 +177,10 @@ def quantizing(case: Case) -> None:
     """After `model.quantize("int8")` the results are close, and the same after loading."""
     layer, model = in_a_model(case)
     needs(layer.weights)
-    before = arrays(model(_model_inputs(case)))
+    before = arrays(model(inputs := flatten(case.batch())))
     with warnings.catch_warnings(action="ignore"):  # Keras names each layer that stays as it is.
         model.quantize("int8")
-    require_near(model(_model_inputs(case)), before, "In int8", 0.02)
+    _require_near(model(inputs), before, "In int8", 0.02)
     _require_same_after_loading(case, model, "After loading in int8")
 
 
@@ -273,7 +262,6 @@ OPTIONAL_RULES = (  # A layer can be sound without these.
 
 @contextlib.contextmanager
 def policy(name: str) -> Iterator[None]:
-    """Make layers under another dtype policy."""
     before = keras.config.dtype_policy()
     keras.config.set_dtype_policy(name)
     try:
@@ -283,15 +271,14 @@ def policy(name: str) -> Iterator[None]:
 
 
 def reloaded(model: keras.Model, suffix: str = ".keras") -> keras.Model:
-    """`model`, saved to a file and loaded from it in safe mode."""
     with tempfile.TemporaryDirectory() as folder:
         model.save(f"{folder}/model{suffix}")
         return keras.saving.load_model(f"{folder}/model{suffix}", safe_mode=True)
 
 
-def _model_inputs(case: Case, fill: Any = None) -> list[np.ndarray]:
-    tensors, masks = case.batch(fill)
-    return [*tensors, *masks.values()]
+def _require_equations(case: Case, layer: Any, model: Callable, when: str, **sizes: int) -> None:
+    batch = case.batch(**sizes)
+    require_close(model(flatten(batch)), case.expect(layer, *batch), when, batch[1])
 
 
 def _require_dtype(results: list[Tensor], dtype: str, when: str) -> None:
@@ -300,7 +287,7 @@ def _require_dtype(results: list[Tensor], dtype: str, when: str) -> None:
 
 
 def _require_same_after_loading(case: Case, model: keras.Model, when: str, *suffix: str) -> None:
-    inputs = _model_inputs(case)
+    inputs = flatten(case.batch())
     require_close(reloaded(model, *suffix)(inputs), model(inputs), when)
 
 
@@ -319,3 +306,10 @@ def _require_eager_results(case: Case, jit_compile: bool) -> None:
     tensors, masks = case.batch(POISON, q=3, k=13, w=7)
     expected = case.expect(case.built, tensors, masks)
     require_close(traced(tensors, masks)[0], expected, "At other lengths", masks)
+
+
+def _require_near(results: Any, expected: list[np.ndarray], when: str, limit: float) -> None:
+    """A small median error. Rounding may tip a hard choice or the edge of a window."""
+    for i, (found, wanted) in enumerate(zip(arrays(results), expected, strict=True)):
+        error = np.median(abs(found - wanted)[wanted != 0])
+        require(error < limit, f"{when}, the median error of {result_name(i)} is {error:.3g}.")

@@ -1,8 +1,9 @@
-"""The rules on what a layer computes: its shapes, values, masks and refusals."""
+"""The rules on what a layer computes, and how any rule passes or says what is wrong and where."""
 
 import contextlib
 import re
 from typing import Any
+from unittest import SkipTest
 
 import keras
 import numpy as np
@@ -12,17 +13,9 @@ from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import mask_of, with_mask
 from keras_attn.ops.backend import on
 from keras_attn.ops.tensors import Tensor, dtype_of
-from keras_attn.testing.backends import arrays
+from keras_attn.testing.backends import arrays, own_message
 from keras_attn.testing.batches import SIZES, normal
 from keras_attn.testing.case import Case, Masks, randomise
-from keras_attn.testing.compare import (
-    needs,
-    own_message,
-    require,
-    require_close,
-    require_finite,
-    result_name,
-)
 
 
 def shapes(case: Case) -> None:
@@ -219,3 +212,52 @@ def _require_mask(case: Case, output: Tensor, masks: Masks) -> None:
     require(found is not None, "The output has no mask: set `supports_masking = True`.")
     passed_on = ops.cast(found, "bool")
     require_close(passed_on, next(iter(masks.values())), "For the next layer", names=["the mask"])
+
+
+def needs(condition: Any) -> None:
+    """Leave the rule out unless `condition` holds."""
+    if not condition:
+        raise SkipTest("The rule says nothing about this layer, or on this backend.")
+
+
+def require(condition: Any, message: str) -> None:
+    """`assert`, which `python -O` would drop."""
+    if not condition:
+        raise AssertionError(message)
+
+
+def result_name(index: int) -> str:
+    return ("the output", "the weights")[index] if index < 2 else f"array {index} of the weights"
+
+
+def require_close(
+    results: Any,
+    expected: Any,
+    when: str,
+    masks: dict[str, Any] | None = None,
+    *,
+    tolerance: float = 2e-5,
+    names: list[str] | None = None,
+) -> None:
+    """Equal shapes and close values. NaN equals nothing."""
+    results, expected = arrays(results), arrays(expected)
+    require(len(results) == len(expected), f"{when}, {len(results)} arrays came back.")
+    for i, (found, wanted) in enumerate(zip(results, expected, strict=True)):
+        name = names[i] if names else result_name(i)
+        shapes = f"{found.shape} where {wanted.shape} is right"
+        require(found.shape == wanted.shape, f"{when}, the shape of {name} is {shapes}.")
+        wrong = ~(abs(found - wanted) <= tolerance * (1 + abs(wanted)))
+        if wrong.any():
+            at = tuple(map(int, np.argwhere(wrong)[0]))
+            row = " and ".join(f"{k}={(1 * x[at[0]]).tolist()}" for k, x in (masks or {}).items())
+            raise AssertionError(
+                f"{when}, entry {list(at)} of {name} is {found[at]:.7g} where {wanted[at]:.7g} is "
+                f"right; {wrong.sum()} of {wrong.size} entries are wrong."
+                + (row and f" That row has {row}.")
+            )
+
+
+def require_finite(results: Any, when: str, names: list[str] | None = None) -> None:
+    for i, x in enumerate(arrays(results)):
+        name = names[i] if names else result_name(i)
+        require(np.isfinite(x).all(), f"{when}, there is NaN or infinity in {name}.")

@@ -153,6 +153,15 @@ def test_a_valid_convolution_that_shortens_the_steps_is_not_blamed():
         check_padding(on_ids(lambda x: Mean(name="mean")(layers.Conv1D(4, 2)(x))), RIGHT)
 
 
+def test_steps_that_a_stride_thins_or_repeats_are_compared_at_their_end():
+    check_padding(on_ids(layers.MaxPooling1D(2)), RIGHT)
+    check_padding(on_ids(layers.UpSampling1D(2)), np.concatenate([RIGHT, LEFT]))
+    with pytest.raises(AssertionError, match=r"changes by.*\n.*AveragePooling1D"):
+        check_padding(on_ids(layers.AveragePooling1D(2, padding="same")), RIGHT)
+    with pytest.raises(AssertionError, match=r"changes its shape.*\n.*Flatten"):
+        check_padding(on_ids(layers.Flatten()), RIGHT)
+
+
 def test_the_size_of_the_leak_is_reported():
     model = keras.Sequential([layers.Masking(), Mean()])
     with pytest.raises(AssertionError, match="changes by 3 when"):  # 6 alone, and 3 padded.
