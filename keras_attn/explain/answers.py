@@ -43,7 +43,6 @@ def class_key(name: str) -> tuple[str, str]:
 
 
 def target_of(outputs: Any, target: Any) -> Target:
-    """From what a caller passes as `target`."""
     number, output, target = _output(outputs, target)
     rows, shape = len(output), output.shape[1:] or (1,)
     if target is None and _is_vector(output):

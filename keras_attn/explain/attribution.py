@@ -102,7 +102,6 @@ def is_own_baseline(gated: Gated) -> bool:
 
 
 def scores_of(gated: Gated, target: Target, method: str) -> np.ndarray:
-    """Run a method on a few rows at a time."""
     parts, bar, shown = [], keras.utils.Progbar(len(gated), unit_name="row"), False
     copies = 1 if method == "gradient_input" else _FIRST_STEPS + 1
     start, size = time.monotonic(), max(gated.batch_size // copies, 1)

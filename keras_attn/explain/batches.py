@@ -8,7 +8,8 @@ import numpy as np
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.masking import mask_of, with_mask
+from keras_attn.layers.core.lost_masks.graph import implicit_mask
+from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.sublayers import all_layers
 
 _ENDLESS = -1  # `tf.data.INFINITE_CARDINALITY`
@@ -83,12 +84,7 @@ def is_float(x: Any) -> bool:
     return "float" in str(getattr(x, "dtype", ""))
 
 
-def implicit_mask(x: Any) -> Any:
-    return mask_of(x) if ops.is_tensor(x) and not is_text(x) else None
-
-
 def check_rows(inputs: Any) -> int:
-    """The number of rows, which all the arrays must have."""
     shapes = [tuple(getattr(x, "shape", ())) for x in keras.tree.flatten(inputs) if x is not None]
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
         raise ValueError(

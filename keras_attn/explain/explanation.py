@@ -15,8 +15,6 @@ from keras_attn.explain.views import Card
 
 
 class _Shown:
-    """Shows itself in a notebook, as a page and as a plot."""
-
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page, and any folders that lead to it.
 

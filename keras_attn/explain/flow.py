@@ -9,11 +9,12 @@ import numpy as np
 from keras import ops
 
 from keras_attn.explain.answers import Target
-from keras_attn.explain.batches import implicit_mask, is_float
+from keras_attn.explain.batches import is_float
 from keras_attn.explain.gradients import Pullback, differentiated
 from keras_attn.explain.maps import Map, rollout
 from keras_attn.explain.taps import embeddings, record_call, tapped
 from keras_attn.explain.weights import Pass, is_ours, listen
+from keras_attn.layers.core.lost_masks.graph import implicit_mask
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.recording import Use
 from keras_attn.ops import backend

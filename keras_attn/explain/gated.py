@@ -21,6 +21,7 @@ from keras_attn.explain import batches
 from keras_attn.explain.batches import is_float
 from keras_attn.explain.taps import embeddings, tapped
 from keras_attn.explain.weights import is_built, listen
+from keras_attn.layers.core.lost_masks.graph import implicit_mask
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.ops import backend
@@ -36,8 +37,6 @@ _STRINGS = (
 
 
 class Input(NamedTuple):
-    """One array of the inputs."""
-
     title: str
     values: np.ndarray  # Ids or numbers. For strings, what their `lookup` layer makes of them.
     free: np.ndarray  # False at what never changes: padding, markers, gaps, and all of a mask.
@@ -65,8 +64,6 @@ class Input(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Gated:
-    """A model, and the inputs that it is to be explained on."""
-
     model: keras.Layer
     structure: Any  # That of the caller's inputs.
     inputs: list[Input]
@@ -195,7 +192,7 @@ def as_inputs(model: keras.Layer, inputs: Any) -> list[Input]:
             listen(model, batches.sliced(inputs, rows))
 
     def converted(path: tuple, x: Any) -> Input:
-        lookup, strings, mask = None, None, batches.implicit_mask(x)
+        lookup, strings, mask = None, None, implicit_mask(x)
         if batches.is_text(x):
             strings = np.asarray(x)
             own = (layer for layer, given in heard if _same_text(strings[rows], given))

@@ -35,7 +35,7 @@ def differentiated(
 
 
 def as_floats(x: Tensor) -> np.ndarray:
-    return ops.convert_to_numpy(ops.cast(ops.convert_to_tensor(x), "float32"))
+    return np.asarray(ops.convert_to_numpy(x), "float32")
 
 
 def _tensorflow(function: Callable, point: list[Tensor], inner: bool) -> tuple:
@@ -45,12 +45,7 @@ def _tensorflow(function: Callable, point: list[Tensor], inner: bool) -> tuple:
         tape.watch(point)
         results = function(point)
     sources = results if inner else point
-
-    def pull(number: int, factor: Tensor) -> list[Any]:
-        found = tape.gradient(results[number], sources, factor)
-        return [None if x is None else tf.convert_to_tensor(x) for x in found]
-
-    return results, sources, pull
+    return results, sources, lambda number, factor: tape.gradient(results[number], sources, factor)
 
 
 def _torch(function: Callable, point: list[Tensor], inner: bool) -> tuple:

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attn.explain.batches import implicit_mask
+from keras_attn.layers.core.lost_masks.graph import implicit_mask
 from keras_attn.layers.core.masking import first_given, with_mask
 from keras_attn.layers.core.recording import ASK, Use, current_record, gives_weights, recording
 from keras_attn.layers.core.sublayers import all_layers, without_flash_attention

@@ -87,7 +87,6 @@ def token_rows(argument: str, tokens: Any) -> list[list[Word]] | None:
 
 
 def spelt(speller: Any, ids: np.ndarray) -> list[list[Word]]:
-    """Each row's words, by a tokenizer or by a layer's vocabulary."""
     if hasattr(speller, "spell"):
         return [join_pieces(speller, x[x != getattr(speller, "pad_id", 0)].tolist()) for x in ids]
     vocabulary = as_names(speller.get_vocabulary())

@@ -25,10 +25,7 @@ class _SmoothedLoss(keras.losses.Loss):
 
 @register
 class ClassCrossentropy(_SmoothedLoss):
-    """Label-smoothed cross-entropy of probabilities against class numbers.
-
-    Keras smooths only one-hot labels.
-    """
+    """Label-smoothed cross-entropy of probabilities against class numbers, which Keras lacks."""
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         numbers = ops.reshape(ops.cast(y_true, "int32"), ops.shape(y_pred)[:-1])
@@ -110,10 +107,7 @@ def as_column(sample_weight: Any) -> Any:
 
 
 def loss_terms(loss: Any, y_true: Tensor, sample_weight: Tensor | None) -> Tensor | None:
-    """How many terms each row adds to the mean that `loss` takes, or None if it takes a sum.
-
-    This is all that replicas need to join their own means into the mean of the whole batch.
-    """
+    """How many terms each row adds to the mean that `loss` takes, or None if it takes a sum."""
     reduction = getattr(loss, "reduction", "mean")
     if reduction in ("sum", "none", None):
         return None

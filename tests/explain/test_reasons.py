@@ -56,6 +56,12 @@ def test_one_sigmoid_is_two_classes_and_the_scores_speak_for_the_one_named(targe
     assert_close(item.scores, sign * np.array([3, -2]) * (expit(0.5) - 0.5), atol=1e-3)
 
 
+def test_the_scores_of_a_sigmoid_with_one_label_speak_for_that_label():
+    (item,) = explain_model(reviewer("sigmoid"), ["not good"], labels=["fine"])
+    assert item._card.key[0] == "for “fine”"
+    assert_close(item.scores, np.array([-3, 2]) * (expit(0.5) - 0.5), atol=1e-3)
+
+
 def test_logits_get_a_probability_from_the_loss():
     logits = Script(lambda x: x)
     logits.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))

@@ -75,7 +75,6 @@ class _Sheet(Figure):
 
 
 def draw(cards: list[Card], heads: bool) -> Figure:
-    """The cards, one under another."""
     if not 0 < len(cards) <= _MOST_INPUTS:
         raise ValueError(
             f"A plot holds 1 to {_MOST_INPUTS} inputs, but there are {len(cards):,}. Plot a "
@@ -213,16 +212,13 @@ def _overlay(sheet: _Sheet, view: Overlay) -> None:
     for start in range(0, len(tiles), across):
         for column, (caption, layers) in enumerate(tiles[start : start + across]):
             axes = sheet.panel(_MARGIN + column * (side + 10), side, tall)
-            axes.set_xlabel(
-                visible(fitting.shortened(caption[::-1])[::-1])
-            )  # Names end in numbers.
+            axes.set_xlabel(visible(fitting.shortened(caption[::-1])[::-1]))  # Keep its number.
             for pixels in layers:
                 axes.imshow(pixels, extent=(0, width, height, 0))
         sheet.used += tall + 20
 
 
 def _series(sheet: _Sheet, view: Series) -> None:
-    """A lane for each channel and each track, all on one axis of steps."""
     view, note = fitting.fitted_series(view)
 
     def lane(height: float, title: str = "", colour: str = _INK) -> Any:
