@@ -90,6 +90,15 @@ def test_with_several_labels_a_text_weighs_the_mean_of_its_labels():
         model.fit(weighted, class_weight={"good": 5})
 
 
+def test_with_several_labels_class_weight_spares_the_rows_that_validate():
+    model = several()
+    x, y = next(iter(model.dataset(TEXTS[:4], LISTS, shuffle=False)))
+    trained = model.evaluate(x[:2], y[:2], sample_weight=np.array([3.0, 5.0]), verbose=0)[0]
+    held = model.evaluate(x[2:], y[2:], verbose=0)[0]
+    logs = model.fit(x, y, class_weight={"good": 5}, validation_split=0.4, verbose=0).history
+    assert logs["loss"] + logs["val_loss"] == pytest.approx([trained, held])
+
+
 def test_what_assumes_one_label_is_adapted_or_refused():
     model = several()
     assert isinstance(model.task.metric("accuracy"), keras.metrics.BinaryAccuracy)

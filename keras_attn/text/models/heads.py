@@ -118,7 +118,10 @@ class SeveralLabels(OneLabel):
             return 1 + extra / ops.maximum(ops.sum(targets, axis=1), 1)
 
         if options.get("y") is not None and options.get("sample_weight") is None:
-            return {**options, "sample_weight": ops.convert_to_numpy(weigh(options["y"]))}
+            rows = np.array(ops.convert_to_numpy(weigh(options["y"])))
+            if options.get("validation_data") is None:  # Keras validates on the last rows.
+                rows[int(len(rows) * (1 - (options.get("validation_split") or 0))) :] = 1
+            return {**options, "sample_weight": rows}
         if count_batches(options.get("x")) is not None and len(options["x"].element_spec) == 2:
             return {**options, "x": options["x"].map(lambda x, y: (x, y, weigh(y)))}
         raise ValueError(
