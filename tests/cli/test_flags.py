@@ -42,6 +42,18 @@ def test_other_files_follow_the_training_files_spelling_and_pairs(run):
     assert run("classify", OWN, train=train).test == ([("x", "y")], ["a"])
 
 
+def test_after_pairs_a_test_file_of_single_texts_never_gives_its_labels_as_texts(run, capsys):
+    train = "text,text_pair,label\nx,y,a\nz,y,b\n"
+    with pytest.raises(SystemExit, match="2"):
+        run("classify", OWN, train=train, test="__label__a one text\n__label__b another\n")
+    assert "found no pair column" in capsys.readouterr().err
+    Path("folder/a").mkdir(parents=True)
+    Path("folder/a/1.txt").write_text("one text")
+    with pytest.raises(SystemExit, match="2"):
+        run("classify", "--train train --test folder")
+    assert "this is a folder" in capsys.readouterr().err
+
+
 def test_validation_comes_from_training_and_every_test_record_is_kept(run, capsys):
     corpus = run("classify", OWN, train=TRAIN, test="text,label\nx,a\n,b\ny,\n\nz,new\n")
     assert corpus.test == (["x", "", "y", "z"], ["a", "b", "", "new"])

@@ -70,7 +70,6 @@ class Request:
             problem = "label_separator must be text such as ','."
             raise ValueError(f"{problem} Received: {label_separator!r}")
         self.is_parallel = answer == "target"
-        self.is_text_and_label = [role.name for role in self.roles] == ["text", "label"]
         self.is_guided = any(isinstance(role.chosen, int) for role in self.roles)
         self.takes_lists = label_separator is not None or len(self.answers) > 1
 
@@ -88,6 +87,10 @@ class Request:
     @property
     def names(self) -> list[str]:
         return [role.name for role in (*self.inputs, self.answers[0])]
+
+    @property
+    def is_text_and_label(self) -> bool:
+        return [role.name for role in self.roles] == ["text", "label"]
 
     def remember(self, names: list[str]) -> None:
         """Note each role's column, for later files. A number could as well be a label there."""
