@@ -1,4 +1,4 @@
-"""Three examples for one short epoch. `test_install.py` runs the classifier, and a real export.
+"""Three examples for one short epoch. `test_encoder_example.py` runs the classifier.
 
 `benchmarks/floors.py` checks how well they learn.
 """
@@ -13,7 +13,9 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
+from c_loader import Loader
 from eager_text import eagerly  # noqa: F401
+from exporting import on_linux
 
 import keras_attn
 from keras_attn.cli import Corpus, Split, flags
@@ -34,7 +36,7 @@ def script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["", "--out", str(OUT), "--epochs", "1"])
     monkeypatch.setattr(flags, "load_corpus", short_corpus)
-    monkeypatch.setattr(keras_attn, "export", mock.Mock())
+    monkeypatch.setattr(keras_attn, "export", mock.Mock(wraps=keras_attn.export))
     # A few eager steps take less time than tracing one.
     monkeypatch.setattr(keras.Model, "run_eagerly", property(lambda _: True, lambda *_: None))
     with mock.patch.dict(os.environ):
@@ -56,6 +58,12 @@ def saved_and_exported():
     return saved, model
 
 
+def served(output, **inputs):
+    with Loader() as loader:
+        return loader.run((OUT / "serving" / "1").resolve(), **inputs)[output].tolist()
+
+
+@on_linux
 def test_the_translator_scores_its_predictions_and_keeps_its_penalty(script, monkeypatch, capsys):
     names = script("translate.py")
     names["LENGTH_PENALTIES"] = (1.4,)
@@ -65,7 +73,9 @@ def test_the_translator_scores_its_predictions_and_keeps_its_penalty(script, mon
     printed, (saved, model) = capsys.readouterr().out.splitlines(), saved_and_exported()
     sources, targets = short_corpus("dates").test
     predictions = (OUT / "predictions.txt").read_text("utf-8").split("\n")[:-1]
-    assert predictions == [" ".join(x.splitlines()) for x in model.translate(sources)]
+    translations = model.translate(sources)
+    assert predictions == [" ".join(x.splitlines()) for x in translations]
+    assert served("translation", text=sources) == translations
     exact, chrf, bleu = printed[-3:]
     right = share_equal(predictions, targets)
     assert (exact, chrf[:5], bleu[:5]) == (f"exactly right {right:.3f}", "chrF ", "BLEU ")
@@ -81,13 +91,16 @@ def test_the_length_penalty_rises_for_as_long_as_bleu_does(script):
     assert script("translate.py")["choose_length_penalty"](model, Corpus(rows, rows, rows)) == 1.4
 
 
+@on_linux
 @pytest.mark.usefixtures("eagerly")
 def test_the_aspect_example_scores_its_predictions(script, capsys):
     script("aspect.py")["main"]()
     (answers, score), (_, model) = capsys.readouterr().out.splitlines()[-2:], saved_and_exported()
     pairs, labels = short_corpus("opinions").test
     predictions = (OUT / "predictions.txt").read_text("utf-8").split()
-    assert predictions == model.classify(*zip(*pairs, strict=True))
+    texts, aspects = map(list, zip(*pairs, strict=True))
+    assert predictions == model.classify(texts, aspects)
+    assert predictions == served("label", text=texts, aspect=aspects)
     assert score == f"accuracy {share_equal(predictions, labels):.3f}"
     assert "{'food': '" in answers
 
