@@ -12,7 +12,7 @@ from keras_attn.cli.forecasting import (
     linear_model,
     repeat_season,
 )
-from keras_attn.cli.outputs import Outputs
+from keras_attn.cli.outputs import Outputs, Run
 from keras_attn.cli.report import (
     accuracy,
     bleu,
@@ -24,7 +24,6 @@ from keras_attn.cli.report import (
     write_plot,
     write_predictions,
 )
-from keras_attn.cli.runs import Run
 from keras_attn.data.hugging_face import model_folder, read_tokenizer
 from keras_attn.data.splits import Corpus, Split
 from keras_attn_command import script_parser

@@ -17,7 +17,7 @@ import keras
 import tensorflow as tf
 
 import keras_attn
-from keras_attn.text.training.workers import choose_strategy, read_place
+from keras_attn.text.training.workers import choose_strategy, is_chief
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -68,7 +68,7 @@ def disagree(about):
     strategy = choose_strategy()
     from light_models import LABELS, TEXTS, SmallClassifier
 
-    own = int(read_place().is_chief)
+    own = int(is_chief(strategy))
     with strategy.scope():
         model = SmallClassifier(dropout=0.1 + own / 2 if about == "dropout" else 0)
         model.compile("sgd")
@@ -95,7 +95,7 @@ def no_export():
 
 def die_in_the_second_epoch():
     def die(self, batch, logs=None):
-        if not read_place().is_chief and self.model.history.epoch:
+        if not is_chief(choose_strategy()) and self.model.history.epoch:
             os.kill(os.getpid(), signal.SIGKILL)
 
     keras_attn.KeepBest.on_train_batch_end = die

@@ -12,7 +12,7 @@ from scipy.special import logit, softmax
 from sklearn.metrics import f1_score
 
 from keras_attn import DocumentClassifier, KeepBest, TextClassifier
-from keras_attn.text.training.metrics import LabelCounts
+from keras_attn.text.models.heads import LabelCounts
 
 SIZES = {"width": 4, "units": 2}
 LISTS = [["good", "bad"], ["good"], [], ["good"]]

@@ -12,7 +12,7 @@ from light_models import LABELS, TEXTS, SmallClassifier
 
 from keras_attn.cli import Run, read_corpus, script_parser
 from keras_attn.text.training import checkpoints
-from keras_attn.text.training.workers import read_place
+from keras_attn.text.training.workers import count_workers
 
 DATA = "text,label\n" + "".join(f"text {index},{'ab'[index % 2]}\n" for index in range(20))
 
@@ -190,17 +190,17 @@ def config(kind, index, **cluster):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("", (1, True)),
-        ("{}", (1, True)),
-        (config("worker", 0, worker=["a:1", "b:1"]), (2, True)),
-        (config("worker", 1, worker=["a:1", "b:1"]), (2, False)),
-        (config("worker", 0, worker=["a:1", "b:1"], chief=["c:1"]), (3, False)),
-        (config("chief", 0, worker=["a:1"], chief=["c:1"]), (2, True)),
+        ("", 1),
+        ("{}", 1),
+        (config("worker", 0, worker=["a:1", "b:1"]), 2),
+        (config("worker", 1, worker=["a:1", "b:1"]), 2),
+        (config("worker", 0, worker=["a:1", "b:1"], chief=["c:1"]), 3),
+        (config("chief", 0, worker=["a:1"], chief=["c:1"]), 2),
     ],
 )
-def test_the_chief_is_named_so_or_is_worker_0(monkeypatch, text, expected):
+def test_a_chief_counts_among_the_workers(monkeypatch, text, expected):
     monkeypatch.setenv("TF_CONFIG", text)
-    assert read_place() == expected
+    assert count_workers() == expected
 
 
 @pytest.mark.parametrize(

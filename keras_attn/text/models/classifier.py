@@ -23,10 +23,9 @@ from keras_attn.text.models.base import (
     warn_if_unused,
 )
 from keras_attn.text.models.embeddings import new_embedding
-from keras_attn.text.models.heads import OneLabel, SeveralLabels
+from keras_attn.text.models.heads import LabelCounts, OneLabel, SeveralLabels
 from keras_attn.text.strings import squeeze_spaces
 from keras_attn.text.tokenizer import Tokenizer, as_tensor
-from keras_attn.text.training.metrics import LabelCounts
 from keras_attn.text.training.replicas import overriding
 from keras_attn.text.vocabulary import VectorSource, pretrained_vocabulary
 

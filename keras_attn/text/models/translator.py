@@ -161,20 +161,12 @@ class Translator(TextModel):
         return explaining.translated(self, options, texts, *self._sources(texts))
 
     @backend.without_autograph
-    def search(
-        self,
-        source: Tensor,
-        beam_size: int | None = None,
-        length_penalty: float | None = None,
-        max_length: int | None = None,
-        no_repeat_ngram: int | None = None,
-        n_best: int | None = None,
-    ) -> Hypotheses:
+    def search(self, source: Tensor, *given: Any, **named: Any) -> Hypotheses:
         """`beam_search` from `(batch, steps)` ids that close with the end token, in any graph."""
-        options = self._options(beam_size, length_penalty, max_length, no_repeat_ngram, n_best)
+        options = self._options(*given, **named)
         tokens = real_lengths(real_tokens(source)) - 1
-        limits = ops.where(tokens > 0, max_length or 2 * tokens + 20, 0) + 1
-        steps = (max_length or 2 * ops.shape(source)[1] + 18) + 1
+        limits = ops.where(tokens > 0, options.max_length or 2 * tokens + 20, 0) + 1
+        steps = (options.max_length or 2 * ops.shape(source)[1] + 18) + 1
         advance, state = self._start_search(source, steps, options.beam_size)
         return beams.search_beams(advance, state, limits, steps, options)
 

@@ -1,1 +1,1 @@
-"""What only the text models train with: checkpoints, workers, thresholds and metrics."""
+"""What only the text models train with: checkpoints, workers and replicas."""

@@ -3,12 +3,13 @@
 Every worker must make the same calls in the same order, since each waits for the others.
 """
 
+import contextlib
 import functools
 import io
 import json
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,24 +18,16 @@ from keras_attn.text.graphs import tf
 _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
 
 
-class Place(NamedTuple):
-    workers: int
-    is_chief: bool  # Whether this is the process that writes.
-
-
-def read_place() -> Place:
-    """The chief is the task named `chief`, or else worker 0. A process alone is its own chief."""
+def count_workers() -> int:
+    """The processes that `TF_CONFIG` lists. Without it, this one is alone."""
     if not (text := os.environ.get("TF_CONFIG", "").strip()):
-        return Place(1, is_chief=True)
-    try:
+        return 1
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
         task = tf.distribute.cluster_resolver.TFConfigClusterResolver()
         if not (jobs := task.cluster_spec().as_dict()) and text.startswith("{"):
-            return Place(1, is_chief=True)
+            return 1
         if jobs.keys() <= {"chief", "worker"} and 0 <= task.task_id < len(jobs[task.task_type]):
-            leader = ("chief" if "chief" in jobs else "worker", 0)
-            return Place(sum(map(len, jobs.values())), (task.task_type, task.task_id) == leader)
-    except (AttributeError, KeyError, TypeError, ValueError):
-        pass
+            return sum(map(len, jobs.values()))
     raise ValueError(
         "TF_CONFIG must be JSON that lists the addresses of each `worker`, and of a `chief` if "
         f"there is one, and names this task among them, as in {_EXAMPLE}. Unset it to train "
@@ -45,7 +38,7 @@ def read_place() -> Place:
 @functools.cache  # A second strategy's messages would be mistaken for the first one's.
 def choose_strategy() -> Any:
     """For all workers in `TF_CONFIG`, or all devices here. Call it before any other TensorFlow."""
-    if read_place().workers > 1:
+    if count_workers() > 1:
         return tf.distribute.MultiWorkerMirroredStrategy()
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
     if len(devices) > 1:
