@@ -13,7 +13,6 @@ _NO_CUDA = (
 
 
 def gpu_name() -> str | None:
-    """The model of the first GPU that the backend can use, if it has one."""
     if not backend.gpu_visible():
         return None
     if backend.on("jax"):

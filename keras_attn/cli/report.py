@@ -25,7 +25,6 @@ def write_predictions(path: str | os.PathLike[str], predictions: Sequence[Any]) 
 
 
 def as_line(answer: str | list[str]) -> str:
-    """Return an answer as one string, with commas between several labels."""
     return ", ".join(answer) if isinstance(answer, list) else answer
 
 
@@ -117,7 +116,6 @@ def _label_sets(predictions: Sequence[Any], expected: Sequence[Any]) -> list[tup
 
 
 def _printable(text: str, width: int = 50) -> str:
-    """Return the start of a user's text on one line, in characters that the terminal can show."""
     text = "".join(filter(str.isprintable, " ".join(text.split())))
     text = text if len(text) <= width else text[: width - 3] + "..."
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"

@@ -24,7 +24,6 @@ def split_at_aspect(text: str, aspect: str) -> tuple[str, str, str]:
 
 
 def with_marks(path: Path, rows: Iterable[Row]) -> Iterator[Row]:
-    """Put the mark in the aspect's place, in texts that still hold the aspect itself."""
     repeated = []
     for line, cells in rows:
         text, aspect = map(clean, cells[:2])

@@ -183,7 +183,6 @@ def _is_conll(lines: Sequence[str]) -> bool:
 
 
 def _aligned_rows(paths: list[Path], request: Request) -> list[Row]:
-    """Return the lines of two files in which line n of one translates line n of the other."""
     if any(role.chosen is not None for role in request.roles):
         raise ValueError("Two aligned files have no columns. Give one file, or choose no column.")
     both = (files.read_lines(x, read_bytes(x), request.form.encoding) for x in paths)
@@ -199,7 +198,6 @@ def _aligned_rows(paths: list[Path], request: Request) -> list[Row]:
 
 
 def _folder_rows(folder: Path, request: Request) -> Iterator[Row]:
-    """Yield each file's name, with its text and label, in the order of the names."""
     # Each class is listed on its own because `rglob` does not enter linked folders.
     paths = (path for x in folder.iterdir() for path in (x.rglob("*") if x.is_dir() else [x]))
     names = sorted(path.relative_to(folder) for path in paths if path.is_file())

@@ -70,7 +70,6 @@ def sorted_batches(rows: Any, lengths: np.ndarray, max_rows: int, max_tokens: in
 
 
 def predict_rows(function: Callable, rows: Any, lengths: np.ndarray, **limits: int) -> list[Any]:
-    """Run `function(batch)` over `sorted_batches`. Returns a result for each row, in order."""
     results: dict[int, Any] = {}
     for batch, numbers in sorted_batches(rows, lengths, **limits):
         results.update(zip(numbers, function(batch), strict=True))

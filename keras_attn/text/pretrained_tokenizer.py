@@ -48,12 +48,8 @@ class PretrainedTokenizer(GraphTokenizer):
             warn_of_cuts(lengths, self.max_length)
         return ids.to_tensor(self.pad_id).numpy().tolist() if pad else ids.to_list()
 
-    def tokenize(self, text: Any, max_length: int | None = None) -> Any:
-        """`(batch,)` or `(batch, 2)` strings to ragged ids with markers. Works inside a graph."""
-        return self.framed(text, max_length)[0]
-
     def framed(self, text: Any, max_length: int | None) -> tuple[Any, Any]:
-        """What `tokenize` gives, and each row's length before the cut."""
+        """Strings or `(batch, 2)` pairs to ragged ids with markers, and the uncut lengths."""
         texts = [self.marked_ids(column) for column in columns(text)]
         if max_length is not None:
             self.frame.check_room(max_length, len(texts))

@@ -4,18 +4,21 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from keras_attn.data.splits import ASPECT_MARK
 from keras_attn.explain.weights import traced_weights
 from keras_attn.ops import target
 from keras_attn.ops.tensors import Tensor, Tensors, at_least_one, widen
 from keras_attn.serving.endpoints import Endpoints, as_request
 from keras_attn.text.explaining import for_replay
-from keras_attn.text.graphs import tf
-from keras_attn.text.strings import split_at_aspects, valid_start
+from keras_attn.text.graphs import tf, tf_text
 from keras_attn.text.tokenizer import PAD
 
 _BYTES_PER_TOKEN = 32  # Several times what any language needs.
 _FEWEST_BYTES = 65_536
 _ASPECT_BYTES = 256
+_AS_READ_FROM_A_FILE = ((r"\r\n?", "\n"), ("\xa0", " "), (r"^[\s\p{Z}]+|[\s\p{Z}]+$", ""))
+_CUT = b"\xff"  # Never part of valid UTF-8.
+_NOT_A_WORD = r"[^\pL\pN_]"
 _WARMUP = {
     "text": "The service was quick. Is it always?",
     "aspect": "service",
@@ -35,7 +38,7 @@ def endpoints(answer: Callable, tokens: int, warmup: Any, *more_inputs: str) -> 
             cut |= tf.strings.length(strings) > limit
             # The models need a row, so an empty batch borrows one.
             filled = tf.concat([strings, tf.fill([tf.maximum(1 - rows, 0)], "")], axis=0)
-            starts[name] = valid_start(filled, limit)
+            starts[name] = _valid_start(filled, limit)
         outputs = {name: x[:rows] for name, x in answer(starts, explain).items()}
         return {**outputs, "truncated": outputs["truncated"] | cut}
 
@@ -49,9 +52,9 @@ def endpoints(answer: Callable, tokens: int, warmup: Any, *more_inputs: str) -> 
 def classify(model: Any, request: Tensors, explain: bool) -> Tensors:
     text, outputs = request["text"], {}
     if "aspect" in request:
-        parts, outputs["aspect_found"] = split_at_aspects(text, request["aspect"])
+        parts, outputs["aspect_found"] = _split_at_aspects(text, request["aspect"])
         # Putting the aspect in place of each `$T$` can lengthen the text, so cut it again.
-        text = valid_start(tf.reshape(parts, [-1]), _byte_limit(model.max_length))
+        text = _valid_start(tf.reshape(parts, [-1]), _byte_limit(model.max_length))
     if "text_pair" in request:
         text = tf.stack([text, request["text_pair"]], axis=1)
     ids, lengths = model.tokenize(text)
@@ -116,3 +119,43 @@ def _padded(ragged: Any) -> Tensor:
 def _pieces(model: Any, ids: Tensor) -> Tensor:
     names = model.tokenizer.names(tf.reshape(ids, [-1]))
     return tf.where(ids == PAD, "", tf.reshape(names, tf.shape(ids)))
+
+
+def _valid_start(text: Tensor, limit: int) -> Tensor:
+    """The first `limit` bytes of each string, with U+FFFD for whatever is not UTF-8."""
+    text = tf.strings.unicode_transcode(tf.strings.substr(text, 0, limit), "UTF-8", "UTF-8")
+    # Normalising sorts a run of marks in quadratic time. Unicode's stream-safe text allows 30.
+    return tf.strings.regex_replace(text, r"(\pM{30})\pM+", r"\1")
+
+
+def _split_at_aspects(text: Tensor, aspect: Tensor) -> tuple[Tensor, Tensor]:
+    """`split_at_aspect` for each row, and whether it found the aspect. If not, that is put last."""
+
+    def split(text: Tensor, aspect: Tensor, *cleaned: Tensor) -> tuple[Tensor, Tensor]:
+        pieces = tf.strings.split(text, ASPECT_MARK)
+        after = tf.strings.reduce_join(tf.concat([pieces[1:2], aspect + pieces[2:]], 0))
+        at_mark = tf.stack([pieces[0], aspect, after])
+        parts = tf.cond(tf.size(pieces) > 1, lambda: at_mark, lambda: _around_mention(*cleaned))
+        found = tf.size(parts) == 3
+        return tf.cond(found, lambda: parts, lambda: tf.stack([text, aspect, ""])), found
+
+    cleaned = tf.stack([text, aspect])
+    for pattern, replacement in _AS_READ_FROM_A_FILE:
+        cleaned = tf.strings.regex_replace(cleaned, pattern, replacement)
+    rows = (text, aspect, *tf.unstack(tf_text.normalize_utf8(cleaned, "NFC"), 2))
+    outputs = (tf.TensorSpec([3], tf.string), tf.TensorSpec([], tf.bool))
+    return tf.map_fn(lambda row: split(*row), rows, fn_output_signature=outputs)
+
+
+def _around_mention(text: Tensor, aspect: Tensor) -> Tensor:
+    """The text in three parts, or in one if it lacks the aspect. A whole word comes first."""
+    literal = tf.strings.regex_replace(aspect, r"[[:punct:]]", r"\\\0")
+
+    def cut(left: str, right: str) -> Tensor:
+        pattern = tf.strings.join([f"(?i)({left})(", literal, f")({right})"])
+        rewrite = tf.constant(_CUT.join([rb"\1", rb"\2", rb"\3"]))
+        marked = tf.strings.regex_replace(text, pattern, rewrite, replace_global=False)
+        return tf.strings.split(tf.where(aspect == "", text, marked), _CUT)
+
+    as_word = cut(f"^|{_NOT_A_WORD}", f"$|{_NOT_A_WORD}")
+    return tf.cond(tf.size(as_word) == 3, lambda: as_word, lambda: cut("", ""))

@@ -132,6 +132,9 @@ class Tokenizer(GraphTokenizer):
     def spell(self, number: int) -> bytes:
         return _spelling(self.model)[number]
 
+    def text_pieces(self) -> list[str]:
+        return [piece.decode() for piece in _spelling(self.model)[RESERVED:]]
+
     def names(self, ids: Any) -> Any:
         """The piece of each id, with a byte as `<0xE4>`. Works inside a graph."""
         return self.resource.id_to_string(ids)
@@ -175,10 +178,6 @@ def _spelling(model: bytes) -> list[bytes]:
     ]
 
 
-def text_pieces(tokenizer: Tokenizer) -> list[str]:
-    return [piece.decode() for piece in _spelling(tokenizer.model)[RESERVED:]]
-
-
 def as_tensor(texts: list[Any]) -> Any:
     """Strings or pairs as a tensor. A lone surrogate, which UTF-8 cannot hold, becomes `?`."""
     if texts and isinstance(texts[0], tuple):
@@ -201,3 +200,16 @@ def training_lines(texts: list[str], lowercase: bool) -> list[str]:
     if (characters := sum(map(len, lines))) > _SAMPLE_CHARACTERS:
         lines = random.Random(0).sample(lines, len(lines) * _SAMPLE_CHARACTERS // characters)
     return as_strings(_normalize(as_tensor(lines), lowercase))
+
+
+def squeeze_spaces(text: Any) -> Any:
+    return tf.strings.strip(tf.strings.regex_replace(text, r"[\s\p{Z}]+", " "))
+
+
+def own_tokenizer(tokenizer: Any) -> Tokenizer:
+    if not isinstance(tokenizer, Tokenizer):
+        raise ValueError(
+            "`tokenizer` must be a `keras_attn.Tokenizer`, as from `Tokenizer.train(texts)`. "
+            f"Received: a {type(tokenizer).__name__}"
+        )
+    return tokenizer

@@ -15,13 +15,7 @@ import numpy as np
 from keras_attn.data.vectors import read_embedding, read_vector_file
 from keras_attn.explain.words import UNSPACED
 from keras_attn.text.graphs import sentencepiece, sentencepiece_messages
-from keras_attn.text.tokenizer import (
-    RESERVED,
-    Tokenizer,
-    text_pieces,
-    trained_model,
-    training_lines,
-)
+from keras_attn.text.tokenizer import RESERVED, Tokenizer, trained_model, training_lines
 
 VectorSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -43,7 +37,7 @@ def pretrained_vocabulary(texts: list[str], source: VectorSource) -> Vocabulary:
     own = [" ", *(f" {x}" if _is_sign(x) else x for x in sorted(set("".join(lines)) - {" "}))]
     # Subwords spell any word. Whole words leave gaps, for pieces learnt from the texts to fill.
     if not any(piece.isascii() and piece.isalpha() for piece in vectors):
-        own += text_pieces(Tokenizer.train(lines))
+        own += Tokenizer.train(lines).text_pieces()
     # The likeliest spelling wins: Zipf's law for the pieces with vectors, and the rest last.
     scores = {piece: -math.log(10 * rank) for rank, piece in enumerate(vectors, 1)}
     scores |= {piece: -20.0 for piece in own if piece not in scores}

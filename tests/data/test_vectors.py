@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from keras_attn.data.vectors import read_embedding, read_vector_file
 from keras_attn.text import vocabulary as vectors
-from keras_attn.text.tokenizer import RESERVED, text_pieces
+from keras_attn.text.tokenizer import RESERVED
 from keras_attn.text.vocabulary import pretrained_vocabulary
 
 GLOVE = "the 1 2\ncafé -0.5 3e-1\n好吃 0 4\n"
@@ -26,7 +26,7 @@ def read(tmp_path, content):
 
 
 def spelled(vocabulary, text):
-    pieces = text_pieces(vocabulary.tokenizer)
+    pieces = vocabulary.tokenizer.text_pieces()
     (ids,) = vocabulary.tokenizer.encode(text)
     return [pieces[number - RESERVED] if number >= RESERVED else "byte" for number in ids]
 
@@ -107,7 +107,7 @@ def test_a_long_file_gives_its_first_words_and_those_of_the_texts(tmp_path, monk
     monkeypatch.setattr(vectors, "_COMMON_WORDS", 1)
     (path := tmp_path / "vectors.vec").write_text("the 1\nrare 2\nNeeded 3\n好吃 9", "utf-8")
     tokenizer, matrix, _ = pretrained_vocabulary(["needed, 很好吃"], path)
-    known = np.array(text_pieces(tokenizer))[matrix[RESERVED:, 0] != 0]
+    known = np.array(tokenizer.text_pieces())[matrix[RESERVED:, 0] != 0]
     assert sorted(known) == [" needed", " the", "好吃"]
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from keras_attn import AspectClassifier, TextClassifier, Tokenizer
 from keras_attn.text.models.embeddings import PretrainedEmbedding, SubwordEmbedding, part_ids
-from keras_attn.text.tokenizer import RESERVED, text_pieces
+from keras_attn.text.tokenizer import RESERVED
 
 VECTORS = {
     "good": [1, 0],
@@ -28,7 +28,7 @@ def test_a_piece_has_the_longer_pieces_inside_it_as_parts():
 
 def test_parts_are_summed_over_the_root_of_their_count():
     tokenizer = Tokenizer.train(["好吃,", "吃好吃", "好吃吃"])
-    pair, good, eat = (RESERVED + text_pieces(tokenizer).index(p) for p in ("好吃", "好", "吃"))
+    pair, good, eat = (RESERVED + tokenizer.text_pieces().index(p) for p in ("好吃", "好", "吃"))
     layer = SubwordEmbedding(tokenizer, 3, "uniform")
     found, table = layer(np.array([[pair, good, 0]]))[0], layer.embeddings.numpy()
     expected = [(table[pair] + table[good] + table[eat]) / 3**0.5, table[good], [0, 0, 0]]

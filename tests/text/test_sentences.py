@@ -1,7 +1,7 @@
 import pytest
 import tensorflow as tf
 
-from keras_attn.text.strings import split_sentences, wrap_sentences
+from keras_attn.text.models.document_classifier import split_sentences, wrap_sentences
 
 split_in_graph = tf.function(split_sentences, input_signature=[tf.TensorSpec([None], tf.string)])
 

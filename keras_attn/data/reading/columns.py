@@ -145,7 +145,6 @@ class Request:
 
 
 def name_key(name: str) -> str:
-    """Return what is left of a column's name without case, spacing and punctuation."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name[:100]).casefold()))
 
 
@@ -162,7 +161,6 @@ def _column_key(name: str) -> str:
 
 
 def _recurs(top: list[Row], cells: list[str], at: int) -> bool:
-    """Whether a cell's value is also in another row of its column."""
     return any(other[at : at + 1] == [cells[at]] and other != cells for _, other in top)
 
 
@@ -325,7 +323,6 @@ def _unknown_header(
 
 
 def _is_data(name: str, cells: list[str]) -> bool:
-    """Whether a named column is neither empty nor numbers the rows."""
     key = name_key(name)
     is_identifier = key.endswith("id") and len(set(cells)) == len(cells)
     is_index = key in INDEX_NAMES or is_identifier or (not key and _is_bookkeeping(cells))
@@ -333,7 +330,6 @@ def _is_data(name: str, cells: list[str]) -> bool:
 
 
 def _is_bookkeeping(cells: list[str]) -> bool:
-    """Whether cells are row numbers, or the credits that Tatoeba's files carry."""
     given = list(filter(None, cells))
     are_numbers = all(map(str.isdecimal, given)) and len(set(given)) == len(given)
     return are_numbers or all(cell.startswith("CC-BY") for cell in given)

@@ -47,7 +47,6 @@ Rank = Callable[[list[Row]], tuple[int, ...]]
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file, and decompress it if it is gzip."""
     if not path.exists():
         raise FileNotFoundError(f"{path}: there is no such file or folder. Check the path.")
     if not path.is_file():
@@ -103,7 +102,6 @@ def decode(path: Path, raw: bytes, encoding: str) -> list[str]:
 
 
 def read_lines(path: Path, raw: bytes, named: str | None) -> list[str]:
-    """As `decode`. A guess at the encoding is reported, with words to judge it by."""
     encoding, is_guess = find_encoding(raw, named)
     lines = decode(path, raw, encoding)
     if is_guess:
@@ -115,7 +113,6 @@ def read_lines(path: Path, raw: bytes, named: str | None) -> list[str]:
 
 
 def first_lines(lines: Iterable[str], count: int) -> list[str]:
-    """Return the first lines that are not blank, stripped."""
     return list(islice(filter(None, map(str.strip, lines)), count))
 
 

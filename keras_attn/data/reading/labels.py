@@ -93,7 +93,6 @@ def _spelled_alike(path: Path, answers: list[Any], request: Request) -> list[Any
 
 
 def _label_key(label: str) -> str:
-    """What is left of a label without case, spacing, a final full stop or a final `.0`."""
     key = unicodedata.normalize("NFKC", label).casefold()
     key = " ".join(re.sub("[_\u200b\ufeff]", " ", key).split())
     key = re.sub(r"(?<!\d) | (?!\d)|(?<=\w)[.。]$", "", key)

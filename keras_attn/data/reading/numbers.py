@@ -91,7 +91,6 @@ def _values(path: Path, column: pd.Series, decimal: str, missing: list[str]) -> 
 
 
 def _refuse_codes(path: Path, values: pd.Series) -> None:
-    """Stop at a value such as -200 or 9999 that stands far from all the column's others."""
     if len(distinct := np.unique(values.dropna())) < 3:
         return
     for value, rest in ((distinct[0], distinct[1:]), (distinct[-1], distinct[:-1])):

@@ -244,7 +244,6 @@ def _numbered(records: Iterable[Any]) -> Iterator[tuple[Place, Any]]:
 
 
 def _parse_json(path: Path, text: str, line: int | None = None) -> Any:
-    """Parse the object on one `line`, or else a whole file's array."""
     try:
         return _JSON.decode(text)
     except (json.JSONDecodeError, RecursionError) as error:

@@ -119,7 +119,6 @@ def _unwrapped(counts: pd.Series) -> pd.Series:
 
 
 def _counts_rows(name: str, cells: pd.Series) -> bool:
-    """Whether a column named such as `No` or `Week number` goes in even steps."""
     words = set(re.findall(r"[^\W_]{2,}", name.casefold()))
     if name_key(name) not in _COUNTER_NAMES and words.isdisjoint([*TIME_NAMES, *CALENDAR]):
         return False
@@ -174,7 +173,6 @@ def _no_time(path: Path, cells: pd.Series, times: pd.Series) -> ValueError:
 
 
 def _dates(cells: pd.Series, date_format: str | None) -> Iterator[tuple[str, pd.Series]]:
-    """Yield each format, and the dates as it reads them."""
     codes, distinct = cells.factorize()
     plain = distinct.map(_plain_date)
     if date_format:
@@ -204,7 +202,6 @@ def _plain_date(cell: str) -> str:
 
 
 def _day_and_clock(cells: pd.Series) -> tuple[pd.Series, pd.TimedeltaIndex, str | None]:
-    """Return each cell's date as text, its time of day, and the time zone of those."""
     parts = cells.str.lower().str.extract(_CLOCK)
     day, half = parts.pop("day"), parts.pop("half").to_numpy(str)
     hours, minutes, seconds, zone, zone_minutes = np.nan_to_num(parts.to_numpy(float)).T

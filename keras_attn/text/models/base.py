@@ -16,7 +16,7 @@ from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.text.batches import count_batches, is_shuffled
 from keras_attn.text.framing import warn_of_cuts
 from keras_attn.text.graphs import check_backend
-from keras_attn.text.tokenizer import PAD, Tokenizer
+from keras_attn.text.tokenizer import PAD
 from keras_attn.text.training.checkpoints import with_checkpoint
 from keras_attn.text.training.replicas import ReplicatedModel
 from keras_attn.training.schedules import WarmupDecay, check_rate_can_be_set
@@ -206,15 +206,6 @@ def check_ids(*inputs: Any) -> None:
                 "A text model's `call` takes token ids, but got strings. Train on "
                 "`model.dataset(...)`, and predict with `model.classify` or `model.translate`."
             )
-
-
-def own_tokenizer(tokenizer: Any) -> Tokenizer:
-    if not isinstance(tokenizer, Tokenizer):
-        raise ValueError(
-            "`tokenizer` must be a `keras_attn.Tokenizer`, as from `Tokenizer.train(texts)`. "
-            f"Received: a {type(tokenizer).__name__}"
-        )
-    return tokenizer
 
 
 def warn_if_unused(name: str, given: Any, other: str) -> None:

@@ -15,17 +15,10 @@ from keras_attn.text.batches import length_batches, predict_rows
 from keras_attn.text.graphs import as_graph
 from keras_attn.text.inputs import as_answers, as_labels, as_texts, check_rows, weights_part
 from keras_attn.text.models.adversarial import adversarial_step, tapped
-from keras_attn.text.models.base import (
-    TextModel,
-    check_ids,
-    own_tokenizer,
-    real_tokens,
-    warn_if_unused,
-)
+from keras_attn.text.models.base import TextModel, check_ids, real_tokens, warn_if_unused
 from keras_attn.text.models.embeddings import new_embedding
 from keras_attn.text.models.heads import LabelCounts, OneLabel, SeveralLabels
-from keras_attn.text.strings import squeeze_spaces
-from keras_attn.text.tokenizer import Tokenizer, as_tensor
+from keras_attn.text.tokenizer import Tokenizer, as_tensor, own_tokenizer, squeeze_spaces
 from keras_attn.text.training.replicas import overriding
 from keras_attn.text.vocabulary import VectorSource, pretrained_vocabulary
 

@@ -9,10 +9,20 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.hierarchical import HierarchicalAttention
 from keras_attn.ops.tensors import Tensor
+from keras_attn.text.graphs import tf
 from keras_attn.text.models.base import real_tokens, register
 from keras_attn.text.models.classifier import Classifier, Encoder
-from keras_attn.text.strings import split_sentences, wrap_sentences
-from keras_attn.text.tokenizer import Tokenizer
+from keras_attn.text.tokenizer import Tokenizer, squeeze_spaces
+
+# Patterns, with what replaces them.
+_SENTENCE_ENDS = (
+    (r"\x00", " "),  # NUL marks the ends below.
+    # A Western stop ends a sentence only before a space, which leaves 3.14 and example.com whole.
+    (r"""([.!?…]["'”’»)\]]*)[ \t]+""", "\\1\x00"),
+    (r"\b(Mr|Mrs|Ms|Dr|Prof|St|vs|e\.g|i\.e)\.\x00", r"\1. "),
+    (r"([。！？][。！？”’」』）]*)", "\\1\x00"),
+    (r"[\r\n]+", "\x00"),
+)
 
 
 @register
@@ -104,3 +114,19 @@ class _Hierarchy(Encoder):
     def token_weights(self, model: Any, last_weights: Any) -> Tensor:
         words, sentences = last_weights
         return words * sentences[..., None]
+
+
+def split_sentences(documents: Tensor) -> Tensor:
+    """`(batch,)` strings to ragged `(batch, sentences)`, at line breaks and sentence ends."""
+    for pattern, replacement in _SENTENCE_ENDS:
+        documents = tf.strings.regex_replace(documents, pattern, replacement)
+    sentences = tf.strings.split(documents, "\x00")
+    sentences = sentences.with_flat_values(squeeze_spaces(sentences.flat_values))
+    return tf.ragged.boolean_mask(sentences, tf.strings.length(sentences) > 0)
+
+
+def wrap_sentences(ids: Tensor, max_words: int) -> Tensor:
+    starts = tf.ragged.range(ids.values.row_starts(), ids.values.row_limits(), max_words)
+    pieces = tf.RaggedTensor.from_row_starts(ids.flat_values, starts.values, validate=False)
+    splits = tf.gather(starts.row_splits, ids.row_splits)
+    return tf.RaggedTensor.from_row_splits(pieces, splits, validate=False)

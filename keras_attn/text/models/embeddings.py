@@ -13,7 +13,7 @@ from keras_attn.layers.positional_encoding import PositionalEncoding
 from keras_attn.ops import target
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of
 from keras_attn.text.graphs import tf
-from keras_attn.text.tokenizer import PAD, RESERVED, Tokenizer, text_pieces
+from keras_attn.text.tokenizer import PAD, RESERVED, Tokenizer
 
 # Saved weights mean something only under these values.
 _MOST_PARTS = 8
@@ -22,7 +22,6 @@ _CORRECTION_SHARE = 0.2
 
 
 def new_embedding(model: Any) -> keras.Layer:
-    """The one that a classifier's options ask for."""
     make, sizes = model.sublayer, (model.tokenizer.vocab_size, model.width)
     if model.pretrained_sizes:
         return make(PretrainedEmbedding, "embedding", *sizes, *model.pretrained_sizes)
@@ -57,7 +56,7 @@ class SubwordEmbedding(keras.layers.Embedding):
 
     def __init__(self, tokenizer: Tokenizer, width: int, initializer: Any, **kwargs: Any) -> None:
         super().__init__(tokenizer.vocab_size, width, initializer, **kwargs)
-        self.parts = part_ids(text_pieces(tokenizer))
+        self.parts = part_ids(tokenizer.text_pieces())
 
     def call(self, ids: Tensor) -> Tensor:
         return self._sum_parts(super().call, ids)

@@ -16,7 +16,7 @@ from keras_attn.text.models.base import real_tokens, register, warn_if_unused
 from keras_attn.text.models.classifier import Encoder
 from keras_attn.text.pretrained.encoder import BATCH_TOKENS, PretrainedEncoder
 from keras_attn.text.pretrained.loading import load_pretrained
-from keras_attn.text.strings import squeeze_spaces
+from keras_attn.text.tokenizer import squeeze_spaces
 
 EncoderSource: TypeAlias = str | os.PathLike[str] | PretrainedEncoder
 

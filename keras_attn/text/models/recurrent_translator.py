@@ -121,7 +121,6 @@ class RecurrentTranslator(Translator):
         return self.noise(self.embedding(ids) * math.sqrt(self.width), training=training)
 
     def _read_source(self, source: Tensor, training: bool | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The memory, its mask, and the decoder's first state, made from the memory's mean."""
         mask = real_tokens(source)
         memory = self.encoder(self._embed(source, training), mask=mask, training=training)
         memory = self.noise(memory, training=training)

@@ -95,7 +95,6 @@ def beam_search(
 
 
 def as_rows(step: Callable, memory: Any, state: Any, beam_size: int) -> tuple[Advance, Any]:
-    """An `Advance` and its first state, from the arguments of `beam_search`."""
     memory, state = tf.nest.map_structure(lambda x: tf.repeat(x, beam_size, 0), (memory, state))
 
     def advance(last: Tensor, parents: Tensor, state: Any, index: Tensor) -> tuple[Tensor, Any]:

@@ -20,10 +20,10 @@ from keras_attn.text.framing import Frame, warn_of_cuts
 from keras_attn.text.graphs import as_graph, tf
 from keras_attn.text.inputs import as_strings, check_rows, weights_part
 from keras_attn.text.models import search as beams
-from keras_attn.text.models.base import TextModel, own_tokenizer, real_tokens
+from keras_attn.text.models.base import TextModel, real_tokens
 from keras_attn.text.models.heads import NextToken
 from keras_attn.text.models.search import NOT_FOUND, Advance, Hypotheses, SearchOptions
-from keras_attn.text.tokenizer import END, START, Tokenizer, as_tensor
+from keras_attn.text.tokenizer import END, START, Tokenizer, as_tensor, own_tokenizer
 from keras_attn.training.losses import as_column
 
 _SEARCH_TOKENS = 6000  # Source tokens times beams in one batch.
@@ -178,7 +178,6 @@ class Translator(TextModel):
         return Hypotheses(*(x[: ops.shape(source)[0]] for x in best))
 
     def source_ids(self, text: Tensor) -> tuple[Any, Tensor]:
-        """`tokenize`, with the end token that `search` needs."""
         ids, lengths = self.tokenize(text)
         return _CLOSED.around([ids])[0], lengths
 
@@ -217,7 +216,8 @@ class Translator(TextModel):
     def _translate(self, source: Tensor, jit_compile: bool | str, options: SearchOptions) -> list:
         if jit_compile == "auto":
             seen = self.__dict__.setdefault("_batches_seen", collections.Counter())
-            seen[key := (_rounded_shape(source), options)] += 1
+            key = _rounded_shape(source), options
+            seen[key] += 1
             jit_compile = self.compiles_search and seen[key] > _BATCHES_BEFORE_COMPILING
         run = self.compiled_search if jit_compile else functools.partial(as_graph, self.search)
         best = run(source, *options.with_spares())
@@ -233,7 +233,6 @@ class Translator(TextModel):
         return source, np.minimum(lengths.numpy(), self.max_length) + 1
 
     def _logits(self, features: Tensor) -> Tensor:
-        """Score `(..., width)` features against the embedding of every token."""
         table = self.embedding.embeddings
         if self.embedding.quantization_mode:  # Only a call applies the scales.
             table = self.embedding(ops.arange(self.tokenizer.vocab_size, dtype="int32"))

@@ -21,7 +21,6 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 
 def read_pretrained_tokenizer(folder: Path) -> PretrainedTokenizer:
-    """The tokenizer in `tokenizer.json`, or else in the `vocab.txt` of an older BERT."""
     path = next((folder / name for name in FILES[:2] if (folder / name).is_file()), None)
     if not path:
         cure = "Write it with `save_pretrained` of the model's tokenizer in `transformers`."

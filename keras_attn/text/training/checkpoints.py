@@ -166,7 +166,6 @@ class _Checkpoint(keras.callbacks.Callback):
         }
 
     def _allowed_changes(self, progress: dict[str, Any]) -> list[str]:
-        """The settings that differ from the checkpoint's. Refuses any that may not."""
         if self.epochs < (planned := progress["epochs"]):
             raise _refusal(self.path, f"its {planned} epochs cannot shrink to {self.epochs}")
         changed = changes(progress["setup"], self._setup())
