@@ -158,13 +158,13 @@ def shape_of(x: Tensor) -> tuple[Any, ...]:
 
 
 def apart(x: Tensor) -> Tensor:
-    """TensorFlow's `x`, which XLA must not compute again inside each step that reads it.
+    """TensorFlow's `x` as a constant, which XLA must not compute inside each step that reads it.
 
     On a CPU, such a joined step may take one number at a time, and eight times as long.
     """
     from tensorflow.compiler.tf2xla.python import xla  # Private too, and pinned.
 
-    return xla.optimization_barrier(x)[0]
+    return ops.stop_gradient(xla.optimization_barrier(x)[0])
 
 
 def split(x: Tensor, sizes: Sequence[Any], axis: int = 0) -> list[Tensor]:

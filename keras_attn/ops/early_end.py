@@ -85,7 +85,8 @@ def _on_tensorflow(needed: Tensor, work: Work, parts: Tensor, shared: Any) -> Te
         return [_put(stack, number, x) for stack, x in zip(stacks, forward(number), strict=True)]
 
     # XLA drops this first call, which gives only shapes.
-    results, *kept = repeat(run, [ops.zeros((count, *shape_of(x)), x.dtype) for x in forward(0)])
+    empty = [ops.zeros((count, *shape_of(x)), x.dtype) for x in forward(0)]
+    results, *kept = map(tf.stop_gradient, repeat(run, empty))
 
     def backward(above: Tensor) -> list[Tensor]:
         above = tf.convert_to_tensor(above)
@@ -103,7 +104,9 @@ def _on_tensorflow(needed: Tensor, work: Work, parts: Tensor, shared: Any) -> Te
                 result = work(number, sources[0], own)
             found = tape.gradient(result, sources, tf.gather(above, number), "zero")
             of_part, *others = map(tf.convert_to_tensor, found)
-            return [_put(totals[0], number, of_part), *map(tf.add, totals[1:], others)]
+            # Unlike `_put`, this has a gradient, for second derivatives.
+            of_parts = tf.tensor_scatter_nd_update(totals[0], [[number]], of_part[None])
+            return [of_parts, *map(tf.add, totals[1:], others)]
 
         return repeat(add, [tf.zeros_like(x) for x in inputs])
 

@@ -12,7 +12,7 @@ from layer_cases import CASES, each
 
 import keras_attn as ka
 from keras_attn.ops import backend, sizes, target
-from keras_attn.ops.fast import groups, packing, paths
+from keras_attn.ops.fast import bins, groups, packing, paths
 from keras_attn.testing import backends
 
 BACKEND = keras.backend.backend()
@@ -189,6 +189,28 @@ def test_second_derivatives(paths_taken):
     assert "groups" not in paths_taken
     assert_all_close(tf.function(penalty, autograph=False)(X), arrays(expected), 2e-3)
     assert "groups" in paths_taken
+
+
+@on_tensorflow
+@pytest.mark.slow
+def test_second_derivatives_through_bins(paths_taken, monkeypatch):
+    import tensorflow as tf
+
+    monkeypatch.setattr(bins, "LEAST_WORK", 0)
+    layer = built(ka.MultiHeadSelfAttention(2), X)
+
+    def penalty(x, **options):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = tf.sin(tf.nest.flatten(layer(x, mask=MASK, **options))[0])
+            size = tf.square(inner.gradient(y, x))
+        return outer.gradient(size, layer.trainable_weights)
+
+    expected = penalty(tf.constant(X), return_attention_scores=True)
+    found = tf.function(penalty, jit_compile=True, autograph=False)(X)
+    assert_all_close(found, arrays(expected), 2e-3)
+    assert "late" in paths_taken
 
 
 @on_tensorflow
