@@ -4,117 +4,105 @@ Room for all that the gradient needs would be filled with zeros also for the tur
 which takes as long as running them. So it keeps only the matrix products, and does the rest again.
 """
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from keras import ops
 
-from keras_attn.ops.backend import Tensor, current_graph, on, shape_of
-
-Work = Callable[[Tensor, Tensor, dict[str, Tensor]], Tensor]
-
-_keeper: contextvars.ContextVar[Callable | None] = contextvars.ContextVar("keeper", default=None)
-
-
-def keep(product: Tensor) -> Tensor:
-    """Mark a tensor that costs more to compute again than to hold. JAX finds them itself."""
-    keeper = _keeper.get()
-    return product if keeper is None else keeper(product)
+from keras_attn.ops import loops
+from keras_attn.ops.backend import on, shape_of
+from keras_attn.ops.kept import kept_by
+from keras_attn.ops.tensors import Tensor, Tensors
 
 
-def is_keeping() -> bool:
-    """Whether this is a turn of TensorFlow's loop."""
-    return _keeper.get() is not None
+def map_first(needed: Tensor, work: Callable, tensors: Tensors, width: int) -> Tensor:
+    """`work(number, tensors)` with each of so many first parts of "x" in its place, then zeros.
 
-
-def map_first(needed: Tensor, work: Work, parts: Tensor, shared: Any, width: int) -> Tensor:
-    """`work(number, parts[number], shared)` for so many first parts, stacked, and then zeros.
-
-    A result has the shape of its part, but is `width` wide.
+    A result has the shape of its part, but is `width` wide. The results are stacked.
     """
     if not on("jax"):
-        return _on_tensorflow(needed, work, parts, shared)
+        return _on_tensorflow(needed, work, tensors)
     import jax
 
-    blank = ops.zeros((*parts.shape[1:-1], width), parts.dtype)
-    policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    x, policy = tensors["x"], jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    blank = ops.zeros((*x.shape[1:-1], width), x.dtype)
 
     def turn(given: tuple[Tensor, Tensor]) -> Tensor:
-        return jax.lax.cond(given[0] < needed, work, lambda *_: blank, *given, shared)
+        number, part = given
+        return jax.lax.cond(number < needed, work, lambda *_: blank, number, tensors | {"x": part})
 
-    work, turn = (jax.checkpoint(x, policy=policy, prevent_cse=False) for x in (work, turn))
-    return jax.lax.map(turn, (ops.arange(len(parts), dtype="int32"), parts))
-
-
-@contextlib.contextmanager
-def _kept_by(keeper: Callable) -> Iterator[None]:
-    graph = current_graph()  # What an inner loop computes cannot leave it.
-    token = _keeper.set(lambda x: keeper(x) if current_graph() is graph else x)
-    try:
-        yield
-    finally:
-        _keeper.reset(token)
+    work, turn = (jax.checkpoint(f, policy=policy, prevent_cse=False) for f in (work, turn))
+    return jax.lax.map(turn, (ops.arange(len(x), dtype="int32"), x))
 
 
-def _on_tensorflow(needed: Tensor, work: Work, parts: Tensor, shared: Any) -> Tensor:
+def _on_tensorflow(needed: Tensor, work: Callable, tensors: Tensors) -> Tensor:
+    """XLA cannot differentiate such a loop, so each derivative is a loop of its own."""
     import tensorflow as tf
 
-    count, floats = shape_of(parts)[0], [name for name, x in shared.items() if x.dtype.is_floating]
-    fixed_parts, fixed = tf.nest.map_structure(tf.stop_gradient, (parts, shared))
+    count, stacks = shape_of(tensors["x"])[0], list[Tensor]()
 
-    def repeat(step: Callable, state: list[Tensor]) -> list[Tensor]:
-        def body(number: Tensor, state: list[Tensor]) -> tuple:
+    def repeat(step: Callable, state: Any) -> Any:
+        def body(number: Tensor, state: Any) -> tuple:
             return number + 1, step(number, state)
 
         return tf.while_loop(lambda n, _: n < needed, body, (0, state), maximum_iterations=count)[1]
 
-    @tf.function(input_signature=[tf.TensorSpec((), "int32")], autograph=False)
-    def forward(number: Tensor) -> list[Tensor]:
-        products: list[Tensor] = []
+    def at(number: Tensor, whole: Tensors) -> Tensors:
+        return whole | {"x": tf.gather(whole["x"], number)}
 
-        def note(product: Tensor) -> Tensor:
-            products.append(product)
-            return product
+    def forward(whole: Tensors) -> Tensors:
+        @tf.function(input_signature=[tf.TensorSpec((), "int32")], autograph=False)
+        def turn(number: Tensor) -> list[Tensor]:
+            kept = []
 
-        with _kept_by(note):
-            return [work(number, tf.gather(fixed_parts, number), fixed), *products]
+            def note(x: Tensor) -> Tensor:
+                kept.append(x)
+                return x
 
-    def run(number: Tensor, stacks: list[Tensor]) -> list[Tensor]:
-        return [_put(stack, number, x) for stack, x in zip(stacks, forward(number), strict=True)]
+            with kept_by(note):
+                return [work(number, at(number, whole)), *kept]
 
-    # XLA drops this first call, which gives only shapes.
-    empty = [ops.zeros((count, *shape_of(x)), x.dtype) for x in forward(0)]
-    results, *kept = map(tf.stop_gradient, repeat(run, empty))
+        # XLA drops this first call, which gives only shapes.
+        empty = [ops.zeros((count, *shape_of(x)), x.dtype) for x in turn(0)]
+        found = repeat(lambda n, filled: [*map(functools.partial(_put, n), filled, turn(n))], empty)
+        stacks[:] = map(tf.stop_gradient, found)
+        return {"y": stacks[0]}
 
-    def backward(above: Tensor) -> list[Tensor]:
-        above = tf.convert_to_tensor(above)
+    def slopes(number: Tensor, both: Tensors, own: Tensors) -> Tensors:
+        above = {"y": tf.gather(both["y"], number)}
+        return loops.taped(lambda x: {"y": work(number, x)}, own, above)
 
-        def add(number: Tensor, totals: list[Tensor]) -> list[Tensor]:
-            stacks, own = iter(kept), tf.nest.map_structure(tf.identity, shared)
-            sources = [tf.gather(parts, number), *(own[name] for name in floats)]
+    def first(both: Tensors) -> Tensors:
+        whole = {name: both[name] for name in tensors}
 
-            def recall(product: Tensor) -> Tensor:
-                """Nothing then reads the new product, so XLA drops it too."""
-                return tf.grad_pass_through(lambda _: tf.gather(next(stacks), number))(product)
+        def add(number: Tensor, totals: Tensors) -> Tensors:
+            kept = iter(stacks[1:])
+            # Nothing reads what is computed anew in their place, so XLA drops that too.
+            with kept_by(tf.grad_pass_through(lambda _: tf.gather(next(kept), number))):
+                found = slopes(number, both, at(number, whole))
+            of_x = _put(number, totals["x"], found.pop("x"))
+            return {name: totals[name] + x for name, x in found.items()} | {"x": of_x}
 
-            with tf.GradientTape() as tape, _kept_by(recall):
-                tape.watch(sources)
-                result = work(number, sources[0], own)
-            found = tape.gradient(result, sources, tf.gather(above, number), "zero")
-            of_part, *others = map(tf.convert_to_tensor, found)
-            # Unlike `_put`, this has a gradient, for second derivatives.
-            of_parts = tf.tensor_scatter_nd_update(totals[0], [[number]], of_part[None])
-            return [of_parts, *map(tf.add, totals[1:], others)]
+        return repeat(add, tf.nest.map_structure(tf.zeros_like, loops.floats(whole)))
 
-        return repeat(add, [tf.zeros_like(x) for x in inputs])
+    def second(both: Tensors, above: Tensors) -> Tensors:
+        def add(number: Tensor, totals: Tensors) -> Tensors:
+            def of_turn(both: Tensors) -> Tensors:
+                return slopes(number, both, at(number, {name: both[name] for name in tensors}))
 
-    inputs = [parts, *(shared[name] for name in floats)]
-    return tf.custom_gradient(lambda *_: (tf.identity(results), backward))(*inputs)
+            found = loops.taped(of_turn, both, at(number, above))
+            return {name: totals[name] + x for name, x in found.items()}
+
+        return repeat(add, tf.nest.map_structure(tf.zeros_like, loops.floats(both)))
+
+    def gradient(whole: Tensors, above: Tensors) -> Tensors:
+        return loops.with_gradient(first, second, whole | above)
+
+    return loops.with_gradient(forward, gradient, tensors)["y"]
 
 
-def _put(stack: Tensor, number: Tensor, x: Tensor) -> Tensor:
+def _put(number: Tensor, stack: Tensor, x: Tensor) -> Tensor:
     changed = ops.slice_update(stack, [number] + [0] * len(x.shape), x[None])
     changed.set_shape(stack.shape)
     return changed

@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops
 
-from keras_attn.ops import early_end, target
+from keras_attn.ops import target
 from keras_attn.ops.backend import Tensor as Tensor
 from keras_attn.ops.backend import shape_of
+from keras_attn.ops.kept import keep
 
 Tensors: TypeAlias = dict[str, Tensor]
 """Tensors by name."""
@@ -51,7 +52,7 @@ def linear(
     dtype = dtype_of(x)
     kernel, flat = ops.cast(kernel, dtype), target.current().export != "onnx"
     if flat:
-        product = early_end.keep(ops.matmul(ops.reshape(x, (-1, kernel.shape[0])), kernel))
+        product = keep(ops.matmul(ops.reshape(x, (-1, kernel.shape[0])), kernel))
     else:  # tf2onnx would merge the last reshape wrongly with the next.
         product = ops.matmul(x, ops.reshape(kernel, (*[1] * (len(x.shape) - 2), *kernel.shape)))
     if bias is not None:

@@ -53,13 +53,14 @@ def in_bins(forward: Callable, x: Tensor, mask: Tensor, others: Tensors, width: 
     tokens = ops.reshape(tokens[:room], (count, at_once, steps))
     rows = (tokens - 1) // steps
 
-    def work(turn: Tensor, bins: Tensor, others: Tensors) -> Tensor:
+    def work(turn: Tensor, tensors: Tensors) -> Tensor:
         ids = loops.gather(rows, turn)
-        return forward(turn, bins, ids >= 0, ids, others)
+        return forward(turn, tensors["x"], ids >= 0, ids, tensors)
 
     bins = loops.gather(ops.reshape(x, (-1, x.shape[2])), ops.maximum(tokens - 1, 0))
     needed = parts_needed(ops.max(starts + lengths), at_once * steps)
-    found = ops.reshape(early_end.map_first(needed, work, bins, others, width), (-1, width))
+    found = early_end.map_first(needed, work, others | {"x": bins}, width)
+    found = ops.reshape(found, (-1, width))
     return clear_masked(loops.gather(found, ops.minimum(slots, room - 1)), mask)
 
 

@@ -8,7 +8,7 @@ from keras import ops
 from keras_attn.ops.alignment import HIDDEN
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, score, visible_keys
 from keras_attn.ops.backend import apart
-from keras_attn.ops.early_end import keep
+from keras_attn.ops.kept import keep
 from keras_attn.ops.masks import all_of, zero_masked
 from keras_attn.ops.noise import drop
 from keras_attn.ops.tensors import grouped_matmul

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-from keras_attn.ops import backend, early_end, graphs, loops, target
+from keras_attn.ops import backend, graphs, loops, target
 from keras_attn.ops.attention import Attended, Operands, Recipe, attend
 from keras_attn.ops.fast import layout
 from keras_attn.ops.fast.bands import attend_in_bands, band_of, bands_pay
@@ -17,6 +17,7 @@ from keras_attn.ops.fast.flash import attend_flash, suits_flash
 from keras_attn.ops.fast.fused import attend_fused, suits_fused
 from keras_attn.ops.fast.late import attend_dividing_late
 from keras_attn.ops.fast.xla import attend_compiled
+from keras_attn.ops.kept import is_keeping
 from keras_attn.ops.scores import dot_scores
 from keras_attn.ops.sizes import Size, larger
 from keras_attn.ops.target import Target
@@ -197,7 +198,7 @@ def _in_blocks(plan: tuple[Route, Recipe, Operands, Limits], tensors: Tensors) -
 
 
 def _late_pays(route: Route, recipe: Recipe, operands: Operands) -> bool:
-    return early_end.is_keeping() and recipe.is_plain and dtype_of(operands.value) == "float32"
+    return is_keeping() and recipe.is_plain and dtype_of(operands.value) == "float32"
 
 
 def _by_hand(route: Route) -> bool:
