@@ -21,7 +21,6 @@ from keras_attn.layers.attention_gate import AttentionGate
 from keras_attn.layers.bahdanau import BahdanauAttention
 from keras_attn.layers.bidirectional_encoder import BidirectionalEncoder
 from keras_attn.layers.cbam import CBAM
-from keras_attn.layers.core.score import CustomScore
 from keras_attn.layers.cross_attention import MultiHeadCrossAttention
 from keras_attn.layers.decoder import AttentionDecoder
 from keras_attn.layers.hard import HardAttention
@@ -30,6 +29,7 @@ from keras_attn.layers.learned_tokens import LearnedTokens
 from keras_attn.layers.local import LocalAttention
 from keras_attn.layers.luong import LuongAttention
 from keras_attn.layers.multi_dimensional import MultiDimensionalAttention
+from keras_attn.layers.parts.scores import CustomScore
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.layers.position_bias import PositionBias, RelativePositionBias
 from keras_attn.layers.positional_encoding import PositionalEncoding

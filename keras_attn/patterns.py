@@ -158,25 +158,14 @@ class Pattern:
         """Patterns that must all hold for this one to."""
         return [self]
 
-    @property
-    def _radius(self) -> int | None:
-        """No key that a query sees is further away. None if that is unknown."""
-        return None
-
-    @property
-    def _looks_ahead(self) -> int | None:
-        """No query sees a later key, unless that is one of so many first. None if unknown."""
-        return None
+    _radius: Any = None  # If known, no key that a query sees is further away.
+    _looks_ahead: Any = None  # If known, a query sees no later key but among so many first.
+    _strips: Any = (8, 0)  # The height and shift of a grid's strips, in which neighbours see alike.
 
     @property
     def _span(self) -> int | None:
         """The length of its largest feature, for a picture."""
         return self._radius or self._looks_ahead
-
-    @property
-    def _strips(self) -> tuple[int, int]:
-        """The height and shift of strips of a grid, within which neighbours see alike."""
-        return 8, 0
 
 
 class _Ranged(Pattern):
@@ -213,7 +202,7 @@ class Causal(_Ranged):
     def visible(self, query: Tensor, key: Tensor) -> Tensor:
         return key <= query
 
-    _looks_ahead = property(lambda self: 0)
+    _looks_ahead = 0
 
 
 @_register

@@ -6,10 +6,8 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.steps import PLACES
-from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.core.weighted import Projection, WeightedLayer
 from keras_attn.layers.squeeze_excitation import count_channels
 from keras_attn.ops.masks import clear_masked, zero_masked
 from keras_attn.ops.places import resize_like
@@ -81,8 +79,8 @@ class AttentionGate(WeightedLayer):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        skip = self._as_input("skip", skip, self._skip.shape[0], *PLACES)
-        layout = PLACES[len(skip.shape) - 3]
+        skip = self._as_input("skip", skip, self._skip.shape[0])
+        layout = checks.PLACES[len(skip.shape) - 3]
         signal = self._as_input("signal", signal, self._signal.shape[0], layout)
         checks.same_batch(skip=skip, signal=signal)
         skip_mask = checks.padding_mask("skip_mask", skip_mask, skip)

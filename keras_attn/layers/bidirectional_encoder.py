@@ -11,7 +11,6 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.layers.core.steps import SEQUENCE
 from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops import backend, target
@@ -95,7 +94,7 @@ class BidirectionalEncoder(WeightedLayer):
         self.rnn = self._part(_BothWays, "rnn", cell=cell)
 
     def build(self, inputs_shape: Shape) -> None:
-        self.width = checks.layout("inputs", inputs_shape, SEQUENCE)
+        self.width = checks.layout("inputs", inputs_shape, checks.SEQUENCE)
         self.rnn.build((None, None, self.width))
 
     def call(
@@ -106,7 +105,7 @@ class BidirectionalEncoder(WeightedLayer):
         inputs_mask: Tensor | None = None,
         training: bool | None = None,
     ) -> Tensor:
-        inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
+        inputs = self._as_input("inputs", inputs, self.width, checks.SEQUENCE)
         real = mask = self._inputs_mask(inputs, mask, inputs_mask)
         batch, steps, _ = shape_of(inputs)
         if target.current().longest == 0 or backend.is_shape_only(inputs):  # Spare the loops.

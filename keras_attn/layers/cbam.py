@@ -4,11 +4,10 @@ from typing import Any
 
 from keras import ops
 
+from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.steps import PLACES
-from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.core.weighted import Projection, WeightedLayer
 from keras_attn.layers.squeeze_excitation import ChannelGate, count_channels
 from keras_attn.ops.masks import clear_masked, zero_masked
 from keras_attn.ops.places import convolve, count_places, largest, max_of_places, mean_of_places
@@ -32,8 +31,7 @@ class CBAM(WeightedLayer):
         find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
 
     Call arguments:
-        mask, inputs_mask: The `(batch, *places)` padding mask, under either name.
-        return_attention_scores: Return `(output, weights)`.
+        mask, inputs_mask, return_attention_scores: As in `AttentionPooling`.
 
     Example:
         >>> keras_attn.CBAM()(keras.Input((5, 7, 64))).shape
@@ -79,7 +77,7 @@ class CBAM(WeightedLayer):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        x = self._as_input("inputs", inputs, self.width, PLACES[self._axes - 1])
+        x = self._as_input("inputs", inputs, self.width, checks.PLACES[self._axes - 1])
         mask = self._inputs_mask(x, mask, inputs_mask)
         x, counts = clear_masked(x, mask), count_places(x, mask)
         pooled = mean_of_places(x, counts), max_of_places(x, mask, counts)

@@ -2,9 +2,9 @@
 
 from typing import Any, Self
 
-from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.query import QueryAttention
 from keras_attn.layers.core.running import Heads
+from keras_attn.layers.core.weighted import Projection
 from keras_attn.layers.weights.from_keras import convert
 from keras_attn.ops.attention import Attended, Operands
 from keras_attn.ops.tensors import Shape, Tensor
@@ -18,10 +18,9 @@ class MultiHeadCrossAttention(QueryAttention):
 
     Args:
         num_heads, key_dim, num_key_value_heads, value_dim, output_dim, use_gate, scale, softcap,
-            qk_norm: As in `MultiHeadSelfAttention`.
-        alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+            qk_norm, alignment, dropout, seed, jit_compile, find_mask, use_bias, kernel_initializer,
+            bias_initializer, kernel_regularizer, bias_regularizer, kernel_constraint,
+            bias_constraint, lora_rank, lora_alpha: As in `MultiHeadSelfAttention`.
 
     Call arguments:
         query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,

@@ -1,5 +1,8 @@
 """An RNN that attends over a memory at every step."""
 
+import contextlib
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -7,12 +10,9 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.query import Prepared, QueryAttention
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.steps import PLACES, SEQUENCE, STEP
-from keras_attn.layers.core.weighted import WeightedLayer
-from keras_attn.layers.parts import cells
+from keras_attn.layers.core.weighted import Projection, WeightedLayer
 from keras_attn.ops import loops, masks
 from keras_attn.ops.attention import Attended
 from keras_attn.ops.backend import shape_of
@@ -50,10 +50,9 @@ class AttentionDecoder(WeightedLayer):
         inputs: `(batch, steps, width)`.
         memory: `(batch, keys, width)`, or an image's `(batch, height, columns, width)`.
         initial_state: The cell's state, or a whole state from `return_state`. Default zeros.
-        mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
         memory_mask: The memory's padding mask.
         position: For monotonic local attention, the number of steps before `initial_state`.
-        return_attention_scores: Also return the weights.
+        mask, inputs_mask, return_attention_scores: As in `AttentionPooling`.
 
     Example:
         >>> cell, attention = keras.layers.GRUCell(16), keras_attn.LuongAttention()
@@ -99,9 +98,9 @@ class AttentionDecoder(WeightedLayer):
         self.style = checks.option("style", style, ("bahdanau", "luong"))
 
     def build(self, inputs_shape: Shape, memory_shape: Shape) -> None:
-        self.width = checks.layout("inputs", inputs_shape, SEQUENCE)
-        checks.layout("memory", memory_shape, *PLACES)
-        hidden, context = cells.output_width(self.cell), self._context_width(memory_shape)
+        self.width = checks.layout("inputs", inputs_shape, checks.SEQUENCE)
+        checks.layout("memory", memory_shape)
+        hidden, context = _output_width(self.cell), self._context_width(memory_shape)
         self.cell_input_width = self.width + (hidden if self.style == "luong" else context)
         if self.style == "luong":
             self._output = Projection(self, "output_kernel", (context + hidden, hidden), bias=None)
@@ -128,7 +127,7 @@ class AttentionDecoder(WeightedLayer):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        inputs = self._as_input("inputs", inputs, self.width, SEQUENCE)
+        inputs = self._as_input("inputs", inputs, self.width, checks.SEQUENCE)
         mask = self._inputs_mask(inputs, mask, inputs_mask)
         prepared, real = self.prepare(memory, memory_mask), masks.mask_or_ones(mask, inputs)
         checks.same_batch(inputs=inputs, memory=prepared.value)
@@ -147,7 +146,7 @@ class AttentionDecoder(WeightedLayer):
         by_step = [ops.moveaxis(y, 1, 0) for y in (x, kept, start + masks.real_positions(kept))]
         indices = ops.arange(shape_of(x)[1], dtype="int32")
         state = self.initial_state(batch, initial_state)
-        with cells.fixed_dropout(self.cell, batch, self.cell_input_width, training):
+        with _fixed_dropout(self.cell, batch, self.cell_input_width, training):
             state, stacked = loops.scan(step, state, (*by_step, indices))
         found = Attended(**{name: x[:steps] for name, x in stacked.items()})
 
@@ -168,7 +167,7 @@ class AttentionDecoder(WeightedLayer):
 
     def initial_state(self, batch: int | Tensor, given: Any = None) -> State:
         """The first state for `step`: the parts that are `given`, and zeros for the rest."""
-        widths, whole = cells.state_widths(self.cell), self._state_widths()
+        widths, whole = _state_widths(self.cell), self._all_state_widths()
         state = [] if given is None else keras.tree.flatten(given)
         shapes = [tuple(x.shape) for x in state]
         if len(state) not in (0, len(widths), len(whole)) or not all(
@@ -186,26 +185,26 @@ class AttentionDecoder(WeightedLayer):
     ) -> tuple[Tensor, State]:
         """One step of inference on a `(batch, width)` input: the output and the new state."""
         self._require_built("step")
-        x = self._as_input("x", x, self.width, STEP)
+        x = self._as_input("x", x, self.width, checks.STEP)
         checks.same_batch(x=x, prepared=prepared.value)
         checks.same_batch(x=x, state=state[0])
         found, state = self._step(x, state, False, prepared, position)
         return found.context, state
 
     def compute_output_shape(self, inputs_shape: Shape, memory_shape: Shape) -> Any:
-        width = cells.output_width(self.cell)
+        width = _output_width(self.cell)
         if self.style == "bahdanau":
             width += self._context_width(memory_shape) + inputs_shape[-1]
-        output, states = (*inputs_shape[:2], width), self._state_widths()
+        output, states = (*inputs_shape[:2], width), self._all_state_widths()
         return (output, *((inputs_shape[0], n) for n in states)) if self.return_state else output
 
-    def _state_widths(self) -> list[int]:
-        fed_back = [cells.output_width(self.cell)] if self.style == "luong" else []
-        return cells.state_widths(self.cell) + fed_back
+    def _all_state_widths(self) -> list[int]:
+        fed_back = [_output_width(self.cell)] if self.style == "luong" else []
+        return _state_widths(self.cell) + fed_back
 
     def _query_shape(self) -> Shape:
-        index = -1 if self.style == "luong" else cells.hidden_index(self.cell)
-        return None, self._state_widths()[index]
+        index = -1 if self.style == "luong" else _hidden_index(self.cell)
+        return None, self._all_state_widths()[index]
 
     def _context_width(self, memory_shape: Shape) -> int:
         return self.attention.compute_output_shape(self._query_shape(), memory_shape)[-1]
@@ -218,11 +217,11 @@ class AttentionDecoder(WeightedLayer):
             return ops.cast(found.context, self.compute_dtype), found
 
         def run_cell(fed: Tensor, state: State) -> list[Tensor]:
-            results = cells.run(self.cell, ops.concatenate([x, fed], -1), state, training)
+            results = _run_cell(self.cell, ops.concatenate([x, fed], -1), state, training)
             return [ops.cast(part, self.compute_dtype) for part in results]
 
         if self.style == "bahdanau":
-            context, found = read(state[cells.hidden_index(self.cell)])
+            context, found = read(state[_hidden_index(self.cell)])
             hidden, *state = run_cell(context, state)
             return found._replace(context=ops.concatenate([hidden, context, x], -1)), state
         hidden, *state = run_cell(state[-1], state[:-1])
@@ -239,3 +238,58 @@ def _uncovered(weights: Tensor, mask: Tensor, prepared: Prepared) -> Tensor:
     keys = masks.mask_or_ones(prepared.mask, prepared.key, axis=2)
     non_empty = ops.logical_and(ops.any(mask, axis=1), ops.any(keys, axis=1))
     return masks.mean_of_rows(ops.sum(ops.where(keys, gaps, 0.0), axis=1), non_empty)
+
+
+def _leaves(cell: keras.Layer) -> list[keras.Layer]:
+    """The cells of a stack, bottom first, or the cell itself."""
+    if isinstance(cell, keras.layers.StackedRNNCells):
+        return [leaf for inner in cell.cells for leaf in _leaves(inner)]
+    return [cell]
+
+
+def _state_widths(cell: keras.Layer) -> list[int]:
+    return list(keras.tree.flatten(cell.state_size))
+
+
+def _hidden_index(cell: keras.Layer) -> int:
+    """Where the state keeps the top cell's hidden vector."""
+    return len(_state_widths(cell)) - len(_state_widths(_leaves(cell)[-1]))
+
+
+def _output_width(cell: keras.Layer) -> int:
+    return getattr(cell, "output_size", None) or _state_widths(cell)[_hidden_index(cell)]
+
+
+def _run_cell(
+    cell: keras.Layer, inputs: Tensor, state: list[Tensor], training: Any
+) -> list[Tensor]:
+    """One step: the output, and then the state."""
+    nested = keras.tree.pack_sequence_as(cell.state_size, state)
+    takes_training = "training" in inspect.signature(cell.call).parameters
+    options = {"training": bool(training)} if takes_training else {}
+    output, state = cell(inputs, nested if keras.tree.is_nested(nested) else [nested], **options)
+    return [output, *keras.tree.flatten(state)]
+
+
+@contextlib.contextmanager
+def _fixed_dropout(
+    cell: keras.Layer, batch: Any, input_width: int, training: Any
+) -> Iterator[None]:
+    """Draw the cells' dropout masks once, outside the loop, and forget them afterwards.
+
+    Keras's cells keep their masks until told otherwise, which `keras.layers.RNN` does for them.
+    """
+    dropping = []
+    for leaf in _leaves(cell):
+        if training and hasattr(leaf, "get_dropout_mask"):
+            dropping.append(leaf)
+            dtype = leaf.compute_dtype
+            leaf.get_dropout_mask(ops.ones((batch, input_width), dtype))
+            leaf.get_recurrent_dropout_mask(ops.ones((batch, _state_widths(leaf)[0]), dtype))
+        input_width = _output_width(leaf)
+    try:
+        yield
+    finally:
+        for leaf in dropping:
+            leaf.reset_dropout_mask()
+            leaf.reset_recurrent_dropout_mask()

@@ -10,8 +10,7 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.query import QueryAttention
-from keras_attn.layers.core.score import CustomScore
-from keras_attn.layers.parts.scores import set_score
+from keras_attn.layers.parts.scores import CustomScore, set_score
 from keras_attn.ops import alignment
 from keras_attn.ops.tensors import Tensor
 
@@ -44,10 +43,9 @@ class HardAttention(QueryAttention):
         estimator: How a gradient gets past the sample.
             "straight_through" uses the softmax's gradient. It is biased, but works with `fit`.
             "reinforce" is unbiased, and needs the model wrapped in `keras_attn.Reinforce`.
-        score, units, max_length, gate, alignment, dropout, seed, jit_compile, find_mask: As in
-            `LuongAttention`.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+        score, units, max_length, gate, alignment, dropout, seed, jit_compile, find_mask, use_bias,
+            kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `LuongAttention`.
 
     Call arguments:
         query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,

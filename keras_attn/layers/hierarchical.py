@@ -63,8 +63,7 @@ class HierarchicalAttention(WeightedLayer):
             kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
-        mask, inputs_mask: The `(batch, sentences, words)` padding mask, under either name.
-        return_attention_scores: Return `(output, weights)`.
+        mask, inputs_mask, return_attention_scores: As in `AttentionPooling`.
 
     Example:
         >>> keras_attn.HierarchicalAttention(16)(keras.Input((3, 7, 12))).shape

@@ -8,9 +8,7 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.layers.core.projection import learned_vectors
-from keras_attn.layers.core.steps import PLACES
-from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.core.weighted import WeightedLayer, learned_vectors
 from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked
 from keras_attn.ops.tensors import Shape, Tensor
@@ -59,7 +57,7 @@ class LearnedTokens(WeightedLayer):
         super().__init__(**locals())
 
     def build(self, inputs_shape: Shape) -> None:
-        self.width = checks.layout("inputs", inputs_shape, *PLACES)
+        self.width = checks.layout("inputs", inputs_shape)
         self._tokens = learned_vectors(self, "tokens", (self.count, self.width))
 
     def call(

@@ -6,11 +6,10 @@ from typing import Any
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.query import QueryAttention
-from keras_attn.layers.core.score import CustomScore
 from keras_attn.layers.core.steps import refuse_grid
-from keras_attn.layers.parts.scores import set_score
+from keras_attn.layers.core.weighted import Projection
+from keras_attn.layers.parts.scores import CustomScore, set_score
 from keras_attn.ops.attention import Attended, Operands
 from keras_attn.ops.masks import as_column, mask_or_ones, real_lengths, real_positions
 from keras_attn.ops.rules import Bell, Patterned, Rule
@@ -32,10 +31,9 @@ class LocalAttention(QueryAttention):
             `exp(-(j - p)² / 2σ²)` with `σ = window / 2`, so they sum to less than 1.
         units: The hidden width of the predictor, and of a score that has a hidden layer.
             None means the key's width.
-        score, max_length, gate, alignment, dropout, seed, jit_compile, find_mask: As in
-            `LuongAttention`.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+        score, max_length, gate, alignment, dropout, seed, jit_compile, find_mask, use_bias,
+            kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
+            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `LuongAttention`.
 
     Call arguments:
         query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,

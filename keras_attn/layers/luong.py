@@ -3,8 +3,7 @@
 from typing import Any
 
 from keras_attn.layers.core.query import QueryAttention
-from keras_attn.layers.core.score import CustomScore
-from keras_attn.layers.parts.scores import set_score
+from keras_attn.layers.parts.scores import CustomScore, set_score
 
 
 class LuongAttention(QueryAttention):

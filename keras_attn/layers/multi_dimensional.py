@@ -5,8 +5,7 @@ from typing import Any
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.query import QueryAttention
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.score import CustomScore
-from keras_attn.layers.parts.scores import AdditiveScore, BilinearScore, set_score
+from keras_attn.layers.parts.scores import AdditiveScore, BilinearScore, CustomScore, set_score
 
 
 class MultiDimensionalAttention(QueryAttention):

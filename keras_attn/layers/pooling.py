@@ -5,11 +5,9 @@ from typing import Any
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.running import Core
-from keras_attn.layers.core.steps import PLACES
-from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.core.weighted import Projection, WeightedLayer
 from keras_attn.ops.attention import Attended, Operands
 from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked
@@ -57,7 +55,7 @@ class AttentionPooling(WeightedLayer):
             kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
-        mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
+        mask, inputs_mask: Two names for the padding mask: the input's shape less its width.
         return_attention_scores: Return `(output, weights)`.
 
     Example:
@@ -94,7 +92,7 @@ class AttentionPooling(WeightedLayer):
         self._core = Core(self)
 
     def build(self, inputs_shape: Shape) -> None:
-        self.width = checks.layout("inputs", inputs_shape, *PLACES)
+        self.width = checks.layout("inputs", inputs_shape)
         checks.divides("groups", self.groups, "the input's width", self.width)
         self._pool = LearnedQueries(self, self.groups, "bias", self.gated)
 

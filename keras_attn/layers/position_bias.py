@@ -9,8 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_attn.layers.core.owner import SublayerOwner
-from keras_attn.layers.core.projection import learned_vectors
-from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.core.weighted import WeightedLayer, learned_vectors
 from keras_attn.ops.tensors import Tensor
 
 _MOST_ROWS = 2**20

@@ -6,9 +6,7 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.caches import Cache, real_steps_in
-from keras_attn.layers.core.projection import learned_vectors
-from keras_attn.layers.core.steps import PLACES
-from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.core.weighted import WeightedLayer, learned_vectors
 from keras_attn.ops.guards import refuse_where
 from keras_attn.ops.masks import as_column, clear_masked, mask_or_ones
 from keras_attn.ops.positions import sinusoids
@@ -66,7 +64,7 @@ class PositionalEncoding(WeightedLayer):
             raise ValueError("`learned=True` needs a table's `max_length`. Give both or neither.")
 
     def build(self, inputs_shape: Shape) -> None:
-        width = checks.layout("inputs", inputs_shape, *PLACES)
+        width = checks.layout("inputs", inputs_shape)
         self._places_a_grid = len(inputs_shape) > 3 and not self.learned
         if self.learned:
             self._table = learned_vectors(self, "table", (self.max_length, width))
@@ -81,7 +79,7 @@ class PositionalEncoding(WeightedLayer):
         segment_ids: Tensor | None = None,
         training: bool | None = None,
     ) -> Tensor:
-        width = checks.layout("inputs", inputs.shape, *PLACES)
+        width = checks.layout("inputs", inputs.shape)
         width = self._table.shape[1] if self.learned else width
         steps = self._as_steps(inputs, width, mask, inputs_mask, segment_ids)
         first = as_column(checks.position("start", start, inputs))

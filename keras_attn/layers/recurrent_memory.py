@@ -6,11 +6,9 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.running import Core
-from keras_attn.layers.core.steps import SEQUENCE, STEP
-from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.core.weighted import Projection, WeightedLayer
 from keras_attn.layers.parts.scores import AdditiveScore, KeyScore
 from keras_attn.ops.attention import Operands, combine
 from keras_attn.ops.backend import shape_of
@@ -82,8 +80,8 @@ class RecurrentMemoryAttention(WeightedLayer):
         self.cell = keras.layers.GRUCell(self.units, dtype=self.dtype_policy, name="cell")
 
     def build(self, query_shape: Shape, value_shape: Shape) -> None:
-        self.query_width = checks.layout("query", query_shape, STEP)
-        self.value_width = checks.layout("value", value_shape, SEQUENCE)
+        self.query_width = checks.layout("query", query_shape, checks.STEP)
+        self.value_width = checks.layout("value", value_shape, checks.SEQUENCE)
         if self.start == "query":
             shape = (self.query_width, self.units)
             self._start = Projection(self, "start_kernel", shape, bias=None)
@@ -100,8 +98,8 @@ class RecurrentMemoryAttention(WeightedLayer):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        query = self._as_input("query", query, self.query_width, STEP)
-        value = self._as_input("value", value, self.value_width, SEQUENCE)
+        query = self._as_input("query", query, self.query_width, checks.STEP)
+        value = self._as_input("value", value, self.value_width, checks.SEQUENCE)
         checks.same_batch(query=query, value=value)
         mask = checks.padding_mask("value_mask", value_mask, value)
         value = clear_masked(value, mask)

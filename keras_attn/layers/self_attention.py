@@ -8,15 +8,13 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.caches import Cache, Index, first_slot, run_step, write
-from keras_attn.layers.core.hidden import over_itself
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.placing import Placing, placing_of
-from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.running import Core, Heads
-from keras_attn.layers.core.steps import PLACES, Steps, refuse_grid
-from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.core.steps import Steps, over_itself, refuse_grid
+from keras_attn.layers.core.weighted import Projection, WeightedLayer
 from keras_attn.layers.position_bias import PositionBias
 from keras_attn.layers.weights.from_keras import convert
 from keras_attn.ops import backend, loops, rules, target
@@ -66,7 +64,7 @@ class MultiHeadSelfAttention(WeightedLayer):
         segment_ids: Integers shaped like the mask. Steps that share an id form one text.
         use_causal_mask: Hide later steps.
         return_attention_scores: Return `(output, weights)`.
-        packing: Given only by an enclosing block that has left the padding out.
+        packing: Given only by an enclosing block or stack that has left the padding out.
 
     Example:
         >>> keras_attn.MultiHeadSelfAttention(num_heads=2, rotary=True)(keras.Input((7, 12))).shape
@@ -133,7 +131,7 @@ class MultiHeadSelfAttention(WeightedLayer):
         return convert(layer, cls, options, alone=True)
 
     def build(self, inputs_shape: Shape) -> None:
-        self.width = checks.layout("inputs", inputs_shape, *PLACES)
+        self.width = checks.layout("inputs", inputs_shape)
         self._heads.size_for(self.width)
         head = self._heads.key_width
         self._turning = self.rotary_dim or head

@@ -6,12 +6,10 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.lost_masks.callers import is_loading
+from keras_attn.layers.core.lost_masks.finder import is_loading
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.steps import PLACES
-from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.core.weighted import Projection, WeightedLayer
 from keras_attn.ops.masks import clear_masked, zero_masked
 from keras_attn.ops.places import count_places, mean_of_places
 from keras_attn.ops.tensors import Shape, Tensor
@@ -39,7 +37,7 @@ def count_channels(name: str, shape: Shape) -> int:
             'The gates take channels last, but `image_data_format` is "channels_first". Call '
             '`keras.config.set_image_data_format("channels_last")` before building the model.'
         )
-    return checks.layout(name, shape, *PLACES)
+    return checks.layout(name, shape)
 
 
 def _one_alive(shape: Shape, dtype: str) -> Tensor:
@@ -66,8 +64,7 @@ class SqueezeExcitation(WeightedLayer):
         find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
 
     Call arguments:
-        mask, inputs_mask: The `(batch, *places)` padding mask, under either name.
-        return_attention_scores: Return `(output, weights)`.
+        mask, inputs_mask, return_attention_scores: As in `AttentionPooling`.
 
     Example:
         >>> keras_attn.SqueezeExcitation()(keras.Input((5, 7, 64))).shape
@@ -107,7 +104,7 @@ class SqueezeExcitation(WeightedLayer):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        x = self._as_input("inputs", inputs, self.width, *PLACES)
+        x = self._as_input("inputs", inputs, self.width)
         mask = self._inputs_mask(x, mask, inputs_mask)
         x, counts = clear_masked(x, mask), count_places(x, mask)
         x, weights = self._channels(x, counts, mean_of_places(x, counts))

@@ -7,7 +7,6 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.running import Core
-from keras_attn.layers.core.steps import PLACES
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.pooling import LearnedQueries
 from keras_attn.ops.backend import shape_of
@@ -29,8 +28,7 @@ class StructuredSelfAttention(WeightedLayer):
             kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
-        mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
-        return_attention_scores: Return `(output, weights)`.
+        mask, inputs_mask, return_attention_scores: As in `AttentionPooling`.
 
     Example:
         >>> keras_attn.StructuredSelfAttention(units=16, hops=3)(keras.Input((7, 12))).shape
@@ -66,7 +64,7 @@ class StructuredSelfAttention(WeightedLayer):
         self._core = Core(self)
 
     def build(self, inputs_shape: Shape) -> None:
-        self.width = checks.layout("inputs", inputs_shape, *PLACES)
+        self.width = checks.layout("inputs", inputs_shape)
         self._pool = LearnedQueries(self, self.hops, bias=None)
 
     def call(

@@ -10,16 +10,13 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.caches import Cache, Index, run_step
-from keras_attn.layers.core.hidden import over_itself
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.layers.core.projection import own_weight
 from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.steps import PLACES, Steps
-from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.core.steps import Steps, over_itself
+from keras_attn.layers.core.weighted import Projection, WeightedLayer, own_weight
 from keras_attn.layers.cross_attention import MultiHeadCrossAttention
 from keras_attn.layers.parts.dropout import QuickDropout
-from keras_attn.layers.parts.feed_forward import FeedForward, checked_activation, gelu_tanh
 from keras_attn.layers.parts.normalization import NORMS, ready_for_norms
 from keras_attn.layers.position_bias import PositionBias
 from keras_attn.layers.self_attention import MultiHeadSelfAttention
@@ -29,6 +26,49 @@ from keras_attn.ops.noise import drop
 from keras_attn.ops.positions import BASE
 from keras_attn.ops.tensors import Shape, Tensor
 from keras_attn.patterns import Pattern
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    """GPT-2's approximation of GELU, for which Keras has no name."""
+    return keras.activations.gelu(x, approximate=True)
+
+
+# oneDNN applies these inside a matrix product.
+_FUSED = (keras.activations.relu, keras.activations.gelu, gelu_tanh)
+
+
+def checked_activation(activation: Any) -> Callable:
+    """Any of Keras's that keeps the width, or "gelu_tanh"."""
+    found = keras.activations.get(gelu_tanh if activation == "gelu_tanh" else activation)
+    if found is keras.activations.glu:
+        raise ValueError(
+            '`activation="glu"` would halve the width. For a gated network pass `gated=True`, with '
+            'activation="sigmoid" for GLU, "silu" for SwiGLU or "gelu" for GEGLU.'
+        )
+    return found
+
+
+class FeedForward(WeightedLayer):
+    """`W₂ activation(W₁ x + b₁) + b₂`. If `gated`, the activation is multiplied by `W₃ x + b₃`."""
+
+    config_keys = ("ff_dim", "gated")
+
+    def __init__(self, activation: Callable, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.activation = activation
+
+    def build(self, inputs_shape: Shape) -> None:
+        self._hidden = Projection(self, "hidden_kernel", (inputs_shape[-1], self.ff_dim))
+        self._output = Projection(self, "output_kernel", (self.ff_dim, inputs_shape[-1]))
+        if self.gated:
+            self._linear = Projection(self, "linear_kernel", (inputs_shape[-1], self.ff_dim))
+
+    def call(self, inputs: Tensor) -> Tensor:
+        if self.activation in _FUSED:
+            hidden = self._hidden(inputs, self.activation)
+        else:  # A user's own may count on the axes.
+            hidden = self.activation(self._hidden(inputs))
+        return self._output(hidden * self._linear(inputs) if self.gated else hidden)
 
 
 class TransformerBlock(WeightedLayer):
@@ -54,21 +94,18 @@ class TransformerBlock(WeightedLayer):
         causal: Hide later steps from the self-attention.
         cross_attention: Also attend over a memory, such as an encoder's output.
         epsilon: The epsilon of the norms.
-        seed: Seeds dropout. None follows `keras.utils.set_random_seed`.
         key_dim, value_dim, num_key_value_heads, use_gate, scale, softcap, qk_norm, alignment,
-            jit_compile, find_mask: As in `MultiHeadSelfAttention`, for both attentions.
+            seed, jit_compile, find_mask: As in `MultiHeadSelfAttention`, for both attentions.
         pattern, window, rotary, rotary_dim, rotary_base, position_bias, grid_positions: The same,
             for the self-attention only.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
             kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
-        mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
         memory: With `cross_attention`, `(batch, memory steps, width)` or a grid.
         memory_mask: The memory's padding mask.
-        attention_mask, attention_bias, segment_ids: As in `MultiHeadSelfAttention`.
-        return_attention_scores: Return `(output, weights)`.
-        packing: Given only by an enclosing stack that has left the padding out.
+        mask, inputs_mask, attention_mask, attention_bias, segment_ids, return_attention_scores,
+            packing: As in `MultiHeadSelfAttention`.
 
     Example:
         >>> decoder = keras_attn.TransformerBlock(2, 16, causal=True, cross_attention=True)
@@ -166,7 +203,7 @@ class TransformerBlock(WeightedLayer):
         return NORMS[self.normalization](epsilon=self.epsilon, dtype=self.dtype_policy, name=name)
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
-        self.width = checks.layout("inputs", inputs_shape, *PLACES)
+        self.width = checks.layout("inputs", inputs_shape)
         line = (None, None, self.width)
         _check_memory(self, memory_shape)
         if self.width == 1:
@@ -176,7 +213,7 @@ class TransformerBlock(WeightedLayer):
                 stacklevel=2,
             )
         if memory_shape is not None:
-            self.memory_width = checks.layout("memory", memory_shape, *PLACES)
+            self.memory_width = checks.layout("memory", memory_shape)
             self.memory_attention.build(line, memory_shape)
             self.memory_norm.build(line)
         self.self_attention.build((None,) * (len(inputs_shape) - 1) + (self.width,))

@@ -10,7 +10,6 @@ from keras_attn.layers.core import checks
 from keras_attn.layers.core.caches import Cache, Index
 from keras_attn.layers.core.masking import mask_of, with_mask
 from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
-from keras_attn.layers.core.steps import PLACES
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.parts.normalization import ready_for_norms
 from keras_attn.layers.position_bias import PositionBias
@@ -117,7 +116,7 @@ class TransformerStack(WeightedLayer):
         self.norm = self.blocks[0].new_norm("norm") if norm_first else None
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:
-        self.width = checks.layout("inputs", inputs_shape, *PLACES)
+        self.width = checks.layout("inputs", inputs_shape)
         for block in self.blocks:
             block.build(inputs_shape, memory_shape)
         self.memory_width = memory_shape and memory_shape[-1]

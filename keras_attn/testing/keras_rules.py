@@ -20,8 +20,7 @@ from keras_attn.ops.fast.xla import CompilesForEachLength
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.testing import backends, rules
 from keras_attn.testing.backends import arrays, own_message
-from keras_attn.testing.batches import POISON, SIZES
-from keras_attn.testing.case import Case, in_a_model, randomise
+from keras_attn.testing.case import POISON, SIZES, Case, in_a_model, randomise
 from keras_attn.testing.rules import needs, require, require_close, require_finite, result_name
 
 

@@ -14,8 +14,7 @@ from keras_attn.layers.core.masking import mask_of, with_mask
 from keras_attn.ops.backend import on
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.testing.backends import arrays, own_message
-from keras_attn.testing.batches import SIZES, normal
-from keras_attn.testing.case import Case, Masks, randomise
+from keras_attn.testing.case import SIZES, Case, Masks, normal, randomise
 
 
 def shapes(case: Case) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_attn.testing import case, check_layer
 from keras_attn.testing.backends import arrays as arrays
-from keras_attn.testing.batches import normal as normal
+from keras_attn.testing.case import normal as normal
 from keras_attn.testing.case import randomise as randomise
 from keras_attn.testing.keras_rules import policy as policy
 

@@ -8,11 +8,11 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.lost_masks import callers, finder, graph
+from keras_attn.layers.core.lost_masks import finder, graph
 from keras_attn.layers.core.masking import first_given, mask_of
 from keras_attn.layers.core.owner import SublayerOwner, serialize, sublayers_config
 from keras_attn.layers.core.recording import gives_weights, recordable
-from keras_attn.layers.core.steps import PLACES, Steps
+from keras_attn.layers.core.steps import Steps
 from keras_attn.layers.core.sublayers import set_symbolic_mask
 from keras_attn.ops import backend, target
 from keras_attn.ops.tensors import Tensor
@@ -70,7 +70,7 @@ class MaskedLayer(SublayerOwner):
         self.find_mask = checks.flag("find_mask", find_mask)
         self._trusts_its_caller = False  # Whether a user's `call` may give it no mask.
         # When a user's constructor makes the layer, only the saved weights can tell an old file.
-        self._awaits_its_file = callers.is_loading()
+        self._awaits_its_file = finder.is_loading()
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None = None) -> Tensor | None:
         return previous_mask if self.keeps_mask else None
@@ -170,14 +170,14 @@ class MaskedLayer(SublayerOwner):
         self, inputs: Tensor, width: int, mask: Any, inputs_mask: Any, segment_ids: Any = None
     ) -> Steps:
         """The lone input of a layer that takes a sequence or a grid."""
-        inputs = self._as_input("inputs", inputs, width, *PLACES)
+        inputs = self._as_input("inputs", inputs, width)
         return Steps.of(inputs, self._inputs_mask(inputs, mask, inputs_mask), segment_ids)
 
     def _as_memory(self, name: str, x: Tensor, mask: Any, width: int, batch: Any = None) -> Steps:
         """A sequence or a grid that is attended to, with its mask, also outside `call`."""
         checks.not_ragged(name, x)
         mask = mask_of(x, mask)
-        x = self._as_input(name, x, width, *PLACES)
+        x = self._as_input(name, x, width)
         checks.same_axes("inputs", (batch,), name, x.shape[:1], "batch size")
         return Steps.of(x, checks.padding_mask(f"{name}_mask", mask, x))
 

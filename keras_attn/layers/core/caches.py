@@ -6,7 +6,6 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import mask_of
-from keras_attn.layers.core.steps import SEQUENCE, STEP
 from keras_attn.ops.backend import shape_of
 from keras_attn.ops.guards import refuse_where
 from keras_attn.ops.masks import real_lengths
@@ -24,7 +23,7 @@ def run_step(
     """Check the arguments of a layer's `step`, and hand its `_step` a sequence."""
     layer._require_built("step")
     mask = mask_of(x, mask)
-    x = layer._as_input("x", x, layer.width, SEQUENCE, STEP)
+    x = layer._as_input("x", x, layer.width, checks.SEQUENCE, checks.STEP)
     mask = checks.padding_mask("mask", mask, x)
     if len(x.shape) == 3:
         return layer._step(x, cache, index, mask)

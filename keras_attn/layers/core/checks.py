@@ -1,20 +1,25 @@
 """Refusals of wrong arguments. Each names the argument, what came and what would do."""
 
+import functools
 import inspect
 import numbers
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_attn.ops import backend
-from keras_attn.ops.alignment import HIDDEN
+from keras_attn.ops.alignment import ALIGNMENTS, HIDDEN
 from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import all_of
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
 from keras_attn.patterns import Pattern
 
+SEQUENCE = "batch, steps, width"
+STEP = "batch, width"
+GRID = "batch, height, columns, width"
+PLACES = SEQUENCE, GRID, "batch, depth, height, columns, width"
 _WORDS_MASK = (
     ". `TimeDistributed` passes on the word mask after pooling the words. For sentences of words "
     "use `HierarchicalAttention`, or pass `mask=keras.ops.any(ids != 0, axis=-1)`."
@@ -116,8 +121,8 @@ def no_list(name: str, is_list: bool) -> None:
 
 
 def layout(name: str, shape: Shape, *layouts: str) -> int:
-    """The shape has the rank of one of `layouts` and a known width, which is returned."""
-    shape = tuple(shape)
+    """The known width of a shape in one of `layouts`, by default that of a sequence or a grid."""
+    shape, layouts = tuple(shape), layouts or PLACES
     no_list(f"`{name}`", any(isinstance(n, list | tuple) for n in shape))
     if len(shape) not in [axes.count(",") + 1 for axes in layouts] or shape[-1] is None:
         wanted = " or ".join(f"({axes})" for axes in layouts)
@@ -254,3 +259,42 @@ def position(name: str, value: Any, x: Tensor | None = None) -> Any:
     shapes = "()" if x is None else "() or (batch,)"
     _require(valid, name, value, f"an integer of at least 0, or integers of shape {shapes}")
     return value
+
+
+DENSE_DEFAULTS: dict[str, Any] = {
+    "use_bias": True,
+    "kernel_initializer": "glorot_uniform",
+    "bias_initializer": "zeros",
+    **dict.fromkeys(("kernel_regularizer", "bias_regularizer", "kernel_constraint")),
+    **dict.fromkeys(("bias_constraint", "lora_rank", "lora_alpha")),
+}
+"""What every layer takes as `keras.layers.Dense` does."""
+
+
+def _initializer(name: str, value: Any) -> Any:
+    """The default stays a name: making it would draw a seed, and change every seeded model."""
+    is_default = isinstance(value, str) and value == DENSE_DEFAULTS[name]
+    return value if is_default else keras.initializers.get(value)
+
+
+_NAMES: dict[Callable, str] = {
+    size: """num_layers num_heads ff_dim groups hops episodes ratio kernel_size count
+        max_distance""",
+    optional_size: """units key_dim value_dim output_dim num_key_value_heads window
+        rotary_dim max_length buckets axes lora_rank""",
+    flag: """use_bias use_gate gate gated qk_norm rotary norm_first causal cross_attention
+        return_state learned bidirectional""",
+    rate: "dropout attention_dropout drop_path",
+    positive: "epsilon rotary_base",
+    optional_positive: "scale softcap layer_scale lora_alpha",
+    non_negative: "penalty coverage_penalty",
+    functools.partial(option, choices=ALIGNMENTS): "alignment",
+    functools.partial(option, choices=("auto", True, False)): "jit_compile",
+    functools.partial(option, choices=("layer", "rms")): "normalization",
+    lambda _, value: seed(value): "seed",
+    _initializer: "kernel_initializer bias_initializer",
+    lambda _, value: keras.regularizers.get(value): "kernel_regularizer bias_regularizer",
+    lambda _, value: keras.constraints.get(value): "kernel_constraint bias_constraint",
+}
+CHECKS = {name: check for check, names in _NAMES.items() for name in names.split()}
+"""An option means the same in every layer. `check(name, value)` gives the value to keep."""

@@ -8,18 +8,16 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import is_ours
-from keras_attn.layers.core.hidden import given_rules, set_apart
 from keras_attn.layers.core.masking import first_given, inherited_training, mask_of, with_mask
-from keras_attn.layers.core.projection import Projection
 from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.running import Core
-from keras_attn.layers.core.steps import PLACES, SEQUENCE, STEP, Steps, refuse_grid
-from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.core.steps import Steps, given_rules, refuse_grid
+from keras_attn.layers.core.weighted import Projection, WeightedLayer
 from keras_attn.ops import rules, target
 from keras_attn.ops.attention import Attended, Operands, in_use
 from keras_attn.ops.backend import shape_of
-from keras_attn.ops.masks import all_of, clear_masked, mask_or_ones, real_positions
+from keras_attn.ops.masks import all_of, clear_masked, mask_or_ones, real_positions, zero_unless
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, merge_heads, split_heads
 
 
@@ -52,10 +50,10 @@ class QueryAttention(WeightedLayer):
     def build(
         self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None
     ) -> None:
-        self.query_width = checks.layout("query", query_shape, SEQUENCE, STEP)
+        self.query_width = checks.layout("query", query_shape, checks.SEQUENCE, checks.STEP)
         value_shape = first_given(value_shape, query_shape)
-        self.value_width = checks.layout("value", value_shape, *PLACES)
-        self.key_width = checks.layout("key", first_given(key_shape, value_shape), *PLACES)
+        self.value_width = checks.layout("value", value_shape)
+        self.key_width = checks.layout("key", first_given(key_shape, value_shape))
         self._build()
 
     def call(
@@ -80,7 +78,7 @@ class QueryAttention(WeightedLayer):
             memory = self._project_memory(first_given(key, value), value, None)
             operands = Operands(query, *memory, seed=self._core.seed(training))
             return self._read(operands, None, None, (packing.mask, packing.memory.mask))[0]
-        checks.tensor("query", query, self.query_width, SEQUENCE, STEP)
+        checks.tensor("query", query, self.query_width, checks.SEQUENCE, checks.STEP)
         if value is None:
             name = "query_mask" if mask is None else "mask"
             query_mask = checks.padding_mask(name, first_given(mask, query_mask), query)
@@ -143,7 +141,7 @@ class QueryAttention(WeightedLayer):
         self._require_built("attend")
         checks.not_ragged("query", query)
         query_mask = mask_of(query, query_mask)
-        query = self._as_input("query", query, self.query_width, SEQUENCE, STEP)
+        query = self._as_input("query", query, self.query_width, checks.SEQUENCE, checks.STEP)
         query_mask = checks.padding_mask("query_mask", query_mask, query)
         checks.same_batch(query=query, value=prepared.value)
         one_step = len(query.shape) == 2
@@ -170,7 +168,7 @@ class QueryAttention(WeightedLayer):
         if values.grid:
             self._check_grid()
         if key is None:
-            checks.tensor("value", value, self.key_width, *PLACES)
+            checks.tensor("value", value, self.key_width)
             if key_mask is None:
                 return [values]
             key = value
@@ -183,7 +181,7 @@ class QueryAttention(WeightedLayer):
         mask, tensors = memories[0].mask, [clear_masked(x.x, x.mask) for x in memories]
         if not may_be_hidden or target.current().export:
             return Prepared(*self._project_memory(tensors[-1], tensors[0], mask), mask)
-        finite, spoilt = zip(*map(set_apart, tensors), strict=True)
+        finite, spoilt = zip(*map(_set_apart, tensors), strict=True)
         key, value = self._project_memory(finite[-1], finite[0], mask)
         return Prepared(key + ops.cast(spoilt[-1], dtype_of(key)), value + spoilt[0], mask)
 
@@ -242,3 +240,13 @@ class QueryAttention(WeightedLayer):
         """Refuse a grid of values if this layer needs a sequence of keys."""
         if getattr(self, "max_length", None):
             refuse_grid('score="location"')
+
+
+def _set_apart(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`(batch, keys, width)` made finite, and for each key 0, or NaN if it was not.
+
+    That is added after the projection, where a mask that is not known yet can still clear it.
+    """
+    finite = ops.isfinite(x)
+    spoilt = ops.where(ops.all(finite, axis=-1), 0.0, float("nan"))
+    return zero_unless(finite, x), ops.cast(ops.expand_dims(spoilt, (1, 3)), dtype_of(x))

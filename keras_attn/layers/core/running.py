@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_attn.layers.core import checks
-from keras_attn.layers.core.projection import Projection, own_weight
+from keras_attn.layers.core.weighted import Projection, own_weight
 from keras_attn.ops.alignment import ALIGNMENTS
 from keras_attn.ops.attention import Attended, Operands, Recipe, clear_unused, combine
 from keras_attn.ops.backend import shape_of

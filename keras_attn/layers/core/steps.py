@@ -1,4 +1,4 @@
-"""A layer's one input as a line of steps, whether it came as a sequence or as a grid."""
+"""A layer's input as a line of steps, from a sequence or a grid, and the masks given for it."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,14 +7,11 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import with_mask
+from keras_attn.ops.attention import in_use
 from keras_attn.ops.backend import shape_of
-from keras_attn.ops.masks import mask_or_ones, real_positions, segment_positions
+from keras_attn.ops.masks import mask_or_ones, real_positions, segment_positions, zero_unless
+from keras_attn.ops.rules import Added, Allowed, Rule
 from keras_attn.ops.tensors import Shape, Tensor
-
-SEQUENCE = "batch, steps, width"
-STEP = "batch, width"
-GRID = "batch, height, columns, width"
-PLACES = SEQUENCE, GRID, "batch, depth, height, columns, width"
 
 
 class Steps(NamedTuple):
@@ -71,6 +68,25 @@ class Steps(NamedTuple):
 def refuse_grid(what: str, name: str = "value") -> None:
     """Refuse an image's grid for something that depends on the order of the keys."""
     raise ValueError(
-        f"{what} needs a sequence of keys, but `{name}` is a grid ({GRID}). If reading order is "
-        "meant, reshape it to (batch, keys, width)."
+        f"{what} needs a sequence of keys, but `{name}` is a grid ({checks.GRID}). If reading "
+        "order is meant, reshape it to (batch, keys, width)."
     )
+
+
+def given_rules(mask: Any, bias: Any, pairs: Shape, one_step: bool = False) -> list[Rule]:
+    """The rules for scores of the shape `pairs`. If there is any, the first is an `Allowed`."""
+    mask, bias = checks.pairwise(mask, bias, pairs, one_step)
+    return [kind(x) for kind, x in ((Allowed, mask), (Added, bias)) if x is not None]
+
+
+def over_itself(steps: Steps, mask: Any, bias: Any, heads: int) -> tuple[Tensor, list[Rule]]:
+    """A self-attention's inputs and rules. NaN and ±inf in a step that none may see become 0.
+
+    A weight of 0 does not cancel a NaN, and one that reaches a projection spoils its gradient.
+    """
+    batch, length, _ = steps.x.shape
+    rules: list[Any] = given_rules(mask, bias, (batch, heads, length, length))
+    if not rules:
+        return steps.x, rules
+    seen = ops.expand_dims(in_use(rules[0].mask, steps.mask)[1], -1)
+    return zero_unless(ops.logical_or(seen, ops.isfinite(steps.x)), steps.x), rules

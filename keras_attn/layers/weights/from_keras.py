@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attn.layers.core.options import DENSE_DEFAULTS
+from keras_attn.layers.core.checks import DENSE_DEFAULTS
 from keras_attn.layers.weights.names import assign_weights
 
 _INPUTS = ("query", "key", "value")
