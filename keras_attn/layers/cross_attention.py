@@ -13,8 +13,7 @@ from keras_attn.ops.tensors import Shape, Tensor
 class MultiHeadCrossAttention(QueryAttention):
     """Heads `softmax(Q Kᵀ / √key_dim) V`, joined and projected (Vaswani et al. 2017, 3.2).
 
-    `layer(query, value)` gives `(batch, queries, query width)`, and weights
-    `(batch, heads, queries, keys)`.
+    The output is `(batch, queries, query width)`, and the weights `(batch, heads, queries, keys)`.
 
     Args:
         num_heads, key_dim, num_key_value_heads, value_dim, output_dim, use_gate, scale, softcap,

@@ -241,7 +241,6 @@ def _uncovered(weights: Tensor, mask: Tensor, prepared: Prepared) -> Tensor:
 
 
 def _leaves(cell: keras.Layer) -> list[keras.Layer]:
-    """The cells of a stack, bottom first, or the cell itself."""
     if isinstance(cell, keras.layers.StackedRNNCells):
         return [leaf for inner in cell.cells for leaf in _leaves(inner)]
     return [cell]

@@ -35,9 +35,8 @@ def collect_samples() -> Iterator[list[Tensor]]:
 class HardAttention(QueryAttention):
     """Hard attention (Xu et al. 2015, section 4.1). The weights are one-hot.
 
-    Training samples a key from the softmax, and inference takes the best one. `layer(query, value)`
-    gives `(batch, queries, value width)`, and weights `(batch, queries, keys)`. `alignment` must
-    stay "softmax".
+    Training samples a key from the softmax, so `alignment` must stay that. Inference takes the best
+    key. The output is `(batch, queries, value width)`, and the weights `(batch, queries, keys)`.
 
     Args:
         estimator: How a gradient gets past the sample.

@@ -55,8 +55,7 @@ class HierarchicalAttention(WeightedLayer):
     except under `model.compile(jit_compile=True)`, which needs fixed shapes.
 
     Args:
-        units: The width of each direction of the encoders. With no encoder, the hidden width
-            of the pooling.
+        units: The width of each direction of the encoders or, with none, the pooling's hidden one.
         encoder: "gru", "lstm" or None.
         alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`, for both levels.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,

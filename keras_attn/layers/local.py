@@ -29,8 +29,7 @@ class LocalAttention(QueryAttention):
             "monotonic": `p = min(t, S - 1)`.
             "predictive": `p = S sigmoid(wᵀ tanh(W q))`. The weights are multiplied by
             `exp(-(j - p)² / 2σ²)` with `σ = window / 2`, so they sum to less than 1.
-        units: The hidden width of the predictor, and of a score that has a hidden layer.
-            None means the key's width.
+        units: The width of the predictor's hidden layer, and the score's. None means the key's.
         score, max_length, gate, alignment, dropout, seed, jit_compile, find_mask, use_bias,
             kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
             kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `LuongAttention`.

@@ -9,8 +9,7 @@ from keras_attn.layers.parts.scores import CustomScore, set_score
 class LuongAttention(QueryAttention):
     """Global attention (Luong, Pham and Manning 2015, section 3.1).
 
-    `layer(query, value)` gives `(batch, queries, value width)`, and weights
-    `(batch, queries, keys)`.
+    `layer(query, value)` is `(batch, queries, value width)`, with weights `(batch, queries, keys)`.
 
     Args:
         score: One of
@@ -45,8 +44,7 @@ class LuongAttention(QueryAttention):
         attention_mask: Booleans, `(batch, queries, keys)` or `(batch, heads, queries, keys)`.
         attention_bias: Floats in those shapes, added to the scores. `-inf` hides a key.
         use_causal_mask: Query i sees key j when `j <= i + keys - queries`.
-        position: The first query's index, one for all rows or `(batch,)`. Only monotonic local
-            attention reads it.
+        position: For monotonic local attention, the first query's index: one, or `(batch,)`.
         return_attention_scores: Return `(output, weights)`.
         packing: Given only by a block that has left the padding out, to its cross-attention.
 

@@ -11,9 +11,8 @@ from keras_attn.layers.parts.scores import AdditiveScore, BilinearScore, CustomS
 class MultiDimensionalAttention(QueryAttention):
     """Each of `groups` scores has its own softmax and weighs its own slice of the value.
 
-    One group is ordinary attention, and one group for each feature is the token2token attention
-    of Shen et al. 2018. `layer(query, value)` gives `(batch, queries, value width)`, and weights
-    `(batch, groups, queries, keys)`.
+    With a group for each feature it is the token2token attention of Shen et al. 2018. The output
+    is `(batch, queries, value width)`, and the weights `(batch, groups, queries, keys)`.
 
     Args:
         groups: The number of scores for a pair. It must divide the value's width.

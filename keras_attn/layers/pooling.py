@@ -48,8 +48,7 @@ class AttentionPooling(WeightedLayer):
         units: The width of the hidden layer. None means the input's width.
         groups: The number of slices of the features, each with its own weights. One for each
             feature is the source2token attention of Shen et al. 2018.
-        gated: Score by `uᵀ (tanh(W h + b) ⊙ sigmoid(G h + c))`, as for bags of instances in
-            Ilse et al. 2018.
+        gated: Score by `uᵀ (tanh(W h + b) ⊙ sigmoid(G h + c))`, as in Ilse et al. 2018.
         alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
         use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
             kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.

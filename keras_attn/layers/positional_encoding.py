@@ -30,7 +30,7 @@ class PositionalEncoding(WeightedLayer):
             kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
-        mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
+        mask, inputs_mask: As in `AttentionPooling`.
         start: The position of the first real token: one for all rows, or `(batch,)`. When decoding,
             pass the cache that `step` is about to get.
         segment_ids: Integers shaped like the mask. Each text in a row counts from `start`.

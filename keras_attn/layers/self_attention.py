@@ -10,7 +10,7 @@ from keras_attn.layers.core import checks
 from keras_attn.layers.core.caches import Cache, Index, first_slot, run_step, write
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.placing import Placing, placing_of
-from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
+from keras_attn.layers.core.real_tokens import Packed, token_runner
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.running import Core, Heads
 from keras_attn.layers.core.steps import Steps, over_itself, refuse_grid
@@ -58,12 +58,11 @@ class MultiHeadSelfAttention(WeightedLayer):
             kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
 
     Call arguments:
-        mask, inputs_mask: The `(batch, steps)` padding mask, under either name.
         attention_mask: Booleans, `(batch, steps, steps)` or `(batch, heads, steps, steps)`.
         attention_bias: Floats in those shapes, added to the scores. `-inf` hides a key.
         segment_ids: Integers shaped like the mask. Steps that share an id form one text.
         use_causal_mask: Hide later steps.
-        return_attention_scores: Return `(output, weights)`.
+        mask, inputs_mask, return_attention_scores: As in `AttentionPooling`.
         packing: Given only by an enclosing block or stack that has left the padding out.
 
     Example:
@@ -168,10 +167,10 @@ class MultiHeadSelfAttention(WeightedLayer):
         else:
             steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
             x, given = over_itself(steps, attention_mask, attention_bias, self.num_heads)
-            if not (given or return_attention_scores) and skips_padding(self, steps, causal=causal):
+            whole = bool(given) or return_attention_scores
+            if not whole and (run := token_runner(self, steps, causal=causal)):
                 options: dict[str, Any] = {"use_causal_mask": causal, "training": training}
-                call = functools.partial(MultiHeadSelfAttention.call, self, **options)
-                return on_real_tokens(self, call, steps)
+                return run(functools.partial(MultiHeadSelfAttention.call, self, **options))
             x, given = clear_masked(x, steps.mask), [rules.Padding(steps.mask, steps.mask), *given]
         own, positions = self._place(steps, packing, causal)
         heads, seed = self._project(x, positions), self._core.seed(training)

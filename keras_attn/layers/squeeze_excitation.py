@@ -53,9 +53,8 @@ def _one_alive(shape: Shape, dtype: str) -> Tensor:
 class SqueezeExcitation(WeightedLayer):
     """Multiplies the channels by `sigmoid(W₂ relu(W₁ z))` (Hu et al. 2018, equations 2 to 4).
 
-    z is each channel's mean over the real places. The layer keeps the shape
-    `(batch, *places, channels)`, with one to three axes of places, and the mask. The weights are
-    `(batch, channels)`.
+    z is each channel's mean over the real places. The layer keeps the mask and the shape
+    `(batch, *places, channels)`, with one to three axes of places. Weights are `(batch, channels)`.
 
     Args:
         ratio: The hidden layer has `channels // ratio` units, and at least one.

@@ -11,7 +11,7 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.caches import Cache, Index, run_step
 from keras_attn.layers.core.masking import with_mask
-from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
+from keras_attn.layers.core.real_tokens import Packed, token_runner
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.steps import Steps, over_itself
 from keras_attn.layers.core.weighted import Projection, WeightedLayer, own_weight
@@ -38,7 +38,6 @@ _FUSED = (keras.activations.relu, keras.activations.gelu, gelu_tanh)
 
 
 def checked_activation(activation: Any) -> Callable:
-    """Any of Keras's that keeps the width, or "gelu_tanh"."""
     found = keras.activations.get(gelu_tanh if activation == "gelu_tanh" else activation)
     if found is keras.activations.glu:
         raise ValueError(
@@ -245,9 +244,9 @@ class TransformerBlock(WeightedLayer):
             memories = checked_memory(self, memory, memory_mask, steps.x.shape[0])
             x, given = over_itself(steps, attention_mask, attention_bias, self.num_heads)
             whole = bool(given) or return_attention_scores
-            if not whole and skips_padding(self, steps, causal=self.causal):
+            if not whole and (run := token_runner(self, steps, causal=self.causal)):
                 call = functools.partial(TransformerBlock.call, self, training=training)
-                return on_real_tokens(self, call, steps, memories)
+                return run(call, *memories)
             mask = self._inputs_mask(inputs, mask, inputs_mask)
             x = ops.reshape(x, shape_of(inputs)) if steps.grid else x
             x = ready_for_norms(clear_masked(x, mask), mask)

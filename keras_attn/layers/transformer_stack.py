@@ -9,7 +9,7 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.caches import Cache, Index
 from keras_attn.layers.core.masking import mask_of, with_mask
-from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
+from keras_attn.layers.core.real_tokens import Packed, token_runner
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.layers.parts.normalization import ready_for_norms
 from keras_attn.layers.position_bias import PositionBias
@@ -143,10 +143,10 @@ class TransformerStack(WeightedLayer):
             steps = self._as_steps(inputs, self.width, mask, inputs_mask, segment_ids)
             masked = attention_mask is not None or attention_bias is not None
             whole = masked or return_attention_scores
-            if not whole and skips_padding(self, steps, causal=self.causal):
+            if not whole and (run := token_runner(self, steps, causal=self.causal)):
                 memories = checked_memory(self, memory, memory_mask, steps.x.shape[0])
                 call = functools.partial(TransformerStack.call, self, training=training)
-                return on_real_tokens(self, call, steps, memories)
+                return run(call, *memories)
             mask = self._inputs_mask(inputs, mask, inputs_mask)
             options |= {"mask": mask, "memory_mask": memory_mask, "segment_ids": segment_ids}
             options |= {"attention_mask": attention_mask, "attention_bias": attention_bias}

@@ -156,7 +156,6 @@ class Case:
 
     @functools.cached_property
     def expected(self) -> list[np.ndarray]:
-        """What it should give for the usual batch."""
         return self.expect(self.built, *self.batch())
 
     @functools.cached_property

@@ -214,7 +214,6 @@ def _require_mask(case: Case, output: Tensor, masks: Masks) -> None:
 
 
 def needs(condition: Any) -> None:
-    """Leave the rule out unless `condition` holds."""
     if not condition:
         raise SkipTest("The rule says nothing about this layer, or on this backend.")
 

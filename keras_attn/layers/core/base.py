@@ -29,22 +29,12 @@ class MaskedLayer(SublayerOwner):
     """A layer that takes padding masks: implicit, given by hand, or lost on the way.
 
     Each subclass in this library is registered with Keras, so that saved files find it.
-
-    Args:
-        find_mask: Look for a mask that an earlier step dropped, and raise an error if it cannot
-            be worked out. Pass False if the inputs have no padding.
-
-    Attributes:
-        config_keys: The arguments that this constructor and those above it name. Each is kept in
-            an attribute of its name.
-        keeps_mask: Whether the first input's mask goes on with the first output.
-        lists_sublayers: Whether its attention weights are just a list of its sublayers', which
-            `attention_weights` then reads one by one.
     """
 
+    # The arguments of this constructor and those above it, each kept in an attribute of its name.
     config_keys: ClassVar[tuple[str, ...]] = ("find_mask",)
-    keeps_mask: ClassVar[bool] = True
-    lists_sublayers: ClassVar[bool] = False
+    keeps_mask: ClassVar[bool] = True  # The first input's mask goes on with the first output.
+    lists_sublayers: ClassVar[bool] = False  # Its attention weights only list its sublayers'.
     _places_a_grid = False  # Whether it was built for a grid, and `grid_positions` matters.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -65,7 +55,11 @@ class MaskedLayer(SublayerOwner):
             setattr(cls, name, backend.without_autograph(vars(cls)[name]))
 
     def __init__(self, *, find_mask: bool = True, **kwargs: Any) -> None:
-        checks.no_call_options(self, kwargs)
+        for name in kwargs.keys() & graph.parameters(type(self).call):
+            raise ValueError(
+                f"`{name}` is a keyword argument of the call, not of the constructor: write "
+                f"`{type(self).__name__}(...)(x, {name}={kwargs[name]!r})`."
+            )
         super().__init__(**kwargs)
         self.find_mask = checks.flag("find_mask", find_mask)
         self._trusts_its_caller = False  # Whether a user's `call` may give it no mask.

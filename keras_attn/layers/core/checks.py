@@ -1,7 +1,6 @@
 """Refusals of wrong arguments. Each names the argument, what came and what would do."""
 
 import functools
-import inspect
 import numbers
 from collections.abc import Callable, Collection
 from typing import Any
@@ -13,6 +12,7 @@ from keras_attn.ops import backend
 from keras_attn.ops.alignment import ALIGNMENTS, HIDDEN
 from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import all_of
+from keras_attn.ops.rules import Added, Allowed
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
 from keras_attn.patterns import Pattern
 
@@ -102,15 +102,6 @@ def not_ragged(name: str, x: Any) -> None:
         )
 
 
-def no_call_options(layer: Any, options: dict[str, Any]) -> None:
-    """None of a constructor's left-over arguments belongs in the call."""
-    for name in options.keys() & inspect.signature(layer.call).parameters.keys():
-        raise ValueError(
-            f"`{name}` is a keyword argument of the call, not of the constructor: write "
-            f"`{type(layer).__name__}(...)(x, {name}={options[name]!r})`."
-        )
-
-
 def no_list(name: str, is_list: bool) -> None:
     """An input, or its shape, is not the list that Keras's `Attention` takes."""
     if is_list:
@@ -159,7 +150,6 @@ def same_axes(name: str, shape: Shape, other: str, other_shape: Shape, axes: str
 
 
 def same_batch(**pair: Tensor) -> None:
-    """Two tensors, by their names, have as many rows."""
     (name, x), (other, y) = pair.items()
     same_axes(name, x.shape[:1], other, y.shape[:1], "batch size")
 
@@ -178,7 +168,6 @@ def _boolean(name: str, mask: Any) -> Tensor:
 
 
 def padding_mask(name: str, mask: Any, x: Tensor) -> Tensor | None:
-    """None, or a boolean mask with one entry for each vector of `x`."""
     return None if mask is None else _one_for_each_vector(name, _boolean(name, mask), x)
 
 
@@ -198,7 +187,6 @@ def _one_for_each_vector(name: str, mask: Tensor, x: Tensor) -> Tensor:
 
 
 def segment_ids(ids: Any, x: Tensor) -> Tensor | None:
-    """None, or an integer for each vector of `x`."""
     if ids is None:
         return None
     not_ragged("segment_ids", ids)
@@ -210,8 +198,8 @@ def segment_ids(ids: Any, x: Tensor) -> Tensor | None:
     return _one_for_each_vector("segment_ids", ops.cast(ops.convert_to_tensor(ids), "int32"), x)
 
 
-def pairwise(mask: Any, bias: Any, wanted: Shape, one_step: bool) -> tuple[Any, Any]:
-    """`attention_mask` and `attention_bias`, to broadcast to `(batch, heads, queries, keys)`."""
+def given_rules(mask: Any, bias: Any, wanted: Shape, one_step: bool = False) -> list[Any]:
+    """`attention_mask` and `attention_bias` as rules. If there is any, the first is `Allowed`."""
     if mask is not None:
         mask = _over_pairs("attention_mask", _boolean("attention_mask", mask), wanted, one_step)
     if bias is not None:
@@ -223,7 +211,7 @@ def pairwise(mask: Any, bias: Any, wanted: Shape, one_step: bool) -> tuple[Any, 
         bias = _over_pairs("attention_bias", widen(ops.convert_to_tensor(bias)), wanted, one_step)
         # The lowest float, which some write for -inf, would leave a key below even the padding.
         mask = all_of(mask, ops.logical_not(bias <= HIDDEN / 2))
-    return mask, bias
+    return [kind(x) for kind, x in ((Allowed, mask), (Added, bias)) if x is not None]
 
 
 def _dtype(x: Any) -> str:

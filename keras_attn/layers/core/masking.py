@@ -20,8 +20,6 @@ class _MaskCarrier(keras.Layer):
 
 
 class _MaskReader(keras.Layer):
-    """Returns the mask that Keras hands over with its input."""
-
     def __init__(self) -> None:
         super().__init__(name="mask_reader", autocast=False)
 
@@ -33,8 +31,6 @@ class _MaskReader(keras.Layer):
 
 
 class _TrainingReader(_MaskReader):
-    """Returns the `training` of the enclosing call."""
-
     def call(self, inputs: Tensor, training: bool | None = None) -> bool:
         return bool(training)
 
@@ -60,5 +56,4 @@ def inherited_training(x: Tensor) -> bool:
 
 
 def first_given(*masks: Any) -> Any:
-    """The first mask that is not None."""
     return next((mask for mask in masks if mask is not None), None)

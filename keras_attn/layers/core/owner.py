@@ -81,7 +81,6 @@ class SublayerOwner(keras.Layer):
         return [weight for weight in weights if weight.name in ("kernel", "embeddings")]
 
     def _adopt(self, child: keras.Layer) -> None:
-        """Bring a new sublayer into line with this layer."""
         if not self.trainable:
             child.trainable = False
 

@@ -17,29 +17,20 @@ from keras_attn.patterns import Pattern
 
 
 class Placing(NamedTuple):
-    """The places of the queries and of the keys.
+    """The places of the queries and of the keys."""
 
-    Attributes:
-        queries, keys: The count of real steps before each and then, on a grid, its coordinates.
-        extents: How many places there can be, in the same order.
-        whole_rows: The counts run through the whole row, with no segments.
-        in_order: They are also 0, 1, 2 and so on, in a tensor of one row that stands for all.
-        flat: Distances and angles on a grid follow the counts, and not the coordinates.
-    """
-
-    queries: tuple[Tensor, ...]
+    queries: tuple[Tensor, ...]  # The count of real steps before each, then a grid's coordinates.
     keys: tuple[Tensor, ...]
-    extents: tuple[Size, ...]
-    whole_rows: bool = False
-    in_order: bool = False
-    flat: bool = False
+    extents: tuple[Size, ...]  # How many places there can be, in the same order.
+    whole_rows: bool = False  # The counts run through the whole row, with no segments.
+    in_order: bool = False  # They are also 0, 1, 2 and so on, in one row that stands for all.
+    flat: bool = False  # Distances and angles on a grid follow the counts, not the coordinates.
 
     def along(self, places: tuple) -> tuple:
         """Those of the places, or of the extents, in which distances are measured."""
         return places[:1] if self.flat else places[1:] or places
 
     def rule_of(self, pattern: Pattern) -> Rule:
-        """The rule that shows what the pattern does."""
         on_grid = len(self.queries) > 1
         if on_grid and pattern._looks_ahead is not None:
             refuse_grid(f"The pattern {pattern!r}", "inputs")
@@ -72,7 +63,6 @@ class Placing(NamedTuple):
 
 
 def placing_of(steps: Steps, packing: Packing | None, flat: bool) -> Placing:
-    """Of steps that attend to themselves, packed or not."""
     length, whole_rows = shape_of(steps.x)[1], steps.segments is None
     pick: Callable = packing.pick if packing else lambda x: x
     in_order = whole_rows and (packing is not None or steps.mask is None)

@@ -9,10 +9,10 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.base import is_ours
 from keras_attn.layers.core.masking import first_given, inherited_training, mask_of, with_mask
-from keras_attn.layers.core.real_tokens import Packed, on_real_tokens, skips_padding
+from keras_attn.layers.core.real_tokens import Packed, token_runner
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.running import Core
-from keras_attn.layers.core.steps import Steps, given_rules, refuse_grid
+from keras_attn.layers.core.steps import Steps, refuse_grid
 from keras_attn.layers.core.weighted import Projection, WeightedLayer
 from keras_attn.ops import rules, target
 from keras_attn.ops.attention import Attended, Operands, in_use
@@ -33,15 +33,11 @@ class QueryAttention(WeightedLayer):
     """Queries attend over keys and read values.
 
     A subclass sets a `scorer`, or else replaces `_build`, `_project_memory` and `_read`.
-
-    Attributes:
-        head_axis: The size of the weights' axis of heads or groups, if they have one.
-        packs: Whether the layer can work on real tokens alone.
     """
 
     weight_axes: tuple[Axes, ...] = (Axes("cross", keys="value", queries="query"),)
-    head_axis: int | None = None
-    packs = False
+    head_axis: int | None = None  # The size of the weights' axis of heads or groups, if any.
+    packs = False  # Whether it can work on real tokens alone.
 
     def __init__(self, /, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -97,9 +93,9 @@ class QueryAttention(WeightedLayer):
         if self.packs and is_ours(self) and not whole:
             checks.same_batch(query=query, value=value)
             queries = self._as_memory("query", query, query_mask, self.query_width)
-            if skips_padding(self, queries, memories[0]):
+            if run := token_runner(self, queries, memories[0]):
                 call = functools.partial(QueryAttention.call, self, training=training)
-                return on_real_tokens(self, call, queries, memories)
+                return run(call, *memories)
         return self.attend(
             query,
             self._prepare(memories, may_be_hidden=masked),
@@ -147,7 +143,7 @@ class QueryAttention(WeightedLayer):
         one_step = len(query.shape) == 2
         queries = 1 if one_step else query.shape[1]
         pairs = (query.shape[0], self.head_axis or 1, queries, prepared.key.shape[2])
-        given = given_rules(attention_mask, attention_bias, pairs, one_step)
+        given = checks.given_rules(attention_mask, attention_bias, pairs, one_step)
         if training is None and self.seed_generator:
             training = inherited_training(query)
         options = self._core.seed(training), return_attention_scores, use_causal_mask, given
@@ -237,7 +233,6 @@ class QueryAttention(WeightedLayer):
         return context * ops.sigmoid(self._gate(query)) if self.gate else context, attended
 
     def _check_grid(self) -> None:
-        """Refuse a grid of values if this layer needs a sequence of keys."""
         if getattr(self, "max_length", None):
             refuse_grid('score="location"')
 

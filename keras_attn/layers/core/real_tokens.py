@@ -1,7 +1,7 @@
 """The one stage that skips padding: the outermost layer packs, and those inside it are told."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import keras
 from keras import ops
@@ -21,46 +21,36 @@ from keras_attn.ops.tensors import Tensor, Tensors
 
 
 class Packed(Packing):
-    """The `packing` argument of a layer whose inputs are real tokens, each a row of one step.
-
-    Attributes:
-        steps: The input as it was.
-        memory: The packing of any memory.
-    """
+    """The `packing` argument of a layer whose inputs are real tokens, each a row of one step."""
 
     def __init__(self, steps: Steps, memory: Steps | None) -> None:
         super().__init__(mask_or_ones(steps.mask, steps.x))
-        self.steps = steps
+        self.steps = steps  # The input as it was.
         self.memory = memory and Packing(mask_or_ones(memory.mask, memory.x))
 
 
-def skips_padding(layer: keras.Layer, *inputs: Steps, causal: bool = False) -> bool:
-    """Whether a multi-head layer, block or stack can run on real tokens alone, and would gain."""
-    if causal and is_long_and_causal(inputs[0].x.shape[1], layer.num_heads):
-        return False  # Flash attention needs whole rows.
-    pays = any(packing_pays(steps.x, steps.mask) for steps in inputs) or _in_bins(layer, inputs[0])
-    return pays and current_record() is None and _takes_tokens(layer)
+def token_runner(layer: keras.Layer, *inputs: Steps, causal: bool = False) -> Callable | None:
+    """If the layer would gain by it, `run(call, *memories)`, which works on real tokens alone."""
+    steps = inputs[0]
+    if causal and is_long_and_causal(steps.x.shape[1], layer.num_heads):
+        return None  # Flash attention needs whole rows.
+    # Rows that share a bin are its segments, which could not each read a memory of their own.
+    reads_memory = getattr(layer, "cross_attention", hasattr(layer, "prepare"))
+    plain = not reads_memory and steps.grid is None and steps.segments is None
+    binned = plain and bins_pay(steps.x, steps.mask)
+    pays = binned or any(packing_pays(x.x, x.mask) for x in inputs)
+    if not (pays and current_record() is None and _takes_tokens(layer)):
+        return None
+    return functools.partial(_on_bins, layer, steps) if binned else functools.partial(_pack, steps)
 
 
-def on_real_tokens(
-    layer: keras.Layer, call: functools.partial, steps: Steps, memories: Sequence[Steps] = ()
-) -> Tensor:
-    """The layer's `call` on real tokens, with its output put back among the padding."""
-    if _in_bins(layer, steps):
-        return steps.give_back(_call_on_bins(layer, call, steps))
+def _pack(steps: Steps, call: Callable, *memories: Steps) -> Tensor:
     packing = Packed(steps, memories[0] if memories else None)
     packed = [packing.memory.pack(memory.x) for memory in memories] if packing.memory else []
     return steps.give_back(packing.unpack(call(packing.pack(steps.x), *packed, packing=packing)))
 
 
-def _in_bins(layer: keras.Layer, steps: Steps) -> bool:
-    """Rows that share a bin are its segments, which could not each read a memory of their own."""
-    reads_memory = getattr(layer, "cross_attention", hasattr(layer, "prepare"))
-    plain = not reads_memory and steps.grid is None and steps.segments is None
-    return plain and bins_pay(steps.x, steps.mask)
-
-
-def _call_on_bins(layer: keras.Layer, call: functools.partial, steps: Steps) -> Tensor:
+def _on_bins(layer: keras.Layer, steps: Steps, call: functools.partial) -> Tensor:
     """The gradient runs each turn again, so weights and seeds go into the loop as tensors."""
     generators = [x for part in all_layers(layer) if (x := getattr(part, "seed_generator", None))]
     variables = [*layer.weights, *(generator.state for generator in generators)]
@@ -82,7 +72,7 @@ def _call_on_bins(layer: keras.Layer, call: functools.partial, steps: Steps) -> 
             return call(x, mask=mask, segment_ids=ids)
 
     width = layer.compute_output_shape(steps.x.shape)[-1]
-    return in_bins(forward, steps.x, steps.mask, values, width)
+    return steps.give_back(in_bins(forward, steps.x, steps.mask, values, width))
 
 
 def _takes_tokens(layer: keras.Layer) -> bool:

@@ -73,7 +73,6 @@ def current_record() -> Record | None:
 
 
 def gives_weights(method: Callable) -> bool:
-    """Whether `method` can be asked for attention weights."""
     return ASK in inspect.signature(method).parameters
 
 

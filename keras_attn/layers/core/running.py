@@ -57,16 +57,11 @@ class Core:
 
 
 class Heads:
-    """The sizes of its owner's heads, their norms, and the way from their contexts to the output.
-
-    Attributes:
-        shared: The number of heads of keys and of values.
-        widths: Those of all heads' queries, keys and values.
-    """
+    """The sizes of its owner's heads, their norms, and the way from contexts to the output."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
-        self.shared = owner.num_key_value_heads or owner.num_heads
+        self.shared = owner.num_key_value_heads or owner.num_heads  # Heads of keys and of values.
         checks.divides("num_key_value_heads", self.shared, "`num_heads`", owner.num_heads)
 
     def size_for(self, query_width: int) -> None:

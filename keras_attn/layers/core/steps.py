@@ -10,23 +10,17 @@ from keras_attn.layers.core.masking import with_mask
 from keras_attn.ops.attention import in_use
 from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import mask_or_ones, real_positions, segment_positions, zero_unless
-from keras_attn.ops.rules import Added, Allowed, Rule
+from keras_attn.ops.rules import Rule
 from keras_attn.ops.tensors import Shape, Tensor
 
 
 class Steps(NamedTuple):
-    """A checked input.
+    """A checked input. A grid is read row by row."""
 
-    Attributes:
-        x: `(batch, steps, width)`. A grid is read row by row.
-        mask, segments: `(batch, steps)`, or None.
-        grid: The batch size and the size of each axis of a grid, else None.
-    """
-
-    x: Tensor
-    mask: Tensor | None
-    segments: Tensor | None
-    grid: Shape | None
+    x: Tensor  # (batch, steps, width)
+    mask: Tensor | None  # (batch, steps)
+    segments: Tensor | None  # (batch, steps)
+    grid: Shape | None  # The batch size and the size of each axis of a grid.
 
     @classmethod
     def of(cls, x: Tensor, mask: Tensor | None, segment_ids: Any = None) -> "Steps":
@@ -73,19 +67,13 @@ def refuse_grid(what: str, name: str = "value") -> None:
     )
 
 
-def given_rules(mask: Any, bias: Any, pairs: Shape, one_step: bool = False) -> list[Rule]:
-    """The rules for scores of the shape `pairs`. If there is any, the first is an `Allowed`."""
-    mask, bias = checks.pairwise(mask, bias, pairs, one_step)
-    return [kind(x) for kind, x in ((Allowed, mask), (Added, bias)) if x is not None]
-
-
 def over_itself(steps: Steps, mask: Any, bias: Any, heads: int) -> tuple[Tensor, list[Rule]]:
     """A self-attention's inputs and rules. NaN and ±inf in a step that none may see become 0.
 
     A weight of 0 does not cancel a NaN, and one that reaches a projection spoils its gradient.
     """
     batch, length, _ = steps.x.shape
-    rules: list[Any] = given_rules(mask, bias, (batch, heads, length, length))
+    rules = checks.given_rules(mask, bias, (batch, heads, length, length))
     if not rules:
         return steps.x, rules
     seen = ops.expand_dims(in_use(rules[0].mask, steps.mask)[1], -1)

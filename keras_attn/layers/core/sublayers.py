@@ -39,7 +39,6 @@ def unlocked(layer: keras.Layer) -> Iterator[None]:
 
 
 def forget_variable(layer: keras.Layer, variable: keras.Variable) -> None:
-    """Take a variable off the layer's weights."""
     layer._untrack_variable(variable)
 
 
@@ -50,7 +49,6 @@ def mark_quantized(layer: keras.Layer) -> bool:
 
 
 def set_symbolic_mask(x: Tensor, mask: Tensor) -> None:
-    """Attach a mask to a `KerasTensor`."""
     x._keras_mask = mask
 
 

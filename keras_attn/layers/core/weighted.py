@@ -283,7 +283,6 @@ class Projection:
         self._lora = first, second, (owner.lora_alpha or rank) / rank
 
     def quantize(self, owner: keras.Layer) -> None:
-        """Replace the kernel by int8 and a scale for each output."""
         whole, scale = _as_int8(self.stored)
         forget_variable(owner, self.stored)
         for variable, value in zip(self._make_int8(owner), (whole, scale), strict=True):

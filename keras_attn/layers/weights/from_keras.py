@@ -85,7 +85,6 @@ def _flat_weights(name: str, dense: Any) -> dict[str, np.ndarray]:
 
 
 def _obstacles(config: dict, denses: dict[str, Any], alone: bool) -> Iterator[tuple[str, str]]:
-    """Each option that cannot be carried over, and the reason."""
     for mode in {dense.quantization_mode for dense in denses.values()} - {None, "int8"}:
         yield f"quantization_mode={mode!r}", "only int8 works here. Convert before `quantize`"
     axes, window = tuple(config.get("attention_axes", (1,))), config.get("sliding_window")

@@ -127,7 +127,6 @@ def forget_found_masks(layer: keras.Layer) -> bool:
 
 @backend.without_autograph
 def with_found_masks(layer: keras.Layer, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The keyword arguments of a call, with the masks that it lacks."""
     given = graph.by_name(layer, args, kwargs)
     lacking = _lacking(graph.parameters(type(layer).call), given) if layer.find_mask else {}
     if any(isinstance(given[name], keras.KerasTensor) for name in lacking):

@@ -47,7 +47,6 @@ def producer(x: Tensor) -> Node | None:
 
 
 def maker(x: Tensor) -> Any:
-    """The operation that made a symbolic tensor."""
     return getattr(x, "_keras_history", [None])[0]
 
 
@@ -88,7 +87,6 @@ def graph_of(operation: Any) -> keras.Model | None:
 
 @cache
 def parameters(call: Callable) -> tuple[str, ...]:
-    """The names of the arguments of a class's `call`."""
     return tuple(inspect.signature(call).parameters)[1:]
 
 

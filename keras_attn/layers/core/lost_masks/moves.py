@@ -50,7 +50,6 @@ IN_PLACE = frozenset(
 
 
 def _step_axes(axis: Any, rank: int, mask: Tensor) -> list[int]:
-    """Those of the axes that the mask covers."""
     require(axis is not None)
     axes = [int(a) % rank for a in np.ravel(axis) if a % rank < mask.ndim]
     require(0 not in axes)

@@ -90,7 +90,6 @@ def trails_into(node: Node, masked: Masked) -> Trails:
 
 
 def mask_makers(layer: Any) -> list[keras.Layer]:
-    """The layers in `layer` that make a mask from their input's values."""
     inner = all_layers(layer) if isinstance(layer, keras.Layer) else []
     embeddings = [x for x in inner if isinstance(x, keras.layers.Embedding) and x.mask_zero]
     others = (x for x in inner if isinstance(x, keras.layers.Masking) or hasattr(x, "makes_mask"))
