@@ -7,14 +7,14 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.weighted import Projection, WeightedLayer
+from keras_attn.layers.core.weighted import OneInputAttention, Projection
 from keras_attn.layers.squeeze_excitation import ChannelGate, count_channels
 from keras_attn.ops.masks import clear_masked, zero_masked
 from keras_attn.ops.places import convolve, count_places, largest, max_of_places, mean_of_places
 from keras_attn.ops.tensors import Shape, Tensor
 
 
-class CBAM(WeightedLayer):
+class CBAM(OneInputAttention):
     """Gates the channels, then the places (Woo et al. 2018, equations 1 to 3).
 
     A channel's gate is `sigmoid(MLP(mean) + MLP(max))`, pooled over the real places. A place's is
@@ -64,21 +64,12 @@ class CBAM(WeightedLayer):
     def build(self, inputs_shape: Shape) -> None:
         self.width = count_channels("inputs", inputs_shape)
         self._axes = len(inputs_shape) - 2
+        self._layouts = (checks.PLACES[self._axes - 1],)
         self._channels = ChannelGate(self)
         shape = (self.kernel_size**self._axes * 2, 1)
         self._place = Projection(self, "place_kernel", shape, small=True)
 
-    def call(
-        self,
-        inputs: Tensor,
-        *,
-        mask: Tensor | None = None,
-        inputs_mask: Tensor | None = None,
-        return_attention_scores: bool = False,
-        training: bool | None = None,
-    ) -> Any:
-        x = self._as_input("inputs", inputs, self.width, checks.PLACES[self._axes - 1])
-        mask = self._inputs_mask(x, mask, inputs_mask)
+    def _attend(self, x: Tensor, mask: Any, with_weights: bool, training: Any) -> tuple:
         x, counts = clear_masked(x, mask), count_places(x, mask)
         pooled = mean_of_places(x, counts), max_of_places(x, mask, counts)
         x, by_channel = self._channels(x, counts, *pooled)
@@ -88,5 +79,4 @@ class CBAM(WeightedLayer):
         if self.use_bias:
             scores = scores + ops.cast(self._place.bias, self.compute_dtype)
         by_place = ops.squeeze(zero_masked(ops.sigmoid(scores), mask), -1)
-        output = with_mask(x * ops.expand_dims(by_place, -1), mask)
-        return (output, (by_channel, by_place)) if return_attention_scores else output
+        return with_mask(x * ops.expand_dims(by_place, -1), mask), (by_channel, by_place)

@@ -7,14 +7,12 @@ from keras import ops
 from keras_attn.layers.bidirectional_encoder import RNNS, BidirectionalEncoder
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.core.weighted import OneInputAttention, WeightedLayer
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.ops import target
 from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import non_empty, real_positions, zero_masked
 from keras_attn.ops.tensors import Shape, Tensor
-
-DOCUMENT = "batch, sentences, words, width"
 
 
 class _Level(WeightedLayer):
@@ -46,7 +44,7 @@ class _Level(WeightedLayer):
         return vectors if like is None else (vectors, attended.weights)
 
 
-class HierarchicalAttention(WeightedLayer):
+class HierarchicalAttention(OneInputAttention):
     """Encode and pool the words of each sentence, then the sentences (Yang et al. 2016).
 
     `(batch, sentences, words, width)` to `(batch, 2 * units)`, or to `(batch, width)` with no
@@ -71,6 +69,7 @@ class HierarchicalAttention(WeightedLayer):
 
     weight_axes = (Axes("words"), Axes("sentences"))
     keeps_mask = False
+    _layouts = ("batch, sentences, words, width",)
 
     def __init__(
         self,
@@ -102,33 +101,23 @@ class HierarchicalAttention(WeightedLayer):
         )
 
     def build(self, inputs_shape: Shape) -> None:
-        self.width = checks.layout("inputs", inputs_shape, DOCUMENT)
+        self.width = checks.layout("inputs", inputs_shape, *self._layouts)
         self.word_level.build((None, None, self.width))
         self.sentence_level.build((None, None, self.compute_output_shape(inputs_shape)[-1]))
 
-    def call(
-        self,
-        inputs: Tensor,
-        *,
-        mask: Tensor | None = None,
-        inputs_mask: Tensor | None = None,
-        return_attention_scores: bool = False,
-        training: bool | None = None,
-    ) -> Any:
-        inputs = self._as_input("inputs", inputs, self.width, DOCUMENT)
-        mask = self._inputs_mask(inputs, mask, inputs_mask)
-        batch, sentences, words, width = shape_of(inputs)
-        rows = ops.reshape(inputs, (batch * sentences, words, width))
+    def _attend(self, x: Tensor, mask: Any, with_weights: bool, training: Any) -> tuple:
+        batch, sentences, words, width = shape_of(x)
+        rows = ops.reshape(x, (batch * sentences, words, width))
         mask = None if mask is None else ops.reshape(mask, (batch * sentences, words))
-        if return_attention_scores:
-            vectors, word_weights = self.word_level(rows, mask=mask, like=inputs, training=training)
+        if with_weights:
+            vectors, word_weights = self.word_level(rows, mask=mask, like=x, training=training)
         else:
             vectors = self._pool_words(rows, mask, training)
         vectors = ops.reshape(vectors, (batch, sentences, vectors.shape[-1]))
         real = non_empty(mask, rows)
         real = None if real is None else ops.reshape(real, (batch, sentences))
-        if not return_attention_scores:
-            return self.sentence_level(vectors, mask=real, training=training)
+        if not with_weights:
+            return self.sentence_level(vectors, mask=real, training=training), None
         output, weights = self.sentence_level(vectors, mask=real, like=vectors, training=training)
         return output, (word_weights, weights)
 

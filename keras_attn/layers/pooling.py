@@ -7,7 +7,8 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.running import Core
-from keras_attn.layers.core.weighted import Projection, WeightedLayer
+from keras_attn.layers.core.steps import Steps
+from keras_attn.layers.core.weighted import OneInputAttention, Projection
 from keras_attn.ops.attention import Attended, Operands
 from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked
@@ -38,7 +39,7 @@ class LearnedQueries:
         return self._core.run(operands, weights_shape)
 
 
-class AttentionPooling(WeightedLayer):
+class AttentionPooling(OneInputAttention):
     """A weighted mean over time, scored by `uᵀ tanh(W h + b)` (Yang et al. 2016).
 
     `(batch, steps, width)` to `(batch, width)`. The weights are `(batch, steps)`, or
@@ -95,22 +96,12 @@ class AttentionPooling(WeightedLayer):
         checks.divides("groups", self.groups, "the input's width", self.width)
         self._pool = LearnedQueries(self, self.groups, "bias", self.gated)
 
-    def call(
-        self,
-        inputs: Tensor,
-        *,
-        mask: Tensor | None = None,
-        inputs_mask: Tensor | None = None,
-        return_attention_scores: bool = False,
-        training: bool | None = None,
-    ) -> Any:
-        inputs, mask, *_ = self._as_steps(inputs, self.width, mask, inputs_mask)
-        batch, steps, _ = shape_of(inputs)
+    def _attend(self, x: Tensor, mask: Any, with_weights: bool, training: Any) -> tuple:
+        x, mask, *_ = Steps.of(x, mask)
+        batch, steps, _ = shape_of(x)
         shape = (batch, steps) if self.groups == 1 else (batch, self.groups, steps)
-        wanted = shape if return_attention_scores else None
-        attended = self._pool(inputs, mask, self.groups, training, wanted)
-        output = ops.squeeze(merge_heads(attended.context), 1)
-        return (output, attended.weights) if return_attention_scores else output
+        attended = self._pool(x, mask, self.groups, training, shape if with_weights else None)
+        return ops.squeeze(merge_heads(attended.context), 1), attended.weights
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return (inputs_shape[0], inputs_shape[-1])

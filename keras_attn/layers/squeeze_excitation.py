@@ -9,7 +9,7 @@ from keras_attn.layers.core import checks
 from keras_attn.layers.core.lost_masks.finder import is_loading
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.recording import Axes
-from keras_attn.layers.core.weighted import Projection, WeightedLayer
+from keras_attn.layers.core.weighted import OneInputAttention, Projection
 from keras_attn.ops.masks import clear_masked, zero_masked
 from keras_attn.ops.places import count_places, mean_of_places
 from keras_attn.ops.tensors import Shape, Tensor
@@ -50,7 +50,7 @@ def _one_alive(shape: Shape, dtype: str) -> Tensor:
     return ops.concatenate([ops.full((shape[0], 1), 1 / shape[0], dtype), random[:, 1:]], axis=1)
 
 
-class SqueezeExcitation(WeightedLayer):
+class SqueezeExcitation(OneInputAttention):
     """Multiplies the channels by `sigmoid(W₂ relu(W₁ z))` (Hu et al. 2018, equations 2 to 4).
 
     z is each channel's mean over the real places. The layer keeps the mask and the shape
@@ -94,18 +94,7 @@ class SqueezeExcitation(WeightedLayer):
         self.width = count_channels("inputs", inputs_shape)
         self._channels = ChannelGate(self)
 
-    def call(
-        self,
-        inputs: Tensor,
-        *,
-        mask: Tensor | None = None,
-        inputs_mask: Tensor | None = None,
-        return_attention_scores: bool = False,
-        training: bool | None = None,
-    ) -> Any:
-        x = self._as_input("inputs", inputs, self.width)
-        mask = self._inputs_mask(x, mask, inputs_mask)
+    def _attend(self, x: Tensor, mask: Any, with_weights: bool, training: Any) -> tuple:
         x, counts = clear_masked(x, mask), count_places(x, mask)
         x, weights = self._channels(x, counts, mean_of_places(x, counts))
-        output = with_mask(x, mask)
-        return (output, weights) if return_attention_scores else output
+        return with_mask(x, mask), weights

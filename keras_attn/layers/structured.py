@@ -7,14 +7,15 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.running import Core
-from keras_attn.layers.core.weighted import WeightedLayer
+from keras_attn.layers.core.steps import Steps
+from keras_attn.layers.core.weighted import OneInputAttention
 from keras_attn.layers.pooling import LearnedQueries
 from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import mask_or_ones, mean_of_rows
 from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
 
 
-class StructuredSelfAttention(WeightedLayer):
+class StructuredSelfAttention(OneInputAttention):
     """Several weighted means `A H`, where `A = softmax(W₂ tanh(W₁ Hᵀ))` (Lin et al. 2017).
 
     `(batch, steps, width)` to `(batch, hops, width)`. The weights A are `(batch, hops, steps)`.
@@ -67,25 +68,17 @@ class StructuredSelfAttention(WeightedLayer):
         self.width = checks.layout("inputs", inputs_shape)
         self._pool = LearnedQueries(self, self.hops, bias=None)
 
-    def call(
-        self,
-        inputs: Tensor,
-        *,
-        mask: Tensor | None = None,
-        inputs_mask: Tensor | None = None,
-        return_attention_scores: bool = False,
-        training: bool | None = None,
-    ) -> Any:
-        inputs, mask, *_ = self._as_steps(inputs, self.width, mask, inputs_mask)
-        batch, steps, _ = shape_of(inputs)
-        attended = self._pool(inputs, mask, 1, training, (batch, self.hops, steps))
+    def _attend(self, x: Tensor, mask: Any, with_weights: bool, training: Any) -> tuple:
+        x, mask, *_ = Steps.of(x, mask)
+        batch, steps, _ = shape_of(x)
+        attended = self._pool(x, mask, 1, training, (batch, self.hops, steps))
         output, weights = ops.squeeze(attended.context, 2), attended.weights
         if self.penalty:
             overlaps = ops.matmul(widen(weights), ops.transpose(widen(weights), (0, 2, 1)))
             gaps = ops.square(overlaps - ops.eye(self.hops, dtype=dtype_of(overlaps)))
-            non_empty = ops.any(mask_or_ones(mask, inputs), axis=1)
+            non_empty = ops.any(mask_or_ones(mask, x), axis=1)
             self.add_loss(self.penalty * mean_of_rows(ops.sum(gaps, axis=(1, 2)), non_empty))
-        return (output, weights) if return_attention_scores else output
+        return output, weights
 
     def compute_output_shape(self, inputs_shape: Shape) -> Shape:
         return (inputs_shape[0], self.hops, inputs_shape[-1])

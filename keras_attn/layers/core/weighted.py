@@ -185,6 +185,26 @@ class WeightedLayer(MaskedLayer):
             )
 
 
+class OneInputAttention(WeightedLayer):
+    """Pools or gates one input. A subclass's `_attend` gives the output and any weights."""
+
+    _layouts: tuple[str, ...] = checks.PLACES
+
+    def call(
+        self,
+        inputs: Tensor,
+        *,
+        mask: Tensor | None = None,
+        inputs_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+    ) -> Any:
+        x = self._as_input("inputs", inputs, self.width, *self._layouts)
+        mask = self._inputs_mask(x, mask, inputs_mask)
+        output, weights = self._attend(x, mask, return_attention_scores, training)
+        return (output, weights) if return_attention_scores else output
+
+
 class _Annex(keras.Layer):
     """Holds a layer's LoRA weights, apart from those that are saved.
 
