@@ -1,6 +1,7 @@
 """`help()` on a public name gives its arguments, its shapes and an example that runs."""
 
 import doctest
+import fnmatch
 import inspect
 import re
 from pathlib import Path
@@ -41,7 +42,9 @@ def test_every_argument_is_described(name):
         wanted |= arguments(public.call)
         assert "`(batch, " in text.partition("\n\nArgs:")[0]
     lists = re.findall(r"(?m)^ {4,8}((?:[\w*]+,\s+)*[\w*]+):", text)
-    assert wanted - SELF_EXPLANATORY - set(re.findall(r"\w+", " ".join(lists))) == set()
+    listed = re.findall(r"\w+\*?", " ".join(lists))  # `kernel_*` stands for all that start so.
+    described = {name for pattern in listed for name in fnmatch.filter(wanted, pattern)}
+    assert wanted - SELF_EXPLANATORY - described == set()
 
 
 @pytest.mark.parametrize("name", [name for name in PUBLIC if name not in TEXT_MODELS])

@@ -14,9 +14,8 @@ from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.sublayers import all_layers
 from keras_attn.layers.core.weighted import WeightedLayer
 from keras_attn.ops import backend, target
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked, real_lengths, real_positions, zero_masked
-from keras_attn.ops.tensors import Shape, Tensor, at_least_one, widen
+from keras_attn.ops.tensors import Shape, Tensor, at_least_one, shape_of, widen
 
 RNNS = {"gru": keras.layers.GRU, "lstm": keras.layers.LSTM}
 
@@ -60,8 +59,7 @@ class BidirectionalEncoder(WeightedLayer):
         units: The width of each direction.
         cell: "lstm" or "gru".
         find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+        use_bias, kernel_*, bias_*, lora_*: As in `Dense`, for all parts.
 
     Call arguments:
         mask, inputs_mask: The `(batch, steps)` padding mask, under either name.

@@ -26,8 +26,7 @@ class CBAM(OneInputAttention):
         ratio: The MLP's hidden layer has `channels // ratio` units, and at least one.
         kernel_size: The odd size of the convolution along each axis. `place_kernel` is the kernel
             of such a layer of Keras's, from 2 channels to 1, as one column.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`.
+        use_bias, kernel_*, bias_*, lora_*: As in `keras.layers.Dense`.
         find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
 
     Call arguments:

@@ -15,9 +15,8 @@ from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.weighted import Projection, WeightedLayer
 from keras_attn.ops import loops, masks
 from keras_attn.ops.attention import Attended
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.noise import vary_seed
-from keras_attn.ops.tensors import Shape, Tensor, at_least_one, widen
+from keras_attn.ops.tensors import Shape, Tensor, at_least_one, shape_of, widen
 
 State = list[Tensor]
 
@@ -43,8 +42,7 @@ class AttentionDecoder(WeightedLayer):
         return_state: Return `(output, *state)`, as Keras's RNNs do, and any weights last. The
             state is the cell's, followed in the "luong" style by h̃.
         find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+        use_bias, kernel_*, bias_*, lora_*: As in `Dense`, for all parts.
 
     Call arguments:
         inputs: `(batch, steps, width)`.

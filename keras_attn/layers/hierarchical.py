@@ -10,9 +10,8 @@ from keras_attn.layers.core.recording import Axes
 from keras_attn.layers.core.weighted import OneInputAttention, WeightedLayer
 from keras_attn.layers.pooling import AttentionPooling
 from keras_attn.ops import target
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import non_empty, real_positions, zero_masked
-from keras_attn.ops.tensors import Shape, Tensor
+from keras_attn.ops.tensors import Shape, Tensor, shape_of
 
 
 class _Level(WeightedLayer):
@@ -56,8 +55,7 @@ class HierarchicalAttention(OneInputAttention):
         units: The width of each direction of the encoders or, with none, the pooling's hidden one.
         encoder: "gru", "lstm" or None.
         alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`, for both levels.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+        use_bias, kernel_*, bias_*, lora_*: As in `Dense`, for all parts.
 
     Call arguments:
         mask, inputs_mask, return_attention_scores: As in `AttentionPooling`.

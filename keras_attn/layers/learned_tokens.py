@@ -9,9 +9,8 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.layers.core.weighted import WeightedLayer, learned_vectors
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked
-from keras_attn.ops.tensors import Shape, Tensor
+from keras_attn.ops.tensors import Shape, Tensor, shape_of
 
 
 class LearnedTokens(WeightedLayer):

@@ -30,8 +30,7 @@ class LuongAttention(QueryAttention):
         jit_compile: Whether XLA compiles the scores, softmax and weighted sum. "auto" does on a
             GPU, and on a CPU where that is faster, but never in an export.
         find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+        use_bias, kernel_*, bias_*, lora_*: As in `Dense`, for all parts.
 
     Call arguments:
         query: `(batch, queries, width)`, or `(batch, width)` for one step, which drops the

@@ -10,10 +10,9 @@ from keras_attn.layers.core.running import Core
 from keras_attn.layers.core.steps import Steps
 from keras_attn.layers.core.weighted import OneInputAttention, Projection
 from keras_attn.ops.attention import Attended, Operands
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked
 from keras_attn.ops.rules import Padding
-from keras_attn.ops.tensors import Shape, Tensor, dtype_of, merge_heads, split_heads
+from keras_attn.ops.tensors import Shape, Tensor, dtype_of, merge_heads, shape_of, split_heads
 
 
 class LearnedQueries:
@@ -51,8 +50,7 @@ class AttentionPooling(OneInputAttention):
             feature is the source2token attention of Shen et al. 2018.
         gated: Score by `uᵀ (tanh(W h + b) ⊙ sigmoid(G h + c))`, as in Ilse et al. 2018.
         alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+        use_bias, kernel_*, bias_*, lora_*: As in `Dense`, for all parts.
 
     Call arguments:
         mask, inputs_mask: Two names for the padding mask: the input's shape less its width.

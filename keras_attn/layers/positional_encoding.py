@@ -26,8 +26,7 @@ class PositionalEncoding(WeightedLayer):
             where the runtime cannot raise an error: under XLA, TFLite and ONNX.
         grid_positions: "axes", or "flat" to count a grid's cells along its rows, as a table does.
         find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+        use_bias, kernel_*, bias_*, lora_*: As in `Dense`, for all parts.
 
     Call arguments:
         mask, inputs_mask: As in `AttentionPooling`.

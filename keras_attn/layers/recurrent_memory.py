@@ -11,10 +11,9 @@ from keras_attn.layers.core.running import Core
 from keras_attn.layers.core.weighted import Projection, WeightedLayer
 from keras_attn.layers.parts.scores import AdditiveScore, KeyScore
 from keras_attn.ops.attention import Operands, combine
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked, non_empty, zero_masked
 from keras_attn.ops.rules import Padding
-from keras_attn.ops.tensors import Shape, Tensor, split_heads
+from keras_attn.ops.tensors import Shape, Tensor, shape_of, split_heads
 
 
 class RecurrentMemoryAttention(WeightedLayer):
@@ -32,8 +31,7 @@ class RecurrentMemoryAttention(WeightedLayer):
             cancel in the softmax, so that the weights depend on the memory alone.
         start: The first state: "zeros", or "query" for a projection of the query.
         alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+        use_bias, kernel_*, bias_*, lora_*: As in `Dense`, for all parts.
 
     Call arguments:
         value_mask: The `(batch, keys)` padding mask.

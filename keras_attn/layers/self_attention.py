@@ -19,11 +19,10 @@ from keras_attn.layers.position_bias import PositionBias
 from keras_attn.layers.weights.from_keras import convert
 from keras_attn.ops import backend, loops, rules, target
 from keras_attn.ops.attention import Attended, Operands, weigh
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.guards import refuse_where
 from keras_attn.ops.masks import clear_masked, mask_or_ones, real_lengths, real_positions
 from keras_attn.ops.positions import BASE, alibi, rotate
-from keras_attn.ops.tensors import Shape, Tensor, grouped_matmul, linear, widen
+from keras_attn.ops.tensors import Shape, Tensor, grouped_matmul, linear, shape_of, widen
 from keras_attn.patterns import Causal, Pattern, Window
 
 
@@ -54,8 +53,7 @@ class MultiHeadSelfAttention(WeightedLayer):
         grid_positions: On a grid, rotary angles and biases work along each of the "axes". "flat"
             counts the cells along the rows instead.
         alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+        use_bias, kernel_*, bias_*, lora_*: As in `Dense`, for all parts.
 
     Call arguments:
         attention_mask: Booleans, `(batch, steps, steps)` or `(batch, heads, steps, steps)`.

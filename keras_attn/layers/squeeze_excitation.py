@@ -58,8 +58,7 @@ class SqueezeExcitation(OneInputAttention):
 
     Args:
         ratio: The hidden layer has `channels // ratio` units, and at least one.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `keras.layers.Dense`.
+        use_bias, kernel_*, bias_*, lora_*: As in `keras.layers.Dense`.
         find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
 
     Call arguments:

@@ -10,9 +10,8 @@ from keras_attn.layers.core.running import Core
 from keras_attn.layers.core.steps import Steps
 from keras_attn.layers.core.weighted import OneInputAttention
 from keras_attn.layers.pooling import LearnedQueries
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import mask_or_ones, mean_of_rows
-from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
+from keras_attn.ops.tensors import Shape, Tensor, dtype_of, shape_of, widen
 
 
 class StructuredSelfAttention(OneInputAttention):
@@ -25,8 +24,7 @@ class StructuredSelfAttention(OneInputAttention):
         hops: The number of weighted means.
         penalty: The model's loss gains `penalty * ‖A Aᵀ - I‖²`, averaged over non-empty rows.
         alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+        use_bias, kernel_*, bias_*, lora_*: As in `Dense`, for all parts.
 
     Call arguments:
         mask, inputs_mask, return_attention_scores: As in `AttentionPooling`.

@@ -20,11 +20,10 @@ from keras_attn.layers.parts.dropout import QuickDropout
 from keras_attn.layers.parts.normalization import NORMS, ready_for_norms
 from keras_attn.layers.position_bias import PositionBias
 from keras_attn.layers.self_attention import MultiHeadSelfAttention
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked, zero_masked
 from keras_attn.ops.noise import drop
 from keras_attn.ops.positions import BASE
-from keras_attn.ops.tensors import Shape, Tensor
+from keras_attn.ops.tensors import Shape, Tensor, shape_of
 from keras_attn.patterns import Pattern
 
 
@@ -97,8 +96,7 @@ class TransformerBlock(WeightedLayer):
             seed, jit_compile, find_mask: As in `MultiHeadSelfAttention`, for both attentions.
         pattern, window, rotary, rotary_dim, rotary_base, position_bias, grid_positions: The same,
             for the self-attention only.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+        use_bias, kernel_*, bias_*, lora_*: As in `Dense`, for all parts.
 
     Call arguments:
         memory: With `cross_attention`, `(batch, memory steps, width)` or a grid.

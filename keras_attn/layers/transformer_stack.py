@@ -36,8 +36,7 @@ class TransformerStack(WeightedLayer):
             num_key_value_heads, value_dim, use_gate, scale, softcap, qk_norm, alignment,
             jit_compile, window, rotary, rotary_dim, rotary_base, position_bias, grid_positions,
             find_mask: As in `TransformerBlock`, for every block. All share one `PositionBias`.
-        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `Dense`, for all parts.
+        use_bias, kernel_*, bias_*, lora_*: As in `Dense`, for all parts.
 
     Call arguments:
         memory, mask, inputs_mask, memory_mask, attention_mask, attention_bias, segment_ids,

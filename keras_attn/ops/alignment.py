@@ -8,9 +8,8 @@ from collections.abc import Callable
 from keras import ops
 
 from keras_attn.ops import backend
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.noise import vary_seed
-from keras_attn.ops.tensors import Tensor, dtype_of
+from keras_attn.ops.tensors import Tensor, dtype_of, shape_of
 
 HIDDEN = -1e30
 """Added to a hidden key's score. Finite, because a row of -inf would make the softmax NaN."""
@@ -38,7 +37,6 @@ def _choose(scores: Tensor, seed: Tensor | None) -> Tensor:
 
 
 def soft(scores: Tensor, seed: Tensor | None) -> tuple[Tensor, None]:
-    """The softmax."""
     if scores.shape[-1] in (0, 1):  # Keras warns of a softmax over one entry, which is fine here.
         return ops.exp(scores - scores), None
     if dtype_of(scores) == "float64" and scores.shape[-1] is None:

@@ -7,12 +7,11 @@ from typing import NamedTuple, TypeAlias
 from keras import ops
 
 from keras_attn.ops import alignment, target
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import all_of, clear_masked, non_empty, zero_masked, zero_unless
 from keras_attn.ops.noise import drop
 from keras_attn.ops.rules import Allowed, Padding, Rule, of_queries
 from keras_attn.ops.scores import dot_scores
-from keras_attn.ops.tensors import Tensor, dtype_of, grouped_matmul, widen
+from keras_attn.ops.tensors import Tensor, dtype_of, grouped_matmul, shape_of, widen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +64,6 @@ class Operands(NamedTuple):
         return next((rule for rule in self.rules if isinstance(rule, Padding)), Padding())
 
     def with_key_mask(self, keys: Tensor) -> "Operands":
-        """The same, with these as the real keys."""
         others = (rule for rule in self.rules if not isinstance(rule, Padding))
         return self._replace(rules=(Padding(self.padding.queries, keys), *others))
 
@@ -148,7 +146,6 @@ def score(recipe: Recipe, operands: Operands, visible: Tensor | None) -> Tensor:
 
 
 def biases(operands: Operands, visible: Tensor | None) -> list[Tensor]:
-    """What each rule adds to the scores."""
     found = []
     for rule in operands.rules:
         if (bias := rule.bias()) is not None:

@@ -19,12 +19,10 @@ _eager_switch = threading.RLock()
 
 
 def on(name: str) -> bool:
-    """Whether Keras runs on the backend of this name."""
     return keras.backend.backend() == name
 
 
 def gpu_visible() -> bool:
-    """Whether the backend can place work on a GPU."""
     if on("tensorflow"):
         import tensorflow as tf
 
@@ -102,7 +100,6 @@ def is_saving() -> bool:
 
 
 def is_inside_xla() -> bool:
-    """Whether XLA will compile the graph being traced."""
     import tensorflow as tf
 
     return tf.__internal__.get_enclosing_xla_context() is not None

@@ -59,28 +59,37 @@ def real_positions(mask: Tensor) -> Tensor:
     return ops.cumsum(counts, axis=-1) - counts
 
 
+def real_first(mask: Tensor) -> Tensor:
+    """The order of the steps that puts all the padding last."""
+    steps = shape_of(mask)[1]
+    late = steps * ops.cast(ops.logical_not(mask), "int32")
+    return ops.cast(ops.argsort(ops.arange(steps, dtype="int32") + late, axis=1), "int32")
+
+
+def take_steps(x: Tensor, steps: Tensor) -> Tensor:
+    """`x[row, steps[row]]` for each row."""
+    batch, length, *rest = shape_of(x)
+    starts = ops.expand_dims(ops.arange(batch, dtype="int32") * length, 1)
+    return ops.take(ops.reshape(x, (batch * length, *rest)), starts + ops.cast(steps, "int32"), 0)
+
+
 def segment_positions(segments: Tensor, mask: Tensor) -> Tensor:
     """For each step, the number of real steps before it that have its id in `segments`."""
     if segments.shape[1] == 0 or is_shape_only(segments):  # `segment_sum` needs values.
         return segments
     batch, steps = shape_of(segments)
     row_starts = ops.expand_dims(ops.arange(batch, dtype="int32") * steps, 1)
-
-    def take(x: Tensor, places: Tensor) -> Tensor:
-        return ops.take(ops.reshape(x, (-1,)), row_starts + ops.cast(places, "int32"), axis=0)
-
     # A stable sort brings each text together, wherever its steps lie.
     order = ops.argsort(segments, axis=1)
-    ids, counted = take(segments, order), real_positions(take(mask, order))
+    ids, counted = take_steps(segments, order), real_positions(take_steps(mask, order))
     begins = ops.not_equal(ids, ops.concatenate([ids[:, :1], ids[:, :-1]], axis=1))
     texts = ops.cumsum(ops.cast(begins, "int32"), axis=1)
     flat = (ops.reshape(x, (-1,)) for x in (ops.where(begins, counted, 0), row_starts + texts))
-    before_text = ops.cast(ops.segment_sum(*flat, batch * steps), "int32")
-    return take(counted - take(before_text, texts), ops.argsort(order, axis=1))
+    before = ops.reshape(ops.cast(ops.segment_sum(*flat, batch * steps), "int32"), (batch, steps))
+    return take_steps(counted - take_steps(before, texts), ops.argsort(order, axis=1))
 
 
 def real_lengths(mask: Tensor) -> Tensor:
-    """The number of real steps in each row."""
     return ops.sum(ops.cast(mask, "int32"), axis=-1)
 
 

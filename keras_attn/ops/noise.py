@@ -3,8 +3,7 @@
 from keras import ops
 
 from keras_attn.ops import backend
-from keras_attn.ops.backend import shape_of
-from keras_attn.ops.tensors import Tensor, dtype_of
+from keras_attn.ops.tensors import Tensor, dtype_of, shape_of
 
 
 def vary_seed(seed: Tensor, *, stream: int = 0, step: int | Tensor = 0) -> Tensor:

@@ -6,9 +6,8 @@ Each mask is `(batch, *places)`, or None.
 
 from keras import ops
 
-from keras_attn.ops.backend import shape_of
-from keras_attn.ops.masks import real_lengths, real_positions, zero_unless
-from keras_attn.ops.tensors import Tensor, at_least_one, dtype_of, wide_dtype, widen
+from keras_attn.ops.masks import real_first, real_lengths, real_positions, take_steps, zero_unless
+from keras_attn.ops.tensors import Tensor, at_least_one, dtype_of, shape_of, wide_dtype, widen
 
 
 def count_places(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -45,8 +44,8 @@ def convolve(x: Tensor, mask: Tensor | None, kernel: Tensor) -> Tensor:
         return ops.zeros((*shape_of(x)[:-1], kernel.shape[-1]), dtype_of(x))
     if mask is None or len(x.shape) > 3:
         return ops.conv(x, kernel, padding="same", data_format="channels_last")
-    together = convolve(_take_steps(x, _real_first(mask)), None, kernel)
-    return _take_steps(together, real_positions(mask))
+    together = convolve(take_steps(x, real_first(mask)), None, kernel)
+    return take_steps(together, real_positions(mask))
 
 
 def resize_like(x: Tensor, mask: Tensor | None, like: Tensor, like_mask: Tensor | None) -> Tensor:
@@ -85,20 +84,6 @@ def _resize_steps(x: Tensor, mask: Tensor, wanted: Tensor) -> Tensor:
     below = ops.cast(at, "int32")
     share = ops.cast(at - ops.cast(below, dtype), dtype_of(x))
     share = ops.expand_dims(share, tuple(range(2, len(x.shape))))
-    x = at_least_one(_take_steps(x, _real_first(mask)))
-    first, second = (_take_steps(x, ops.minimum(n, have - 1)) for n in (below, below + 1))
+    x = at_least_one(take_steps(x, real_first(mask)))
+    first, second = (take_steps(x, ops.minimum(n, have - 1)) for n in (below, below + 1))
     return first + share * (second - first)
-
-
-def _real_first(mask: Tensor) -> Tensor:
-    """The order of the steps that puts all the padding last."""
-    steps = shape_of(mask)[1]
-    late = steps * ops.cast(ops.logical_not(mask), "int32")
-    return ops.cast(ops.argsort(ops.arange(steps, dtype="int32") + late, axis=1), "int32")
-
-
-def _take_steps(x: Tensor, steps: Tensor) -> Tensor:
-    """`x[row, steps[row]]` for each row."""
-    batch, length, *rest = shape_of(x)
-    starts = ops.arange(batch, dtype="int32")[:, None] * length
-    return ops.take(ops.reshape(x, (batch * length, *rest)), starts + steps, axis=0)

@@ -6,8 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_attn.ops import backend
-from keras_attn.ops.backend import shape_of
-from keras_attn.ops.tensors import Tensor, dtype_of, wide_dtype
+from keras_attn.ops.tensors import Tensor, dtype_of, shape_of, wide_dtype
 
 BASE = 10000.0
 

@@ -13,9 +13,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from keras import ops
 
 from keras_attn.ops import loops
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import all_of
-from keras_attn.ops.tensors import Tensor, at_least_one, dtype_of
+from keras_attn.ops.tensors import Tensor, at_least_one, dtype_of, shape_of
 from keras_attn.patterns import Causal, Pattern, Places
 
 KEY_RUN = 16

@@ -43,5 +43,4 @@ def mlp_scores(query: Tensor, key: Tensor, output_kernel: Tensor, output_bias: T
 
 
 def mlp_output(additive: Tensor, bias: Tensor) -> Tensor:
-    """The last step of `mlp_scores`."""
     return ops.log_sigmoid(widen(additive) + widen(bias))

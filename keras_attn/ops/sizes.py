@@ -4,8 +4,7 @@ from typing import TypeAlias
 
 from keras import ops
 
-from keras_attn.ops.backend import shape_of
-from keras_attn.ops.tensors import Tensor, dtype_of
+from keras_attn.ops.tensors import Tensor, dtype_of, shape_of
 
 Size: TypeAlias = int | Tensor
 
@@ -14,19 +13,16 @@ USUAL_ROWS = 32
 
 
 def choose(condition: bool | Tensor, yes: Size, no: Size) -> Size:
-    """`yes if condition else no`."""
     if isinstance(condition, bool):
         return yes if condition else no
     return ops.where(condition, yes, no)
 
 
 def smaller(a: Size, b: Size) -> Size:
-    """The lesser size."""
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else ops.minimum(a, b)
 
 
 def larger(a: Size, b: Size) -> Size:
-    """The greater size."""
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else ops.maximum(a, b)
 
 

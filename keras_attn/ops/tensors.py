@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_attn.ops import target
 from keras_attn.ops.backend import Tensor as Tensor
-from keras_attn.ops.backend import shape_of
+from keras_attn.ops.backend import shape_of as shape_of
 from keras_attn.ops.kept import keep
 
 Tensors: TypeAlias = dict[str, Tensor]

@@ -6,10 +6,9 @@ from keras import ops
 
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import mask_of
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.guards import refuse_where
 from keras_attn.ops.masks import real_lengths
-from keras_attn.ops.tensors import Tensor
+from keras_attn.ops.tensors import Tensor, shape_of
 
 Cache = dict[str, Any]
 """Decoding state: a nest of batch-first tensors whose shapes stay the same from step to step."""

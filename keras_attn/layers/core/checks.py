@@ -10,10 +10,9 @@ from keras import ops
 
 from keras_attn.ops import backend
 from keras_attn.ops.alignment import ALIGNMENTS, HIDDEN
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import all_of
 from keras_attn.ops.rules import Added, Allowed
-from keras_attn.ops.tensors import Shape, Tensor, dtype_of, widen
+from keras_attn.ops.tensors import Shape, Tensor, dtype_of, shape_of, widen
 from keras_attn.patterns import Pattern
 
 SEQUENCE = "batch, steps, width"

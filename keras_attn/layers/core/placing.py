@@ -8,11 +8,10 @@ from keras import ops
 
 from keras_attn.layers.core.steps import Steps, refuse_grid
 from keras_attn.ops import target
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast.packing import Packing
 from keras_attn.ops.rules import KEY_RUN, ByDistance, Patterned, Rule, indices
 from keras_attn.ops.sizes import Size
-from keras_attn.ops.tensors import Tensor
+from keras_attn.ops.tensors import Tensor, shape_of
 from keras_attn.patterns import Pattern
 
 

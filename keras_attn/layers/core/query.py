@@ -16,9 +16,8 @@ from keras_attn.layers.core.steps import Steps, refuse_grid
 from keras_attn.layers.core.weighted import Projection, WeightedLayer
 from keras_attn.ops import rules, target
 from keras_attn.ops.attention import Attended, Operands, in_use
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import all_of, clear_masked, mask_or_ones, real_positions, zero_unless
-from keras_attn.ops.tensors import Shape, Tensor, dtype_of, merge_heads, split_heads
+from keras_attn.ops.tensors import Shape, Tensor, dtype_of, merge_heads, shape_of, split_heads
 
 
 class Prepared(NamedTuple):

@@ -10,12 +10,11 @@ from keras_attn.layers.core import checks
 from keras_attn.layers.core.weighted import Projection, own_weight
 from keras_attn.ops.alignment import ALIGNMENTS
 from keras_attn.ops.attention import Attended, Operands, Recipe, clear_unused, combine
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast.groups import attend_in_groups
 from keras_attn.ops.fast.paths import route_for
 from keras_attn.ops.fast.xla import warn_of_many_compilations
 from keras_attn.ops.masks import zero_masked
-from keras_attn.ops.tensors import Shape, Tensor, merge_heads, split_heads
+from keras_attn.ops.tensors import Shape, Tensor, merge_heads, shape_of, split_heads
 
 
 class Core:

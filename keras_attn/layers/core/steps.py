@@ -8,10 +8,9 @@ from keras import ops
 from keras_attn.layers.core import checks
 from keras_attn.layers.core.masking import with_mask
 from keras_attn.ops.attention import in_use
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import mask_or_ones, real_positions, segment_positions, zero_unless
 from keras_attn.ops.rules import Rule
-from keras_attn.ops.tensors import Shape, Tensor
+from keras_attn.ops.tensors import Shape, Tensor, shape_of
 
 
 class Steps(NamedTuple):

@@ -7,12 +7,11 @@ reach. Each band then is a row of a smaller attention.
 from keras import ops
 
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast import layout
 from keras_attn.ops.masks import mask_or_ones, real_lengths, real_positions
 from keras_attn.ops.rules import Band
 from keras_attn.ops.sizes import Size, choose, larger, pad_axis, parts_needed
-from keras_attn.ops.tensors import Tensor, at_least_one
+from keras_attn.ops.tensors import Tensor, at_least_one, shape_of
 
 
 def band_size(window: int) -> int:
@@ -105,7 +104,6 @@ def _fold(x: Tensor, bands: Size, size: Size) -> Tensor:
 
 
 def _unfold(x: Tensor, batch: Size, bands: Size, queries: Size) -> Tensor:
-    """The inverse of `_fold`."""
     _, heads, size, *rest = shape_of(x)
     return _swap(ops.reshape(_swap(x), (batch, bands * size, heads, *rest))[:, :queries])
 

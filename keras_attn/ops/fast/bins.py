@@ -8,10 +8,9 @@ from collections.abc import Callable
 from keras import ops
 
 from keras_attn.ops import backend, early_end, loops, target
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import clear_masked, real_lengths, real_positions
 from keras_attn.ops.sizes import USUAL_ROWS, even_parts, parts_needed, smaller
-from keras_attn.ops.tensors import Tensor, Tensors
+from keras_attn.ops.tensors import Tensor, Tensors, shape_of
 
 LEAST_WORK = 2**25
 """Steps times the square of their width, below which the loop is not worth compiling."""

@@ -11,14 +11,13 @@ from keras import ops
 
 from keras_attn.ops import backend, loops, target, turns
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, biases, visible_keys, weigh
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast import layout
 from keras_attn.ops.masks import all_of, real_lengths, zero_masked
 from keras_attn.ops.noise import vary_seed
 from keras_attn.ops.rules import KEY_RUN
 from keras_attn.ops.scores import dot_scores
 from keras_attn.ops.sizes import Size, even_parts, larger, parts_needed, rounded_count, smaller
-from keras_attn.ops.tensors import Tensor, Tensors, dtype_of, grouped_matmul, widen
+from keras_attn.ops.tensors import Tensor, Tensors, dtype_of, grouped_matmul, shape_of, widen
 
 # Where shapes are fixed, a block takes all the keys, or their number over one of these.
 _SHARES = (32, 8, 2, 1)

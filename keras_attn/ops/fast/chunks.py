@@ -11,10 +11,9 @@ from collections.abc import Callable
 from keras import ops
 
 from keras_attn.ops import graphs, loops, target
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.scores import additive_scores, mlp_output, mlp_scores
 from keras_attn.ops.sizes import larger, pad_axis, parts_needed
-from keras_attn.ops.tensors import Tensor, Tensors, dtype_of, widen
+from keras_attn.ops.tensors import Tensor, Tensors, dtype_of, shape_of, widen
 
 _QUERIES, _KEYS = 16, 32
 _CALL_SIZE = 2**21  # Numbers in the hidden layer of one call's chunks.
@@ -63,7 +62,6 @@ def additive_in_chunks(
 def mlp_in_chunks(
     query: Tensor, key: Tensor, output_kernel: Tensor, output_bias: Tensor, *, wanted: Tensor | None
 ) -> Tensor:
-    """`mlp_scores`, likewise."""
     return mlp_output(additive_in_chunks(query, key, output_kernel, wanted=wanted), output_bias)
 
 

@@ -15,12 +15,11 @@ from keras import ops
 from keras_attn.ops import graphs, loops, turns
 from keras_attn.ops.alignment import HIDDEN
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend, score, visible_keys
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast import layout
 from keras_attn.ops.fast.blocks import gradients_of_biases
 from keras_attn.ops.masks import all_of, real_lengths
 from keras_attn.ops.sizes import Size, even_parts, larger
-from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
+from keras_attn.ops.tensors import Tensor, Tensors, dtype_of, shape_of
 
 _SIDE = 256
 
@@ -46,7 +45,6 @@ def suits_flash(recipe: Recipe, operands: Operands) -> bool:
 
 
 def attend_flash(_: Core, recipe: Recipe, operands: Operands) -> Attended:
-    """`attend`, where `suits_flash`."""
     sizes, heads = layout.sizes_of(operands), operands.query.shape[1]
     share, batch = heads // operands.key.shape[1], larger(sizes["b"], 1)
     tiles = {axis: even_parts(sizes[axis], _SIDE) for axis in "qk"}

@@ -13,7 +13,7 @@ from keras_attn.ops.attention import (
     visible_keys,
 )
 from keras_attn.ops.fast.kernels import has_kernel, run_kernel, with_second_derivatives
-from keras_attn.ops.masks import clear_masked, real_lengths, zero_masked
+from keras_attn.ops.masks import clear_masked, real_first, real_lengths, zero_masked
 from keras_attn.ops.rules import Allowed, Padding, Patterned, Rule
 from keras_attn.ops.tensors import Tensor, dtype_of
 from keras_attn.patterns import Window
@@ -82,7 +82,7 @@ def _causal(operands: Operands) -> Tensor:
     if operands.padding.keys is None:
         return run_kernel(*operands[:3], causal=True, window=window)
     # Once the padding is at the end, no real query reaches it.
-    order = _real_first(operands.padding.keys)
+    order = real_first(operands.padding.keys)
     context = run_kernel(*(_take(x, order) for x in operands[:3]), causal=True, window=window)
     return _take(context, ops.argsort(order, axis=1))
 
@@ -94,16 +94,11 @@ def _masked(operands: Operands, visible: Tensor | None) -> Tensor:
     if backend.on("torch") or _needs_pairs(operands):
         shown = ops.logical_or(visible, ~ops.any(visible, axis=-1, keepdims=True))
         return run_kernel(*operands[:3], mask=shown)
-    real, order = ops.expand_dims(operands.padding.keys, 1), _real_first(operands.padding.keys)
+    real, order = ops.expand_dims(operands.padding.keys, 1), real_first(operands.padding.keys)
     # Clearing also drops whatever cuDNN leaves in the gradients past a row's length.
     key, value = (_take(clear_masked(x, real), order) for x in operands[1:3])
     lengths = ops.maximum(real_lengths(operands.padding.keys), 1)
     return run_kernel(operands.query, key, value, key_lengths=lengths)
-
-
-def _real_first(mask: Tensor) -> Tensor:
-    steps = mask.shape[1]
-    return ops.argsort(ops.arange(steps, dtype="int32") + steps * ops.cast(~mask, "int32"), axis=1)
 
 
 def _take(x: Tensor, order: Tensor) -> Tensor:

@@ -7,13 +7,12 @@ from keras import ops
 
 from keras_attn.ops import backend, graphs, loops
 from keras_attn.ops.attention import Attended, Operands, Recipe
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast import layout
 from keras_attn.ops.fast.paths import Route
 from keras_attn.ops.masks import real_lengths
 from keras_attn.ops.noise import vary_seed
 from keras_attn.ops.sizes import rounded_count
-from keras_attn.ops.tensors import Tensor, Tensors
+from keras_attn.ops.tensors import Tensor, Tensors, shape_of
 
 # Where the groups part, in eighths of the rows from the longest down. Long rows are the few.
 _EIGHTHS = (1, 3, 5)

@@ -90,11 +90,7 @@ def _on_torch(query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool
 
 def with_second_derivatives(context: Tensor, plain: Callable, *inputs: Tensor) -> Tensor:
     """The kernel's `context`. On PyTorch, a gradient that is itself recorded comes from `plain`."""
-    if not (backend.on("torch") and context.requires_grad):
-        return context
-    import torch
-
-    if torch.jit.is_tracing() or torch.compiler.is_compiling():
+    if not (backend.on("torch") and context.requires_grad) or backend.torch_is_tracing():
         return context
     return _differentiable_twice().apply(plain, context, *inputs)
 

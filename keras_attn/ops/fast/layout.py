@@ -7,11 +7,10 @@ from typing import Any
 from keras import ops
 
 from keras_attn.ops.attention import Attended, Operands
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import mask_or_ones
 from keras_attn.ops.rules import KEY_RUN, Rule
 from keras_attn.ops.sizes import Size, pad_axis
-from keras_attn.ops.tensors import Tensor, Tensors
+from keras_attn.ops.tensors import Tensor, Tensors, shape_of
 
 Sizes = dict[str, Size]
 
@@ -72,7 +71,6 @@ def take_apart(operands: Operands) -> tuple[Operands, Tensors]:
 
 
 def put_together(form: Operands, tensors: Tensors) -> Operands:
-    """The inverse of `take_apart`."""
     return each(form, lambda slot, _: tensors[slot.name])
 
 
@@ -118,7 +116,6 @@ def padded(operands: Operands, wanted: Sizes) -> Operands:
 
 
 def trim(x: Tensor, axes: str, sizes: Sizes) -> Tensor:
-    """Cut a tensor down to `sizes`."""
     ends = [sizes.get(axis) for axis in axes]
     return x if all(end is None for end in ends) else x[tuple(map(slice, ends))]
 

@@ -3,10 +3,9 @@
 from keras import ops
 
 from keras_attn.ops import graphs, loops, target
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.masks import real_lengths, real_positions
 from keras_attn.ops.sizes import rounded_count
-from keras_attn.ops.tensors import Tensor, Tensors
+from keras_attn.ops.tensors import Tensor, Tensors, shape_of
 
 # The least work, as steps times the square of their width, that repays the moving.
 LEAST_WORK = {"in a graph": 2**22, "eagerly": 2**25}

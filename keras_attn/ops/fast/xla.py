@@ -8,12 +8,11 @@ from keras import ops
 
 from keras_attn.ops import backend, graphs, target
 from keras_attn.ops.attention import Attended, Core, Operands, Recipe, attend
-from keras_attn.ops.backend import shape_of
 from keras_attn.ops.fast import layout
 from keras_attn.ops.masks import all_of, mask_or_ones
 from keras_attn.ops.rules import Allowed, of_keys, of_queries
 from keras_attn.ops.sizes import Size
-from keras_attn.ops.tensors import Tensors, dtype_of
+from keras_attn.ops.tensors import Tensors, dtype_of, shape_of
 
 # Sizes double, and past 128 grow by half steps, where wasted work outweighs a compilation.
 _LARGE = tuple(size * 2**power for power in range(23) for size in (128, 192))
@@ -31,7 +30,6 @@ class CompilesForEachLength(UserWarning):
 
 
 def attend_compiled(_: Core, recipe: Recipe, operands: Operands) -> Attended:
-    """`attend` under XLA."""
     sizes = layout.sizes_of(operands)
     if backend.is_tracing():  # A size that the graph fixes compiles once as it is.
         sizes = {axis: size for axis, size in sizes.items() if not isinstance(size, int)}
