@@ -1,5 +1,3 @@
-"""Telling the user which device does the work."""
-
 import os
 import shutil
 import sys

@@ -1,5 +1,3 @@
-"""Reading a time series from a user's file."""
-
 import os
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Reading attention weights out of any model, showing them, and testing them by deletion."""
+"""Any model's attention and what decided its answer: reading, showing and testing them."""

@@ -1,5 +1,3 @@
-"""`attribute`: how much each part of an input moved a model's output."""
-
 import functools
 import math
 import time
@@ -160,7 +158,7 @@ def _integrated_gradients(gated: Gated, target: Target) -> np.ndarray:
 
 
 def _further_shares(shares: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-    """Where one row's path needs more points. None, once its sum is right."""
+    """Where one row's path needs more points: nowhere, once its sum is right."""
     changes, widths = np.diff(values.astype("float64")), np.diff(shares)
     errors = widths * (slopes[:-1] + slopes[1:]) / 2 - changes
     # The floor is for an output that ends where it began, and for rounding.

@@ -69,7 +69,6 @@ def _with_string_tensors(x: Any) -> Any:
 
 
 def string_layers(model: keras.Layer) -> list[keras.Layer]:
-    """Those that turn strings into ids or counts."""
     kinds = (keras.layers.TextVectorization, keras.layers.StringLookup)
     found = [x for x in all_layers(model) if isinstance(x, kinds)]
     return [x for x in found if not any(x in all_layers(other)[1:] for other in found)]

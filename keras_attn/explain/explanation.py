@@ -1,4 +1,4 @@
-"""What `explain` returns."""
+"""What an explanation holds, and how it is saved and plotted."""
 
 import dataclasses
 import importlib

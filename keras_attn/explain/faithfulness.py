@@ -1,5 +1,3 @@
-"""Whether each method's highest scores are on what a model's output rests on."""
-
 import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple

@@ -124,7 +124,6 @@ class Gated:
         return batches.joined(parts)
 
     def fed(self, values: list[Any]) -> Any:
-        """The inputs with those values, as the model takes them."""
         tensors = list(map(Input.fed, self.inputs, values))
         return keras.tree.pack_sequence_as(self.structure, tensors)
 

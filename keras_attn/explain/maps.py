@@ -155,7 +155,6 @@ def _guessed(use: Use, parts: list[np.ndarray]) -> list[tuple[Axes, _Side, _Side
 
 
 def _guessed_sides(arguments: dict[str, Any]) -> tuple[_Side, _Side, Any]:
-    """The queries, the values and the key among a call's arguments."""
     name = "query" if "query" in arguments else next(iter(arguments), "")
     query = arguments.get(name)
     if isinstance(query, list | tuple):  # Keras's `Attention`.

@@ -1,5 +1,3 @@
-"""`explain_model`: what decided the answer of any Keras model, and where it looked."""
-
 import contextlib
 import functools
 import warnings

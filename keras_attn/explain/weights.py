@@ -1,5 +1,3 @@
-"""The attention weights of any Keras model."""
-
 import collections
 import functools
 import operator
@@ -180,7 +178,6 @@ def _seems_to_attend(layer: keras.Layer) -> bool:
 
 
 def _described(lineages: _Lineages, heard: set[keras.Layer]) -> str:
-    """The unheard layers by name, with the cause; or nothing."""
     causes = collections.defaultdict(list)
     for layer in _unheard(lineages, heard):
         cause = "not called, or gave no weights when asked"

@@ -55,7 +55,6 @@ class Steps(NamedTuple):
         return cls(places, words, bool(names))
 
     def labels(self, noun: str = "") -> list[str]:
-        """With the `noun` before a bare number."""
         return [x.text if self.named else f"{noun} {x.text}".lstrip() for x in self.words]
 
 

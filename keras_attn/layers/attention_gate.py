@@ -1,5 +1,3 @@
-"""The gate on a skip connection of an Attention U-Net."""
-
 from typing import Any
 
 from keras import ops
@@ -15,12 +13,12 @@ from keras_attn.ops.tensors import Shape, Tensor
 
 
 class AttentionGate(WeightedLayer):
-    """Multiplies each place x of a skip by `sigmoid(ψᵀ relu(W x + U g + b) + c)`.
+    """The gate on a skip connection of an Attention U-Net (Oktay et al. 2018, equations 1 and 2).
 
-    From Oktay et al. 2018, equations 1 and 2. g is the signal, resized to the skip by linear
-    interpolation. Both are `(batch, *places, channels)`, with the same one to three axes of
-    places, of any sizes. The output has the skip's shape and mask, and the weights are
-    `(batch, *places)`.
+    It multiplies each place x of the skip by `sigmoid(ψᵀ relu(W x + U g + b) + c)`, where g is the
+    signal, resized to the skip by linear interpolation. Both are `(batch, *places, channels)`, with
+    the same one to three axes of places, of any sizes. The output has the skip's shape and mask,
+    and the weights are `(batch, *places)`.
 
     Args:
         units: The width of the hidden layer, often half of the skip's channels.

@@ -1,5 +1,3 @@
-"""Additive attention."""
-
 from typing import Any
 
 from keras_attn.layers.core.query import QueryAttention
@@ -7,10 +5,10 @@ from keras_attn.layers.parts.scores import AdditiveScore
 
 
 class BahdanauAttention(QueryAttention):
-    """Scores `wᵀ tanh(W q + U k + b)` (Bahdanau, Cho and Bengio 2015, appendix A.1.2).
+    """Additive attention (Bahdanau, Cho and Bengio 2015, appendix A.1.2).
 
-    `layer(query, value)` gives `(batch, queries, value width)`, and weights
-    `(batch, queries, keys)`. The paper has no bias b.
+    The score is `wᵀ tanh(W q + U k + b)`; the paper has no bias b. `layer(query, value)` gives
+    `(batch, queries, value width)`, and weights `(batch, queries, keys)`.
 
     Args:
         units: The width of the hidden layer. None means the key's width.

@@ -1,5 +1,3 @@
-"""A bidirectional RNN that is right under any padding."""
-
 import contextlib
 import functools
 import threading

@@ -1,5 +1,3 @@
-"""The convolutional block attention module: a gate on each channel, then one on each place."""
-
 from typing import Any
 
 from keras import ops
@@ -15,12 +13,12 @@ from keras_attn.ops.tensors import Shape, Tensor
 
 
 class CBAM(OneInputAttention):
-    """Gates the channels, then the places (Woo et al. 2018, equations 1 to 3).
+    """The convolutional block attention module (Woo et al. 2018, equations 1 to 3).
 
-    A channel's gate is `sigmoid(MLP(mean) + MLP(max))`, pooled over the real places. A place's is
-    the sigmoid of a convolution of the mean and the maximum of its gated channels. The layer keeps
-    the shape `(batch, *places, channels)`, with one to three axes of places, and the mask. The
-    weights are a pair: `(batch, channels)` and `(batch, *places)`.
+    It gates each channel by `sigmoid(MLP(mean) + MLP(max))`, pooled over the real places, and then
+    each place by the sigmoid of a convolution of the mean and the maximum of its gated channels.
+    It keeps the mask and the shape `(batch, *places, channels)`, with one to three axes of places.
+    The weights are a pair: `(batch, channels)` and `(batch, *places)`.
 
     Args:
         ratio: The MLP's hidden layer has `channels // ratio` units, and at least one.

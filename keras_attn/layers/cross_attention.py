@@ -1,5 +1,3 @@
-"""Multi-head attention from one sequence to another."""
-
 from typing import Any, Self
 
 from keras_attn.layers.core.query import QueryAttention
@@ -11,15 +9,15 @@ from keras_attn.ops.tensors import Shape, Tensor
 
 
 class MultiHeadCrossAttention(QueryAttention):
-    """Heads `softmax(Q Kᵀ / √key_dim) V`, joined and projected (Vaswani et al. 2017, 3.2).
+    """Heads `softmax(Q Kᵀ / √key_dim) V` from one sequence to another (Vaswani et al. 2017, 3.2).
 
-    The output is `(batch, queries, query width)`, and the weights `(batch, heads, queries, keys)`.
+    They are joined and projected to `(batch, queries, query width)`. The weights are
+    `(batch, heads, queries, keys)`.
 
     Args:
         num_heads, key_dim, num_key_value_heads, value_dim, output_dim, use_gate, scale, softcap,
-            qk_norm, alignment, dropout, seed, jit_compile, find_mask, use_bias, kernel_initializer,
-            bias_initializer, kernel_regularizer, bias_regularizer, kernel_constraint,
-            bias_constraint, lora_rank, lora_alpha: As in `MultiHeadSelfAttention`.
+            qk_norm, alignment, dropout, seed, jit_compile, find_mask, use_bias, kernel_*, bias_*,
+            lora_*: As in `MultiHeadSelfAttention`.
 
     Call arguments:
         query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,
@@ -68,8 +66,7 @@ class MultiHeadCrossAttention(QueryAttention):
         """A built copy of a trained `keras.layers.MultiHeadAttention` or `GroupQueryAttention`.
 
         It is called as `layer` is, with the same outputs wherever a query is real and sees a key,
-        except that a causal mask aligns at the last key. `options`, such as `name` or
-        `jit_compile`, go to the constructor. What cannot be carried over is refused.
+        but a causal mask aligns at the last key. The rest is as in `MultiHeadSelfAttention`.
         """
         return convert(layer, cls, options, alone=False)
 

@@ -1,5 +1,3 @@
-"""An RNN that attends over a memory at every step."""
-
 import contextlib
 import inspect
 from collections.abc import Iterator
@@ -229,7 +227,6 @@ class AttentionDecoder(WeightedLayer):
 
 
 def _uncovered(weights: Tensor, mask: Tensor, prepared: Prepared) -> Tensor:
-    """`Σ_j (1 - Σ_t a_tj)²` over real keys, averaged over heads and non-empty rows."""
     gaps = ops.square(1.0 - ops.sum(widen(weights), axis=-2))
     if len(gaps.shape) == 3:
         gaps = ops.mean(gaps, axis=1)
@@ -260,7 +257,6 @@ def _output_width(cell: keras.Layer) -> int:
 def _run_cell(
     cell: keras.Layer, inputs: Tensor, state: list[Tensor], training: Any
 ) -> list[Tensor]:
-    """One step: the output, and then the state."""
     nested = keras.tree.pack_sequence_as(cell.state_size, state)
     takes_training = "training" in inspect.signature(cell.call).parameters
     options = {"training": bool(training)} if takes_training else {}

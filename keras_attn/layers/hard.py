@@ -1,5 +1,3 @@
-"""Attention that reads exactly one key."""
-
 import contextlib
 import contextvars
 from collections.abc import Iterator
@@ -33,7 +31,7 @@ def collect_samples() -> Iterator[list[Tensor]]:
 
 
 class HardAttention(QueryAttention):
-    """Hard attention (Xu et al. 2015, section 4.1). The weights are one-hot.
+    """Attention that reads exactly one key, with one-hot weights (Xu et al. 2015, section 4.1).
 
     Training samples a key from the softmax, so `alignment` must stay that. Inference takes the best
     key. The output is `(batch, queries, value width)`, and the weights `(batch, queries, keys)`.
@@ -43,8 +41,7 @@ class HardAttention(QueryAttention):
             "straight_through" uses the softmax's gradient. It is biased, but works with `fit`.
             "reinforce" is unbiased, and needs the model wrapped in `keras_attn.Reinforce`.
         score, units, max_length, gate, alignment, dropout, seed, jit_compile, find_mask, use_bias,
-            kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `LuongAttention`.
+            kernel_*, bias_*, lora_*: As in `LuongAttention`.
 
     Call arguments:
         query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,

@@ -1,5 +1,3 @@
-"""Attention over the words of each sentence, then over the sentences."""
-
 from typing import Any
 
 from keras import ops

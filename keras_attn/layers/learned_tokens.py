@@ -1,5 +1,3 @@
-"""Learnt tokens before a sequence: a ViT's class token, or its registers."""
-
 import math
 from typing import Any
 
@@ -20,11 +18,9 @@ class LearnedTokens(WeightedLayer):
     row by row. The mask grows to match, and the new tokens are always real.
 
     Args:
-        count: The number of tokens.
-        kernel_initializer, kernel_regularizer, kernel_constraint: As in `keras.layers.Dense`, for
-            the tokens. By default they start normal, with a standard deviation of 0.02.
-        use_bias, bias_initializer, bias_regularizer, bias_constraint, lora_rank, lora_alpha: Every
-            layer takes these. This one has no weight that they apply to.
+        count: The number of tokens: a ViT's class token, say, and its registers.
+        kernel_*: As in `Dense`, for the tokens. By default they start normal, with `stddev=0.02`.
+        use_bias, bias_*, lora_*: Every layer takes these, but this one has no weight for them.
         find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
 
     Call arguments:

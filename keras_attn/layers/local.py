@@ -1,5 +1,3 @@
-"""Attention over a window of keys."""
-
 import functools
 from typing import Any
 
@@ -18,7 +16,7 @@ from keras_attn.patterns import Window
 
 
 class LocalAttention(QueryAttention):
-    """Local attention (Luong, Pham and Manning 2015, section 3.2).
+    """Attention over a window of keys (Luong, Pham and Manning 2015, section 3.2).
 
     A query sees the real keys j with `|j - p| <= window`. `layer(query, value)` gives
     `(batch, queries, value width)`, and weights `(batch, queries, keys)`.
@@ -31,8 +29,7 @@ class LocalAttention(QueryAttention):
             `exp(-(j - p)² / 2σ²)` with `σ = window / 2`, so they sum to less than 1.
         units: The width of the predictor's hidden layer, and the score's. None means the key's.
         score, max_length, gate, alignment, dropout, seed, jit_compile, find_mask, use_bias,
-            kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer,
-            kernel_constraint, bias_constraint, lora_rank, lora_alpha: As in `LuongAttention`.
+            kernel_*, bias_*, lora_*: As in `LuongAttention`.
 
     Call arguments:
         query, value, key, mask, query_mask, value_mask, key_mask, attention_mask, attention_bias,

@@ -1,5 +1,3 @@
-"""Global attention with a choice of score."""
-
 from typing import Any
 
 from keras_attn.layers.core.query import QueryAttention
@@ -7,7 +5,7 @@ from keras_attn.layers.parts.scores import CustomScore, set_score
 
 
 class LuongAttention(QueryAttention):
-    """Global attention (Luong, Pham and Manning 2015, section 3.1).
+    """Global attention with a choice of score (Luong, Pham and Manning 2015, section 3.1).
 
     `layer(query, value)` is `(batch, queries, value width)`, with weights `(batch, queries, keys)`.
 

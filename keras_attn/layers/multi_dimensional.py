@@ -1,5 +1,3 @@
-"""Attention with a vector of scores for each pair."""
-
 from typing import Any
 
 from keras_attn.layers.core import checks

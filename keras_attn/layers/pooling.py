@@ -1,5 +1,3 @@
-"""Attention from learned queries, which turns a sequence into a vector."""
-
 from typing import Any
 
 from keras import ops

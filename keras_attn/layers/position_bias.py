@@ -1,5 +1,3 @@
-"""Biases on the scores that depend on how far a key lies from its query."""
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -83,8 +81,7 @@ class RelativePositionBias(WeightedLayer, PositionBias):
         bidirectional: If False, all later keys count as at distance 0, and the rows run backwards
             from there. That suits a causal layer.
         axes: How many axes the positions have. None takes that from its layer's first input.
-        kernel_initializer, kernel_regularizer, kernel_constraint: As in `keras.layers.Dense`, for
-            the table, which by default starts as small normal numbers.
+        kernel_*: As in `Dense`, for the table, which by default starts as small normal numbers.
         **kwargs: Keras's `name` and `dtype`. Other options of `Dense` do not affect a table.
 
     Example:

@@ -1,5 +1,3 @@
-"""Positions added to the inputs: sinusoids, or a learnt table."""
-
 from typing import Any
 
 from keras import ops
@@ -26,7 +24,7 @@ class PositionalEncoding(WeightedLayer):
             where the runtime cannot raise an error: under XLA, TFLite and ONNX.
         grid_positions: "axes", or "flat" to count a grid's cells along its rows, as a table does.
         find_mask: Look for a mask that an earlier step dropped. False if there is no padding.
-        use_bias, kernel_*, bias_*, lora_*: As in `Dense`, for all parts.
+        use_bias, kernel_*, bias_*, lora_*: As in `Dense`. Only `kernel_*` apply, to the table.
 
     Call arguments:
         mask, inputs_mask: As in `AttentionPooling`.

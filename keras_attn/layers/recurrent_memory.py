@@ -1,5 +1,3 @@
-"""Several rounds of attention over one memory, joined by a GRU."""
-
 from typing import Any
 
 import keras
@@ -17,12 +15,11 @@ from keras_attn.ops.tensors import Shape, Tensor, shape_of, split_heads
 
 
 class RecurrentMemoryAttention(WeightedLayer):
-    """Recurrent attention on memory (Chen et al. 2017).
+    """Several rounds of attention over one memory, joined by a GRU (Chen et al. 2017).
 
-    Episode t scores `[m_j; e_(t-1); query]` with weights of its own, reads the context `i_t`,
-    and updates `e_t = GRU(i_t, e_(t-1))`. `layer(query, value)` takes `(batch, width)` and
-    `(batch, keys, width)` and gives the last e, `(batch, units)`. The weights are
-    `(batch, episodes, keys)`.
+    Episode t scores `[m_j; e_(t-1); query]` with weights of its own, reads the context `i_t`, and
+    sets `e_t = GRU(i_t, e_(t-1))`. From a `(batch, width)` query and a `(batch, keys, width)` value
+    it gives the last e, `(batch, units)`, and weights `(batch, episodes, keys)`.
 
     Args:
         units: The width of the state e, and of the score's hidden layer.

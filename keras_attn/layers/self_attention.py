@@ -1,5 +1,3 @@
-"""Multi-head attention of a sequence over itself, whole or step by step."""
-
 import functools
 from collections.abc import Sequence
 from typing import Any, Self

@@ -1,5 +1,3 @@
-"""A gate on each channel of a convolutional network."""
-
 from typing import Any
 
 import keras

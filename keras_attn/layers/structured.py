@@ -1,5 +1,3 @@
-"""Several weighted means of a sequence, kept apart by a penalty."""
-
 from typing import Any
 
 from keras import ops
@@ -21,7 +19,7 @@ class StructuredSelfAttention(OneInputAttention):
 
     Args:
         units: The width of the hidden layer. None means the input's width.
-        hops: The number of weighted means.
+        hops: The number of weighted means, which the penalty keeps apart.
         penalty: The model's loss gains `penalty * ‖A Aᵀ - I‖²`, averaged over non-empty rows.
         alignment, dropout, seed, jit_compile, find_mask: As in `LuongAttention`.
         use_bias, kernel_*, bias_*, lora_*: As in `Dense`, for all parts.

@@ -1,5 +1,3 @@
-"""One layer of a Transformer encoder or decoder."""
-
 import functools
 import warnings
 from collections.abc import Callable
@@ -70,7 +68,7 @@ class FeedForward(WeightedLayer):
 
 
 class TransformerBlock(WeightedLayer):
-    """Self-attention, cross-attention if asked for, and a feed-forward network.
+    """An encoder or decoder layer: self-attention, any cross-attention, a feed-forward network.
 
     From Vaswani et al. 2017, section 3.1. It maps `(batch, steps, width)`, or a grid, to the same
     shape. Call it as `block(x)`, or as `block(x, memory)` with `cross_attention`. The weights are
@@ -196,7 +194,6 @@ class TransformerBlock(WeightedLayer):
         self.self_attention.grid_positions = value
 
     def new_norm(self, name: str) -> keras.Layer:
-        """A norm of this block's kind."""
         return NORMS[self.normalization](epsilon=self.epsilon, dtype=self.dtype_policy, name=name)
 
     def build(self, inputs_shape: Shape, memory_shape: Shape | None = None) -> None:

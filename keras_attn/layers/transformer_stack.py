@@ -1,5 +1,3 @@
-"""Several Transformer blocks, one after another."""
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +20,7 @@ from keras_attn.patterns import Pattern
 
 
 class TransformerStack(WeightedLayer):
-    """Several `TransformerBlock`s and, if they have `norm_first`, a final norm.
+    """Several `TransformerBlock`s in turn and, if they have `norm_first`, a final norm.
 
     It maps `(batch, steps, width)`, or a grid, to the same shape, and adds no positions. Its
     attention weights and its cache are lists with an entry for each block.

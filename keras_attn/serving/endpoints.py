@@ -1,5 +1,3 @@
-"""What a model offers to a server."""
-
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +7,7 @@ from keras_attn.ops.tensors import Tensors
 
 
 class Endpoints(NamedTuple):
-    """The signatures of one export, which all take the same inputs."""
+    """What a model offers to a server: signatures that all take the same inputs."""
 
     inputs: dict[str, Any]  # Each one's `tf.TensorSpec`.
     signatures: dict[str, Callable[[Tensors], Tensors]]

@@ -1,5 +1,3 @@
-"""`keras_attn.export`: a model as the next version for TF Serving."""
-
 import os
 from collections.abc import Mapping
 from pathlib import Path

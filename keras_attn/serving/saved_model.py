@@ -215,7 +215,6 @@ def _field(number: int, content: bytes) -> bytes:
 
 
 def check_runs_on_stock_server(folder: Path, *, xla: bool) -> None:
-    """Refuse the SavedModel in `folder` if it would fail there, naming each op at fault."""
     saved = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
     graph = saved.meta_graphs[0].graph_def
     functions = {function.signature.name: function for function in graph.library.function}

@@ -1,5 +1,3 @@
-"""Running the rules on a layer, and reporting those that it breaks."""
-
 import inspect
 import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence

@@ -1,5 +1,3 @@
-"""Finding the padding of a batch, and whether it changes what a user's model answers."""
-
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +40,6 @@ class Input:
         return {axis: steps for axis, steps in kept.items() if not steps.all()}
 
     def unpadded(self, row: int) -> np.ndarray:
-        """One row, as a batch of its own."""
         array = self.array[row : row + 1]
         for axis, steps in self.kept(row).items():
             array = array.compress(steps, axis)

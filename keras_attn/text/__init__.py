@@ -1,1 +1,1 @@
-"""Strings to ids: the tokenizer, sentences, and batches grouped by length."""
+"""The text models and what only they need: tokenizers, batches, training and serving."""

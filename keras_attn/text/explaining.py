@@ -30,8 +30,6 @@ _batches = functools.partial(sorted_batches, max_rows=128, max_tokens=2000)
 
 
 class _Reading(NamedTuple):
-    """One text as a classifier read it."""
-
     real: np.ndarray  # Shaped like its padded ids.
     words: list[Word]
     weights: np.ndarray  # (words,) or (rows, words)

@@ -1,5 +1,3 @@
-"""What the tokenizers of pretrained encoders share: a vocabulary, markers and a config."""
-
 import dataclasses
 import json
 import re

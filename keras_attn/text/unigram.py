@@ -1,5 +1,3 @@
-"""XLM-RoBERTa's SentencePiece tokenizer, inside the graph."""
-
 import base64
 import dataclasses
 from typing import Any
@@ -18,7 +16,7 @@ _GRID = 2.0**-13
 @keras.saving.register_keras_serializable(package="keras_attn")
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class UnigramTokenizer(PretrainedTokenizer):
-    """Splits each word into the pieces whose scores have the highest sum."""
+    """XLM-RoBERTa's SentencePiece: each word gets the pieces whose scores have the highest sum."""
 
     scores: list[float]  # The log probability of each piece.
     character_map: str = ""  # SentencePiece's compiled normalisation, in base 64.

@@ -1,5 +1,3 @@
-"""BERT's tokenizer, inside the graph."""
-
 import dataclasses
 from typing import Any
 
@@ -18,7 +16,7 @@ _CHINESE = (
 @keras.saving.register_keras_serializable(package="keras_attn")
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class WordPieceTokenizer(PretrainedTokenizer):
-    """Splits at spaces and punctuation, then takes the longest known piece again and again."""
+    """As BERT, it splits at spaces and punctuation, then keeps taking the longest known piece."""
 
     lowercase: bool = True
     strip_accents: bool = True

@@ -1,5 +1,3 @@
-"""Callbacks for `fit`."""
-
 import math
 import warnings
 

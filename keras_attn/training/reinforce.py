@@ -1,5 +1,3 @@
-"""The wrapper that joins REINFORCE hard attention to each example's loss."""
-
 import types
 from typing import Any
 

@@ -1,5 +1,3 @@
-"""The learning rate over a training run."""
-
 import math
 from typing import Any
 

@@ -1,5 +1,3 @@
-"""The base of this library's models: whatever Keras lets you do to one is kept when it is saved."""
-
 import json
 from typing import Any
 
@@ -9,7 +7,7 @@ from keras_attn.layers.core.owner import SublayerOwner, sublayers_config
 
 
 class WholeModel(SublayerOwner, keras.Model):
-    """A subclassed model whose config and `.h5` file hold all of it."""
+    """The base of our models. Whatever Keras lets you do to one is in its config and `.h5` file."""
 
     def get_config(self) -> dict[str, Any]:
         dtype = keras.dtype_policies.serialize(self.dtype_policy)

@@ -1,1 +1,1 @@
-"""Named corpora: published ones, and ones that are made offline."""
+"""Named corpora: published ones, which download once, and ones that are made offline."""

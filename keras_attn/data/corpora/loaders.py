@@ -1,5 +1,3 @@
-"""Named corpora: published ones, which download once, and built-in ones, which need no network."""
-
 import csv
 import hashlib
 import http.client

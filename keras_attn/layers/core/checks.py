@@ -123,7 +123,6 @@ def layout(name: str, shape: Shape, *layouts: str) -> int:
 
 
 def tensor(name: str, x: Tensor, width: int, *layouts: str) -> None:
-    """A dense tensor in one of `layouts`, as wide as the layer was built for."""
     not_ragged(name, x)
     if layout(name, x.shape, *layouts) != width:
         raise ValueError(

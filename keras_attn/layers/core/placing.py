@@ -16,8 +16,6 @@ from keras_attn.patterns import Pattern
 
 
 class Placing(NamedTuple):
-    """The places of the queries and of the keys."""
-
     queries: tuple[Tensor, ...]  # The count of real steps before each, then a grid's coordinates.
     keys: tuple[Tensor, ...]
     extents: tuple[Size, ...]  # How many places there can be, in the same order.

@@ -14,7 +14,7 @@ from keras_attn.ops.tensors import Shape, Tensor, shape_of
 
 
 class Steps(NamedTuple):
-    """A checked input. A grid is read row by row."""
+    """An input and its mask, both checked. A grid is read row by row."""
 
     x: Tensor  # (batch, steps, width)
     mask: Tensor | None  # (batch, steps)
@@ -23,7 +23,6 @@ class Steps(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, mask: Tensor | None, segment_ids: Any = None) -> "Steps":
-        """From an input and its mask, both checked."""
         segments = checks.segment_ids(segment_ids, x)
         if len(x.shape) == 3:
             return cls(x, mask, segments, None)
@@ -59,7 +58,6 @@ class Steps(NamedTuple):
 
 
 def refuse_grid(what: str, name: str = "value") -> None:
-    """Refuse an image's grid for something that depends on the order of the keys."""
     raise ValueError(
         f"{what} needs a sequence of keys, but `{name}` is a grid ({checks.GRID}). If reading "
         "order is meant, reshape it to (batch, keys, width)."

@@ -1,4 +1,4 @@
-"""Finding and naming the layers inside a layer. Keras keeps most of this private."""
+"""Finding and naming a layer's sublayers, and reaching what else Keras keeps private."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator

@@ -291,7 +291,6 @@ class Projection:
         return linear(x, kernel, bias, activation)
 
     def add_lora(self, owner: Any, holder: keras.Layer, initializers: tuple[Any, Any]) -> None:
-        """Freeze the kernel, and learn an update of low rank, whose weights `holder` keeps."""
         rank = owner.lora_rank
         shapes = {"a": (*self.shape[:-1], rank), "b": (rank, self.shape[-1])}
         first, second = (

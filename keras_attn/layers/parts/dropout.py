@@ -1,5 +1,3 @@
-"""Dropout that is quicker than Keras's."""
-
 import keras
 
 from keras_attn.ops.noise import drop
@@ -7,7 +5,7 @@ from keras_attn.ops.tensors import Tensor
 
 
 class QuickDropout(keras.layers.Dropout):
-    """Draws half as many random bits."""
+    """Quicker than Keras's, since it draws half as many random bits."""
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         if not training or not self.rate:

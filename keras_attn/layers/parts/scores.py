@@ -22,10 +22,9 @@ class CustomScore(SublayerOwner):
         score(q, k) = pairwise(query_features(q), key_features(k), *pairwise_parameters())
 
     Make the weights in `build(query_shape, key_shape)`, and override any of the four methods above.
-    The features are `(batch, queries, features)` and `(batch, keys, features)`. `pairwise` is a
-    static method that gets them with an axis of size 1 after the batch, and gives
-    `(batch, 1, queries, keys)`, or a score for each group in `MultiDimensionalAttention`. By
-    default it is the dot product.
+    `pairwise` is a static method, by default the dot product. It gets the features with an axis of
+    size 1 after the batch, and gives `(batch, 1, queries, keys)`, or a score for each group in
+    `MultiDimensionalAttention`.
 
     A score may depend on nothing but its own query and key, since the layer may pad the inputs or
     cut them into blocks. It and its gradient must be finite for vectors of zeros, which is what

@@ -1,5 +1,3 @@
-"""A classifier of what a text says about one thing in it."""
-
 # Each method that takes texts takes their aspects too.
 # mypy: disable-error-code="override"
 
@@ -55,10 +53,11 @@ class _AsPair(Pretrained):
 
 @register
 class AspectClassifier(Classifier):
-    """`RecurrentMemoryAttention` over a BiLSTM's output, weighted by distance to the aspect.
+    """A classifier of what a text says about one thing in it, its aspect (Chen et al. 2017).
 
-    From Chen et al. 2017. An aspect refers to its first mention, or to `$T$` in its text. `call`
-    takes `(ids, in_aspect)`, both `(batch, steps)`; the second is 1 at the aspect's tokens.
+    `RecurrentMemoryAttention` reads a BiLSTM's output, weighted by distance to the aspect. An
+    aspect refers to its first mention, or to `$T$` in its text. `call` takes `(ids, in_aspect)`,
+    both `(batch, steps)`; the second is 1 at the aspect's tokens.
 
     Args:
         units: The width of each direction of the LSTM, and of an episode.
@@ -114,12 +113,7 @@ class AspectClassifier(Classifier):
         encoder: EncoderSource | None = None,
         **options: Any,
     ) -> Self:
-        """As `TextClassifier.for_corpus`, with an aspect for each text.
-
-        Args:
-            vectors, encoder: Pretrained vectors to build on, or an encoder to fine-tune.
-            options: For the constructor.
-        """
+        """As `TextClassifier.for_corpus`, with an aspect for each text."""
         whole = ["".join(parts) for parts in _split(texts, aspects)]
         return super().for_corpus(whole, labels, vectors=vectors, encoder=encoder, **options)
 

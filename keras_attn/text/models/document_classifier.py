@@ -1,5 +1,3 @@
-"""A classifier of long texts."""
-
 from typing import Any
 
 import keras
@@ -14,7 +12,6 @@ from keras_attn.text.models.base import real_tokens, register
 from keras_attn.text.models.classifier import Classifier, Encoder
 from keras_attn.text.tokenizer import Tokenizer, squeeze_spaces
 
-# Patterns, with what replaces them.
 _SENTENCE_ENDS = (
     (r"\x00", " "),  # NUL marks the ends below.
     # A Western stop ends a sentence only before a space, which leaves 3.14 and example.com whole.
@@ -27,7 +24,7 @@ _SENTENCE_ENDS = (
 
 @register
 class DocumentClassifier(Classifier):
-    """`HierarchicalAttention` over raw text. `call` takes `(batch, sentences, words)` ids.
+    """`HierarchicalAttention` over long, raw texts. `call` takes `(batch, sentences, words)` ids.
 
     Args:
         units, encoder: As in `HierarchicalAttention`.

@@ -1,5 +1,3 @@
-"""The recurrent encoder-decoder."""
-
 import math
 from typing import Any, ClassVar
 

@@ -1,5 +1,3 @@
-"""A classifier of short and medium texts."""
-
 import dataclasses
 import math
 import os
@@ -32,7 +30,7 @@ _RECURRENT = {"width": 128, "units": 64, "dropout": 0.2, "token_dropout": 0.15, 
 
 @register
 class TextClassifier(Classifier):
-    """Embedding, encoder, attention, softmax. `call` takes `(batch, steps)` ids.
+    """An encoder and attention, for short and medium texts. `call` takes `(batch, steps)` ids.
 
     Args:
         tokenizer: From `Tokenizer.train`.

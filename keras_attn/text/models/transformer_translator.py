@@ -1,5 +1,3 @@
-"""The Transformer encoder-decoder."""
-
 import functools
 from typing import Any, ClassVar
 

@@ -1,5 +1,3 @@
-"""BERT and its kin, in this library's layers."""
-
 import dataclasses
 import json
 import warnings
@@ -33,9 +31,9 @@ BATCH_TOKENS = 4096  # What bounds the memory of a batch.
 class PretrainedEncoder(WithTokenizer):
     """`(batch, steps)` ids to `(batch, steps, width)` states. `load_pretrained` makes one.
 
-    From Devlin et al. 2019: the norm of a token's, a position's and a type's embedding, then
-    post-norm blocks. Padding is masked wherever it stands, and its states are zero. Unless `call`
-    is given `token_types`, what follows the first separator is a second text.
+    BERT and its kin (Devlin et al. 2019): the norm of a token's, a position's and a type's
+    embedding, then post-norm blocks. Padding is masked wherever it stands, and its states are zero.
+    Unless `call` is given `token_types`, what follows the first separator is a second text.
     """
 
     makes_mask = True  # So that a layer notices if a user's `call` drops it.

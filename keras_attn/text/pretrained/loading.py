@@ -1,5 +1,3 @@
-"""`load_pretrained`: from a Hugging Face checkpoint to a `PretrainedEncoder`."""
-
 import dataclasses
 import os
 from pathlib import Path
@@ -34,7 +32,7 @@ _OPTIONS = {
     "dropout": ("hidden_dropout_prob", "dropout"),
     "attention_dropout": ("attention_probs_dropout_prob", "attention_dropout"),
 }
-# For each part of a block, their modules. Several are joined side by side.
+# For each part of a block, its modules in BERT and DistilBERT. Several are joined side by side.
 _PARTS = {
     "self_attention/qkv": (
         "attention.self.query attention.self.key attention.self.value",
@@ -108,7 +106,7 @@ FAMILIES = {
 def load_pretrained(
     model: str | os.PathLike[str], *, dtype: Any = None, revision: str | None = None
 ) -> PretrainedEncoder:
-    """A BERT, DistilBERT or XLM-RoBERTa encoder with its tokenizer.
+    """A BERT, DistilBERT or XLM-RoBERTa encoder from Hugging Face, with its tokenizer.
 
     It gives each token's state, and its `embed` gives sentence vectors. For a checkpoint's labels,
     see `TextClassifier.from_pretrained`. Only JSON, a vocabulary and safetensors are read.

@@ -57,7 +57,6 @@ def is_chief(strategy: Any) -> bool:
 
 
 def from_chief(strategy: Any, content: bytes) -> bytes:
-    """The chief's `content`, on every worker."""
     return b"".join(_from_each(strategy, content if is_chief(strategy) else b""))
 
 
