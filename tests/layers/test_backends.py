@@ -71,6 +71,7 @@ def test_samples_follow_the_softmax_and_dropout_its_rate():
     assert read.max() == pytest.approx(3 / 4 * np.log(3) / 0.8)
 
 
+@pytest.mark.slow
 def test_a_score_of_ones_own_keeps_the_rules_in_blocks(monkeypatch, paths_taken):
     monkeypatch.setattr(paths, "LIMITS", dict.fromkeys(paths.LIMITS, paths.Limits(8, 32, 2)))
     whole, rules = CASES["own_score"], ["padding", "gradients", "mixed_precision"]
@@ -148,7 +149,7 @@ def test_attention_weights_are_read_out_of_a_model():
 @pytest.mark.skipif(BACKEND == "tensorflow", reason="Text models work here.")
 def test_text_models_say_what_they_need():
     if importlib.util.find_spec("tensorflow") is None:
-        with pytest.raises(ImportError, match="need TensorFlow and tensorflow-text"):
+        with pytest.raises(ImportError, match="need TensorFlow, SentencePiece and tensorflow-text"):
             ka.Tokenizer.train(["a b"])
         return
     with pytest.warns(UserWarning, match=f"KERAS_BACKEND=tensorflow.*{BACKEND}"):

@@ -50,6 +50,7 @@ def test_a_graph_on_a_cpu_has_the_gradients_of_keras_s_own_rnn(cell, use_bias):
         assert not any(x.any() for x in found)
 
 
+@pytest.mark.slow
 def test_second_derivatives_are_those_of_keras_s_own_rnn():
     x = tf.constant(normal(7, 5, 3))
     layer = built(BidirectionalEncoder(2), x)

@@ -181,6 +181,7 @@ def test_packed(seed, paths_taken, monkeypatch):
 
 
 @on_tensorflow
+@pytest.mark.slow
 def test_compiled(paths_taken):
     drawn = draw(300, position_bias="table", segments=True, bias=True)
     drawn.block.self_attention.jit_compile = True
@@ -189,6 +190,7 @@ def test_compiled(paths_taken):
 
 
 @on_tensorflow
+@pytest.mark.slow
 def test_in_a_graph_of_unknown_sizes(paths_taken):
     drawn = draw(400, position_bias="table", window=None, segments=True, bias=True, **LEAN)
     given = {name: getattr(drawn, name) for name in ("x", "mask", "segments", "bias")}
@@ -203,6 +205,7 @@ def test_in_a_graph_of_unknown_sizes(paths_taken):
 
 
 @on_tensorflow
+@pytest.mark.slow
 def test_by_flash_attention_with_a_learnt_bias(paths_taken, monkeypatch):
     monkeypatch.setattr(flash, "_SIDE", 4)
     plain = LEAN | {"softcap": None, "window": None, "num_key_value_heads": 2}
@@ -254,6 +257,7 @@ def compiled(monkeypatch):
 
 
 @pytest.mark.skipif(BACKEND == "torch", reason="about XLA")
+@pytest.mark.slow
 def test_bins_drop_anew_in_each_turn_and_batch_and_alike_in_the_gradient(compiled):
     x, mask = np.tile(normal(1, 12, 2), (6, 1, 1)), np.tile(np.arange(12) < 6, (6, 1))
     layer = built(ka.MultiHeadSelfAttention(1, dropout=0.5, seed=1), x)
@@ -277,6 +281,7 @@ def test_bins_drop_anew_in_each_turn_and_batch_and_alike_in_the_gradient(compile
 
 
 @pytest.mark.skipif(BACKEND == "torch", reason="about XLA")
+@pytest.mark.slow
 def test_under_fixed_shapes_short_rows_share_a_bin(compiled):
     drawn = draw(900, extras=False, position_bias="table", causal=True, **LEAN)
     full = dataclasses.replace(drawn, x=np.nan_to_num(drawn.x), mask=np.ones_like(drawn.mask))

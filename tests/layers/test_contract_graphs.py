@@ -44,8 +44,9 @@ def forced(monkeypatch):
 @each(
     CASES,
     *("own_score", "predictive", "reinforce", "multi_bilinear", "self_window_grouped_rotary"),
-    slow=("block_decoder", "luong_lstm_local"),
+    *("block_decoder", "luong_lstm_local"),
 )
+@pytest.mark.slow
 def test_a_graph_with_xla_gives_the_eager_outputs_and_gradients(case, forced):
     # The branch for long inputs is slow to trace and would not run, so one case stands for all.
     with contextlib.nullcontext() if case is CASES["own_score"] else target.resolved(longest=32):

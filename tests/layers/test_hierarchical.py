@@ -36,6 +36,7 @@ def test_empty_sentences_cost_no_encoder_rows(monkeypatch):
     assert rows == [3]
 
 
+@pytest.mark.slow
 def test_under_xla_every_sentence_is_encoded():
     case = CASES["hierarchical_gru"]
     layer, ((documents,), masks) = case.layer(), case.batch(np.nan)

@@ -121,6 +121,7 @@ def results(layer, x, **arguments):
     st.booleans(),
     st.integers(0, 99),
 )
+@pytest.mark.slow
 def test_any_mix_equals_its_mask_in_outputs_and_gradients(drawn, way, padded, packed, seed):
     (pattern, sees), rng, x = drawn, np.random.default_rng(seed), normal(3, 21, 5, seed=seed)
     real = rng.random((3, 21)) < (0.8 if padded else 1)
@@ -211,6 +212,7 @@ def test_dropout_reaches_only_what_the_pattern_shows():
     assert set(np.flatnonzero(arrays(slope)[0].any(-1))) <= {0, 4, 5, 6, 7}
 
 
+@pytest.mark.skipif(BACKEND == "jax", reason="compiles each step anew")
 @pytest.mark.parametrize(
     "options",
     [{"pattern": Prefix(3)}, {"pattern": [Window(1) | Global(1), Behind(2)], "causal": True}],

@@ -59,6 +59,7 @@ def test_steps_equal_the_full_pass_under_mixed_precision(case, dtype, tolerance)
 
 @each(CACHED, "block_decoder")
 @pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
+@pytest.mark.slow
 def test_steps_run_in_a_loop_with_tensors_for_the_sizes(case, jit_compile, monkeypatch):
     monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")  # What AutoGraph warns of now raises.
     layer, (tensors, masks) = case.layer(), case.batch(np.nan)

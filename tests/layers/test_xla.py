@@ -70,6 +70,7 @@ def test_auto_leaves_xla_off_where_keras_does(why, monkeypatch):
     ("score", "length", "compiled"),
     [("concat", 256, True), ("concat", 64, False), ("concat", None, True), ("dot", 256, False)],
 )
+@pytest.mark.slow
 def test_on_a_cpu_auto_compiles_only_additive_scores_that_may_be_long(
     monkeypatch, score, length, compiled
 ):
@@ -116,6 +117,7 @@ def attention_lstm(jit_compile):
     return randomise(keras.Sequential([keras.Input((None,)), embedding, lstm, attention]))
 
 
+@pytest.mark.slow
 def test_an_attention_lstm_compiles_its_attention_and_not_its_loop():
     ids = np.array([[1, 2, 3], [0, 4, 2]], "float32")
     model = attention_lstm(jit_compile=True)
@@ -227,6 +229,7 @@ def test_a_whole_model_compiled_on_a_gpu_warns_of_varied_lengths(monkeypatch):
         trace()
 
 
+@pytest.mark.slow
 def test_on_a_gpu_an_encoder_uses_cudnn_only_outside_xla():
     case = CASES["hierarchical_gru"]
     with as_if_on_a_gpu(), warnings.catch_warnings(action="ignore"):

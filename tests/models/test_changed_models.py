@@ -69,6 +69,7 @@ def test_int8_gives_nearly_the_same(kind, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "mode"), [("recurrent", "int4"), ("vectors", "int4"), ("subwords", "float8")]
 )
+@pytest.mark.slow
 def test_other_modes_are_kept(kind, mode, tmp_path):
     model, inputs, _, _ = example(kind)
     before = np.asarray(model(inputs))

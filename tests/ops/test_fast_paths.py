@@ -66,9 +66,10 @@ def test_blocks_score_only_the_keys_that_a_new_rule_shows():
     [
         "causal with a mask of pairs",
         "additive with weights",
-        pytest.param("window predictive", marks=pytest.mark.slow),
+        "window predictive",
     ],
 )
+@pytest.mark.slow
 def test_at_lengths_unknown_when_tracing(name):
     kind = KINDS[name]
     graphs = [as_graph(kind, make_tensors(kind, 1, 2, 2), core) for core in (fast, attend)]
@@ -89,10 +90,11 @@ def test_at_lengths_unknown_when_tracing(name):
     ("name", "options", "sizes"),
     [
         ("causal grouped", {"xla": True}, (3, 9, 13)),
-        pytest.param("window predictive", {"xla": True}, (2, 41, 64), marks=pytest.mark.slow),
+        ("window predictive", {"xla": True}, (2, 41, 64)),
         ("causal grouped", {"core": functools.partial(fast, jit_compile=True)}, (2, 9, 13)),
     ],
 )
+@pytest.mark.slow
 def test_under_xla(name, options, sizes, paths_taken):
     kind = KINDS[name]
     tensors = make_tensors(kind, *sizes, seed=1)
@@ -103,6 +105,7 @@ def test_under_xla(name, options, sizes, paths_taken):
 
 @on_tensorflow
 @pytest.mark.parametrize(("name", "queries"), [("mlp", 2 * BLOCK), ("additive with weights", 9)])
+@pytest.mark.slow
 def test_additive_scores_in_compiled_chunks(name, queries, paths_taken):
     kind = KINDS[name]
     tensors = make_tensors(kind, 3, queries, 5, seed=1)
@@ -143,8 +146,9 @@ def test_chunks_have_one_shape_at_any_lengths_and_skip_what_no_query_sees(monkey
 @on_tensorflow
 @pytest.mark.parametrize(
     ("masks", "queries", "keys"),
-    [pytest.param((), 2 * BLOCK, 2 * BLOCK, marks=pytest.mark.slow), (Kind.masks, 15, BLOCK + 1)],
+    [((), 2 * BLOCK, 2 * BLOCK), (Kind.masks, 15, BLOCK + 1)],
 )
+@pytest.mark.slow
 def test_causal_attention_by_flash_attention(masks, queries, keys, paths_taken):
     kind = Kind(Recipe(), (4, 2), causal=True, masks=masks)
     graph = as_graph(kind, make_tensors(kind, 1, queries, keys), known="qk")
@@ -155,9 +159,8 @@ def test_causal_attention_by_flash_attention(masks, queries, keys, paths_taken):
 
 
 @on_tensorflow
-@pytest.mark.parametrize(
-    ("name", "known"), [("causal grouped", 9), pytest.param("mlp", None, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("name", "known"), [("causal grouped", 9), ("mlp", None)])
+@pytest.mark.slow
 def test_a_persistent_tape_around_a_graph(name, known):
     import tensorflow as tf
 

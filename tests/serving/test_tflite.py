@@ -30,11 +30,12 @@ def select_ops(content):
 @pytest.mark.parametrize(
     ("makers", "arguments", "fixed"),
     [
-        pytest.param(*group, fixed, id=name, marks=[pytest.mark.slow] * fixed)
+        pytest.param(*group, fixed, id=name)
         for table, fixed in [(ANY_SIZE, False), (FIXED_SIZE, True)]
         for name, group in by_arguments(table).items()
     ],
 )
+@pytest.mark.slow
 def test_built_in_ops_give_the_same_output(makers, arguments, fixed, tmp_path):
     model, content = convert(makers, arguments, tmp_path, fixed=fixed)
     assert not select_ops(content)
@@ -54,6 +55,7 @@ def test_a_recurrent_layer_of_any_size_converts_with_select_ops(tmp_path):
     assert "TensorListReserve" in select_ops(content)
 
 
+@pytest.mark.slow
 def test_an_int8_block_with_no_biases_keeps_its_relu(tmp_path):
     """The converter turns a narrower kernel into floats, and then has no fault."""
     block = ka.TransformerBlock(2, 128, use_bias=False)

@@ -72,6 +72,7 @@ def path(halfway, tmp_path):
     return tmp_path / "last.keras"
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_exactly_as_an_unbroken_one(path):
     unbroken = classifier()
     expected, _ = train(unbroken, None)
@@ -94,6 +95,7 @@ def test_a_checkpoint_loads_as_a_model_with_its_tokenizer_and_optimizer(path):
     assert int(model.optimizer.iterations) == 2 * 2
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_loses_only_that_epoch(path, halfway, monkeypatch):
     killed = path.parent.with_name("killed")
 
