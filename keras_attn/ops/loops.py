@@ -12,13 +12,10 @@ from keras_attn.ops.backend import is_shape_only, on, shape_of
 from keras_attn.ops.tensors import Tensor, Tensors, dtype_of
 
 
-def scan(
-    step: Callable, carry: Any, inputs: Any, *, turns_at_once: int = 10, sample: Any = None
-) -> tuple[Any, Any]:
+def scan(step: Callable, carry: Any, inputs: Any, *, turns_at_once: int = 10) -> tuple[Any, Any]:
     """Run `carry, outputs = step(carry, inputs[t])` along the first axis; stack the outputs.
 
-    `keras.ops.scan` on TensorFlow cannot return outputs that differ from the carry. It needs a
-    `sample` of them, and traces one more step if it is given none.
+    `keras.ops.scan` on TensorFlow cannot return outputs that differ from the carry.
     """
     if is_shape_only(first := keras.tree.flatten(inputs)[0]):
         carry, outputs = step(carry, keras.tree.map_structure(lambda x: x[0], inputs))
@@ -30,8 +27,8 @@ def scan(
     nest = tf.nest
     length = shape_of(first)[0]
     rows = nest.map_structure(lambda x: tf.TensorArray(x.dtype, length).unstack(x), inputs)
-    if sample is None:  # Only the structure and the shapes are used, so a graph prunes this call.
-        _, sample = step(carry, nest.map_structure(lambda x: x[0], inputs))
+    # Only the structure and the shapes are used, so a graph prunes this call.
+    _, sample = step(carry, nest.map_structure(lambda x: x[0], inputs))
     stacks = nest.map_structure(
         lambda x: tf.TensorArray(x.dtype, length, element_shape=x.shape), sample
     )
