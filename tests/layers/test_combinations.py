@@ -301,6 +301,20 @@ def test_under_fixed_shapes_short_rows_share_a_bin(compiled):
 
 
 @pytest.mark.skipif(BACKEND == "torch", reason="about XLA")
+@pytest.mark.slow
+def test_drop_path_draws_for_each_row_though_all_would_fit_one_bin(compiled):
+    x, mask = np.tile(normal(1, 12, 4), (12, 1, 1)), np.tile(np.arange(12) < 1, (12, 1))
+    block = built(ka.TransformerBlock(1, 3, dropout=0.0, drop_path=0.5, seed=1), x)
+
+    def run(x):
+        with keras.StatelessScope():
+            return block(x, mask=mask, training=True)
+
+    (y,) = arrays(compiled(run, keras.Input((12, 4), 12))(x))
+    assert len(np.unique(y.round(3), axis=0)) > 1
+
+
+@pytest.mark.skipif(BACKEND == "torch", reason="about XLA")
 def test_rows_go_longest_first_into_the_first_bin_with_room():
     starts = bins._starts(keras.ops.convert_to_tensor([2, 7, 0, 5, 3], "int32"), 10)
     assert_close(starts, [15, 0, 10, 10, 7])

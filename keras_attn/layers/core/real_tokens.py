@@ -34,9 +34,10 @@ def token_runner(layer: keras.Layer, *inputs: Steps, causal: bool = False) -> Ca
     steps = inputs[0]
     if causal and is_long_and_causal(steps.x.shape[1], layer.num_heads):
         return None  # Flash attention needs whole rows.
-    # Rows that share a bin are its segments, which could not each read a memory of their own.
+    # Rows that share a bin are its segments, which cannot each read a memory or drop a path.
     reads_memory = getattr(layer, "cross_attention", hasattr(layer, "prepare"))
-    plain = not reads_memory and steps.grid is None and steps.segments is None
+    needs_rows = reads_memory or getattr(layer, "drop_path", 0)
+    plain = not needs_rows and steps.grid is None and steps.segments is None
     binned = plain and bins_pay(steps.x, steps.mask)
     pays = binned or any(packing_pays(x.x, x.mask) for x in inputs)
     if not (pays and current_record() is None and _takes_tokens(layer)):
